@@ -1,0 +1,57 @@
+"""`climatology`: one year of monthly, daily or finer fields, repeated."""
+
+import numpy as np
+from pydantic import Field as Key
+
+from esmdriver.clock import DAY, Calendar
+from esmdriver.component import Series, Setup
+from esmdriver.errors import InputError
+from esmdriver.fields import Field
+from esmdriver.namelist.values import Location, Several
+from esmdriver.sources.archive import Archive, Records, Times, dated_times
+from esmdriver.sources.layout import Layout
+from esmdriver.sources.settings import FileSettings
+from esmdriver.sources.timeline import align
+
+EMBEDDED = ["builtin:air", "builtin:sst", "builtin:slab-state"]
+
+
+class Climatology:
+    class Settings(FileSettings):
+        path: Several[Location] = Key(EMBEDDED, min_length=1)
+
+    def __init__(self, settings: Settings, setup: Setup) -> None:
+        self._setup, self._archive = setup, Archive(settings)
+        self.inputs = self._archive.inputs
+        if settings.path == EMBEDDED:
+            self._archive.origin = "the embedded climatology"
+
+    def series(self, field: Field) -> Series | None:
+        if not (layouts := self._archive.layouts(field)):
+            return None
+        records = Records(self._archive, field, layouts, [_times(layout) for layout in layouts])
+        line = records.timeline
+        first, last = (line.calendar.month(time) for time in (line.bounds[0].sum() // 2, line.bounds[-1].sum() // 2))
+        if last - first != 11:
+            raise InputError(
+                f"{self._archive.origin} holds {last - first + 1} months of {field.name}, and a climatology holds 12. "
+                "To use the dates of a file, use 'type: replay'."
+            )
+        return records.series(align(line, self._setup, lambda month: first + (month - first) % 12), dated=False)
+
+
+def _times(layout: Layout) -> Times:
+    """A climatology's axis may hold dates, or just number the months or days."""
+    time = layout.time
+    if time is None or time.values is None or " since " in time.text("units"):
+        return dated_times(layout)
+    numbers = np.rint(time.values.ravel()).astype(int)
+    if len(numbers) == 12 or time.name == "month":
+        calendar = Calendar("noleap")
+        months = 12 * 1970 + numbers - (numbers.min() if len(numbers) == 12 else 1)
+        bounds = np.array([[calendar.month_start(month), calendar.month_start(month + 1)] for month in months.tolist()])
+    elif name := {360: "360_day", 365: "noleap", 366: "all_leap"}.get(len(numbers)):
+        calendar, bounds = Calendar(name), DAY * ((numbers - numbers.min())[:, None] + [0, 1])
+    else:
+        raise InputError(f"{layout.what} has {len(numbers)} undated records, which are neither months nor days.")
+    return calendar, bounds[:, 0], bounds

@@ -1,0 +1,49 @@
+"""`replay`: fields from files, at their own dates."""
+
+from dataclasses import replace
+from typing import Self
+
+from pydantic import model_validator
+
+from esmdriver.clock import Duration
+from esmdriver.component import Series, Setup
+from esmdriver.fields import Field
+from esmdriver.namelist.values import Offset
+from esmdriver.sources.archive import Archive, Records, dated_times
+from esmdriver.sources.settings import FileSettings
+from esmdriver.sources.timeline import align
+
+
+class Replay:
+    class Settings(FileSettings):
+        cycle: tuple[int, int] | None = None
+        shift: Offset = Duration()
+
+        @model_validator(mode="after")
+        def _ordered(self) -> Self:
+            if self.cycle and not 0 < self.cycle[0] <= self.cycle[1] < 10_000:
+                raise ValueError("'cycle' takes the first and the last year to repeat")
+            return self
+
+    def __init__(self, settings: Settings, setup: Setup) -> None:
+        self._settings, self._setup = settings, setup
+        self._archive = Archive(settings)
+        self.inputs = self._archive.inputs
+
+    def series(self, field: Field) -> Series | None:
+        if not (layouts := self._archive.layouts(field)):
+            return None
+        records = Records(self._archive, field, layouts, [dated_times(layout) for layout in layouts])
+        cycle, shift = self._settings.cycle, self._settings.shift
+        setup = replace(self._setup, start=self._setup.start - shift.seconds, stop=self._setup.stop - shift.seconds)
+        line = align(records.timeline, setup, self._source_month if cycle or shift.months else None)
+        note = line.note + (f", cycling {cycle[0]} to {cycle[1]}" if cycle else "")
+        note += f", shifted by {shift}" if shift.nominal else ""
+        return records.series(replace(line, bounds=line.bounds + shift.seconds, note=note))
+
+    def _source_month(self, month: int) -> int:
+        month -= self._settings.shift.months
+        if not self._settings.cycle:
+            return month
+        first, last = self._settings.cycle
+        return 12 * first + (month - 12 * first) % (12 * (last - first + 1))

@@ -1,0 +1,1 @@
+"""The files behind `builtin:NAME`. NOTICE says where they come from."""

@@ -1,0 +1,1 @@
+"""Ocean and sea-ice models."""

@@ -1,0 +1,1 @@
+"""DLESyM-Ocean: a noise-conditioned U-Net on HEALPix."""

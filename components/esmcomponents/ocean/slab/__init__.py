@@ -1,0 +1,1 @@
+"""A mixed layer over three deeper layers, with thermodynamic sea ice."""

@@ -1,0 +1,103 @@
+"""`slab`: the column physics and the weather as a component."""
+
+import math
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from esmcomponents import geography
+from esmcomponents.atmosphere.climatology import Climatology
+from esmcomponents.ocean.slab import physics
+from esmcomponents.ocean.slab.weather import Weather
+from esmcomponents.seasons import Sun, seasonal
+from esmdriver.clock import DAY, Duration
+from esmdriver.component import Export, Import, Setup, Spec, Tensors
+from esmdriver.grids.shapes import named_grid
+from esmdriver.namelist.values import AnySource, ComponentSettings, GridName, Several, Span
+from esmdriver.step import Step
+
+SPUN_UP = Climatology.Settings(type="climatology", path=["builtin:slab-state"])
+NOW = ((0, 0),)
+ABOUT = (
+    "A physical slab ocean with thermodynamic sea ice, flux-corrected to the 1991-2020 SST climatology. "
+    "It has no ocean dynamics, and its ensemble spread comes from synthetic weather."
+)
+
+
+class Slab:
+    class Settings(ComponentSettings):
+        grid: GridName = "hpx16"
+        step: Span = Duration(seconds=DAY)
+        weather: float = Field(1, ge=0, le=5)
+        initial: Several[AnySource] | None = None
+
+    def __init__(self, settings: Settings, setup: Setup) -> None:
+        grid, device = named_grid(settings.grid), setup.device
+        self.spec = Spec(
+            grid,
+            geography.sea(grid),
+            settings.step,
+            imports=[Import("ws10", "m s-1"), Import("t2m", "K")],
+            exports=[
+                *(Export(*export) for export in [("sst", "K"), ("sic", "1"), ("sit", "m"), ("ohc", "J m-2")]),
+                Export("thetao", "K", depth=physics.DEPTH),
+                Export("hfds", "W m-2", mean=True),
+                Export("hfcorr", "W m-2", mean=True),
+            ],
+            initial=[Import("sst", "K", NOW), Import("thetao", "K", NOW, physics.DEPTH[1:]), Import("sit", "m", NOW)],
+            initial_sources=settings.initial or [SPUN_UP],
+            batch=max(1, min(64, 2**22 // grid.cells) if device.type == "cuda" else min(10, 2**15 // grid.cells)),
+            about=ABOUT,
+            member_bytes=200 * grid.cells,
+        )
+        self._sun, self._weather = Sun(grid, setup.calendar), Weather(grid, settings.weather, device)
+        self._correction = geography.embedded("slab-correction", "correction", grid).to(device)
+        self._reference = geography.embedded("slab-correction", "reference", grid).to(device)
+
+    def initialize(self, initial: Tensors, step: Step) -> tuple[Tensors, Tensors]:
+        def start(given: Tensors) -> dict[str, Tensor]:
+            sst, volume = physics.settle(given["sst"].double(), given["sit"].double())
+            state = {"temperature": torch.cat([sst, given["thetao"][:, 0]], 1), "ice": volume[:, 0]}
+            still = torch.zeros_like(given["sst"][:, 0])
+            return state | _frames(state, still, still, step.wanted)
+
+        return _split(step.map(start, initial) | {"weather": step.noise("weather", *Weather.shape)})
+
+    def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
+        count = math.ceil((step.end - step.start) / DAY)
+        seconds = (step.end - step.start) / count
+        middles = [step.start + round((k + 0.5) * seconds) for k in range(count)]
+        suns = [self._sun.daily_mean(time).to(step.device) for time in middles]
+        corrections = [seasonal(self._correction, step.calendar.phase(time)) for time in middles]
+
+        def march(state: Tensors, inputs: Tensors) -> dict[str, Tensor]:
+            temperature, ice, weather = state["temperature"], state["ice"], state["weather"]
+            surface = dynamics = torch.zeros(1, device=step.device)
+            for noise, sun, correction in zip(inputs["noise"].unbind(1), suns, corrections):
+                weather = Weather.evolve(weather, noise, seconds)
+                air, wind = self._weather.disturb(weather, inputs["t2m"][:, 0], inputs["ws10"][:, 0])
+                temperature, ice, *fluxes = physics.advance(temperature, ice, air, wind, sun, correction, self._reference, seconds)
+                surface, dynamics = surface + fluxes[0], dynamics + fluxes[1]
+            new = {"temperature": temperature, "ice": ice, "weather": weather}
+            return new | _frames(new, surface / count, dynamics / count, step.wanted)
+
+        return _split(step.map(march, state, {**inputs, "noise": step.noise("weather", count, *Weather.shape)}))
+
+
+def _frames(state: Tensors, surface: Tensor, dynamics: Tensor, wanted: frozenset[str]) -> dict[str, Tensor]:
+    temperature, ice = state["temperature"], state["ice"]
+    makers = {
+        "sst": lambda: temperature[:, 0],
+        "thetao": lambda: temperature,
+        "sit": lambda: ice,
+        "sic": lambda: physics.concentration(ice.float()),
+        "ohc": lambda: physics.heat_content(temperature, ice),
+        "hfds": lambda: surface,
+        "hfcorr": lambda: dynamics,
+    }
+    return {name: makers[name]().float()[:, None] for name in wanted}
+
+
+def _split(result: dict[str, Tensor]) -> tuple[Tensors, Tensors]:
+    return {name: result.pop(name) for name in ("temperature", "ice", "weather")}, result

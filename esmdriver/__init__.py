@@ -1,0 +1,29 @@
+"""An Earth-system-model driver for ocean and sea-ice emulators."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from esmdriver.errors import InputError, RunError, Stopped
+
+if TYPE_CHECKING:
+    from esmdriver.analysis.results import Run, open_run
+    from esmdriver.leg import run
+    from esmdriver.summary import check
+    from esmdriver.training.loop import train
+
+__all__ = ["InputError", "Run", "RunError", "Stopped", "check", "open_run", "run", "train"]
+
+# Imported on first use, so that `esmdriver --help` does not wait for torch.
+_HOMES = {
+    "Run": "analysis.results",
+    "open_run": "analysis.results",
+    "run": "leg",
+    "check": "summary",
+    "train": "training.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'esmdriver' has no attribute {name!r}")
+    return getattr(import_module(f"esmdriver.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from esmdriver.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Off the time loop: opening, scoring and drawing what runs wrote."""

@@ -1,0 +1,71 @@
+"""Work that goes on beside the time loop."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from esmdriver.errors import RunError
+from esmdriver.timing import Timers
+
+
+class Background:
+    """Runs jobs in order on one thread. After a job fails, the later ones fail too and the main thread is told."""
+
+    def __init__(self, part: str, timers: Timers, budget: int) -> None:
+        self._part, self._timers, self._budget = part, timers, budget
+        self._thread = ThreadPoolExecutor(1, f"esmdriver {part}")
+        self._jobs: deque[tuple[Future[None], int]] = deque()
+        self._load = 0
+
+    def submit(self, job: Callable[[], object], cost: int = 0) -> Future[None]:
+        """Waits until the queued jobs leave room in the budget for this one's `cost`."""
+        while self._jobs and (self._jobs[0][0].done() or self._load + cost > self._budget):
+            self._retire()
+        before = self._jobs[-1][0] if self._jobs else None
+
+        def run() -> None:
+            if before:
+                before.result()
+            try:
+                with self._timers(self._part, background=True):
+                    job()
+            except OSError as error:
+                raise RunError(
+                    f"{self._part.capitalize()} failed: {error}. Once that is mended, the same command continues "
+                    "from the last restart."
+                ) from error
+
+        self._jobs.append((self._thread.submit(run), cost))
+        self._load += cost
+        return self._jobs[-1][0]
+
+    def wait(self) -> None:
+        while self._jobs:
+            self._retire()
+
+    def _retire(self) -> None:
+        future, cost = self._jobs[0]
+        future.result()
+        self._jobs.popleft()
+        self._load -= cost
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+
+def to_host(tensor: Tensor) -> Callable[[], Tensor]:
+    """Starts a copy off the device, and gives the function that waits for it."""
+    if not tensor.is_cuda:
+        return lambda: tensor
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+    copied = torch.cuda.Event()
+    copied.record()
+
+    def finish() -> Tensor:
+        copied.synchronize()
+        return host
+
+    return finish

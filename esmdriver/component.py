@@ -1,0 +1,119 @@
+"""What the driver asks of a component, and what it offers one.
+
+A component is a class in the entry-point group `esmdriver.components`. It has a `Settings` class, is built from
+`(settings, setup)`, and is a `Source` if its settings derive from `SourceSettings` and a `Model` otherwise.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from esmdriver.clock import Calendar, Duration
+from esmdriver.fields import Field
+from esmdriver.grids.shapes import Grid
+from esmdriver.namelist.values import SourceSettings
+
+if TYPE_CHECKING:
+    from esmdriver.step import Step
+
+Tensors = Mapping[str, Tensor]
+Depth = tuple[float, ...] | None
+
+
+@dataclass(frozen=True)
+class Setup:
+    calendar: Calendar
+    start: int
+    stop: int
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    precision: str = "auto"
+
+
+@dataclass(frozen=True)
+class Series:
+    """One field of a source, as records in time order on the run's calendar."""
+
+    origin: str  # Names the data in messages.
+    grid: Grid
+    bounds: np.ndarray  # [record, 2]: the interval that a record is the mean of, or its instant twice.
+    load: Callable[[int], Tensor]  # A record as float32 `(member, [depth,] cell)` in the field's units.
+    depth: Depth = None
+    members: int = 1
+    cadence: int = 0  # Instants more than 1.5 times this apart have a gap between them.
+    slack: int = 0  # For how long before the first instant, and after the last, their values hold.
+    monthly: bool = False  # The records are means of calendar months.
+    dated: bool = True  # False for a climatology.
+    notes: tuple[str, ...] = ()  # How the data were understood, for `check`.
+
+
+class Source(Protocol):
+    """Data that depend on time alone."""
+
+    inputs: Mapping[str, str]  # The files read, each with a mark that changes when its content does.
+
+    def series(self, field: Field) -> Series | None:
+        """The field, or None if the source does not hold it."""
+
+
+@dataclass(frozen=True)
+class Import:
+    """A field that a model reads, as `(member or 1, when, [depth,] cell)`.
+
+    Each of `when` is an interval to average over, or an instant given twice, in steps from the step's start.
+    """
+
+    name: str
+    units: str
+    when: Sequence[tuple[float, float]] = ((0, 1),)
+    depth: Depth = None
+
+
+@dataclass(frozen=True)
+class Export:
+    """A field that a model gives, as `(member, frame, [depth,] cell)`.
+
+    The frames divide the step evenly. Each is the mean over its part, or the instant at its end.
+    """
+
+    name: str
+    units: str
+    mean: bool = False
+    depth: Depth = None
+    wet: np.ndarray | None = None  # `([depth,] cell)`, where it differs from the model's.
+
+
+@dataclass(frozen=True)
+class Spec:
+    grid: Grid
+    wet: np.ndarray  # `(cell,)`: True where the model's fields have a value.
+    step: Duration
+    imports: Sequence[Import]
+    exports: Sequence[Export]
+    frames: int = 1  # In each step.
+    initial: Sequence[Import] = ()  # What `initialize` gets. Its intervals end at 0 or before.
+    initial_sources: Sequence[SourceSettings] = ()  # For each field, the first that has it.
+    batch: int = 1  # Members in a micro-batch. It may depend on the model, grid and device kind, and nothing else.
+    precision: str = "float32"
+    about: str = ""  # What the model is and is good for. Every output carries this.
+    inputs: Mapping[str, str] = field(default_factory=dict)  # Files such as weights, each with its checksum.
+    member_bytes: int = 0  # Working memory for each member of a micro-batch, for `check`.
+
+
+class Model(Protocol):
+    """Steps all of a process's members at once.
+
+    The state is a flat mapping of finite tensors with the member first. The driver owns it: a model keeps nothing else
+    that changes, and changes no tensor that it was given or has returned.
+    """
+
+    spec: Spec
+
+    def initialize(self, initial: Tensors, step: "Step") -> tuple[Tensors, Tensors]:
+        """The state at the run's start, and each export's frame that ends there."""
+
+    def advance(self, state: Tensors, inputs: Tensors, step: "Step") -> tuple[Tensors, Tensors]:
+        """The state at `step.end`, and the frames of at least `step.wanted`."""

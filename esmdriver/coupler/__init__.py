@@ -1,0 +1,1 @@
+"""Brings each model the fields that it imports: from sources, through edits, or from other models."""

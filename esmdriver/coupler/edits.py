@@ -1,0 +1,69 @@
+"""Counterfactual changes to forcing and to initial states."""
+
+from collections.abc import Iterable
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from esmdriver.clock import DAY, Calendar
+from esmdriver.errors import InputError
+from esmdriver.grids.shapes import Grid
+from esmdriver.namelist.schema import Edit, Region
+
+
+class Change:
+    """One edit: where and when it acts, and what it does to a field's values."""
+
+    def __init__(self, number: int, edit: Edit, calendar: Calendar) -> None:
+        self.label, self.edit = f"edits.{number}", edit
+        self.reached: set[str] = set()
+        far = 1 << 60
+        self.begin = calendar.parse(edit.begin) if edit.begin else -far
+        self.until = calendar.parse(edit.until) if edit.until else far
+        self.full = (
+            calendar.add(self.begin, edit.ramp) if edit.begin else -far,
+            calendar.add(self.until, edit.ramp, -1) if edit.until else far,
+        )
+        if self.begin >= self.until or self.full[0] > self.full[1]:
+            raise InputError(f"{self.label}: 'until' must come after 'from', by enough for both ramps.")
+
+    def strength(self, time: float) -> float:
+        """From 0 to the edit's weight. The ramps lie inside the window."""
+        if not self.begin <= time < self.until:
+            return 0.0
+        rise = (time - self.begin) / (self.full[0] - self.begin) if time < self.full[0] else 1
+        fall = (self.until - time) / (self.until - self.full[1]) if time > self.full[1] else 1
+        return self.edit.weight * rise * fall
+
+    def breaks(self, t0: int, t1: int) -> Iterable[int]:
+        """Times that cut an interval into pieces over which the strength may be taken as constant."""
+        yield from (self.begin, *self.full, self.until)
+        for low, high in ((self.begin, self.full[0]), (self.full[1], self.until)):
+            yield from range(max(low, t0 - (t0 - low) % (DAY // 4)), min(high, t1), DAY // 4)
+
+    def apply(self, values: Tensor, grid: Grid, strength: float, other: Tensor | None) -> Tensor:
+        """Where the strength or the region's weight is zero, the values keep their bits."""
+        edit = self.edit
+        if other is not None:
+            target = other
+        else:
+            target = values + edit.add if edit.add is not None else values * (edit.scale or 0.0)
+        weight = strength * (footprint(edit.region, grid) if edit.region else torch.ones(1))
+        blend = torch.where(weight == 1, target, values + weight * (target - values))
+        return torch.where((weight == 0) | values.isnan(), values, blend)
+
+
+@cache
+def footprint(region: Region, grid: Grid) -> Tensor:
+    """The region's weight in each cell: 0 outside the box, rising as sin^2 over `taper` degrees inside it."""
+    (south, north), (west, east) = region.lat, region.lon
+    width = (east - west) % 360
+    eastward = (grid.lon - west) % 360
+    margins = [grid.lat - south] * (south > -90) + [north - grid.lat] * (north < 90)
+    margins += [eastward, width - eastward] * (width > 0)
+    weight = np.ones(grid.cells)
+    for margin in margins:
+        weight *= np.sin(np.pi / 2 * np.clip(margin / region.taper, 0, 1)) ** 2 if region.taper else margin >= 0
+    return torch.tensor(weight, dtype=torch.float32)

@@ -1,0 +1,59 @@
+"""The coupler at run time: it reads forcing ahead of the models, and passes frames between them."""
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from esmdriver.component import Tensors
+from esmdriver.coupler.wiring import Wiring
+from esmdriver.snapshot import Snapshot
+from esmdriver.timing import Timers
+
+AHEAD = 3  # Steps of forcing that may wait for each model.
+
+
+class Coupler:
+    def __init__(self, wiring: Wiring, device: torch.device, timers: Timers) -> None:
+        self._wiring, self._device, self._timers = wiring, device, timers
+        self._reader = ThreadPoolExecutor(1, "esmdriver-read")
+        self._queues: dict[str, deque[Future[dict[str, Tensor]]]] = {name: deque() for name in wiring.specs}
+        self._links = {f"{name}/{link.need.name}": link for name in wiring.specs for link in wiring.model_links(name)}
+
+    def wanted(self, name: str) -> set[str]:
+        """The exports of a model that another reads."""
+        return {part.name for link in self._links.values() if link.provider == name for part in link.outlet.exports}
+
+    def prefetch(self, name: str, index: int) -> None:
+        queue = self._queues[name]
+        for ahead in range(index + len(queue), min(index + AHEAD, self._wiring.counts[name])):
+            queue.append(self._reader.submit(self._read, name, ahead))
+
+    def collect(self, name: str, index: int) -> dict[str, Tensor]:
+        """The inputs of a model's step. Steps must be collected in order."""
+        self.prefetch(name, index)
+        forcing = self._queues[name].popleft().result()
+        inputs = {field: values.to(self._device, non_blocking=True) for field, values in forcing.items()}
+        return inputs | {link.need.name: link.gather(index) for link in self._wiring.model_links(name)}
+
+    def publish(self, name: str, exported: Tensors, edges: list[int]) -> None:
+        for link in self._links.values():
+            if link.provider == name:
+                link.frames += link.outlet.frames(exported, edges)
+
+    def _read(self, name: str, index: int) -> dict[str, Tensor]:
+        with self._timers("reading forcing", background=True):
+            fields = {link.need.name: link.gather(index) for link in self._wiring.source_links(name)}
+            return {key: x.pin_memory() for key, x in fields.items()} if self._device.type == "cuda" else fields
+
+    def save(self, snapshot: Snapshot) -> None:
+        for key, link in self._links.items():
+            snapshot.put_frames(f"coupler/{key}", link.frames)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        for key, link in self._links.items():
+            link.frames = snapshot.frames(f"coupler/{key}")
+
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)

@@ -1,0 +1,102 @@
+"""The two ways in which an import is filled: from a source, or from another model."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from esmdriver.clock import Schedule
+from esmdriver.component import Import, Spec
+from esmdriver.coupler.feed import Feed
+from esmdriver.coupler.outlet import Outlet
+from esmdriver.coupler.placement import Placement
+from esmdriver.coupler.reader import Delivery
+from esmdriver.coupler.timerule import Frame, resample
+from esmdriver.ensemble import Ensemble
+from esmdriver.errors import InputError
+from esmdriver.fields import Field, conversion, convert
+
+
+def intervals(need: Import, steps: Schedule, index: int) -> list[tuple[int, int]]:
+    """The times that an import is needed for in one step."""
+
+    def time(offset: float) -> int:
+        whole = math.floor(offset)
+        start = steps.tick(index + whole)
+        return start + round((offset - whole) * (steps.tick(index + whole + 1) - start)) if offset != whole else start
+
+    return [(time(a), time(b)) for a, b in need.when]
+
+
+class Link:
+    def __init__(self, need: Import, field: Field, steps: Schedule, provider: str, notes: Sequence[str]) -> None:
+        self.need, self.field, self.steps, self.provider = need, field, steps, provider
+        self._units = conversion(field.units, need.units, f"The import {need.name}")
+        self.notes = [*notes, *([] if self._units == (1, 0) else [f"{field.units} to {need.units}"])]
+
+    def extent(self, index: int) -> tuple[int, int]:
+        """The first and last time that a step reads."""
+        times = [time for interval in intervals(self.need, self.steps, index) for time in interval]
+        return min(times), max(times)
+
+    def read(self, t0: int, t1: int) -> Tensor:
+        raise NotImplementedError
+
+    def gather(self, index: int) -> Tensor:
+        return convert(torch.stack([self.read(*t) for t in intervals(self.need, self.steps, index)], 1), *self._units)
+
+
+class SourceLink(Link):
+    def __init__(self, need: Import, spec: Spec, steps: Schedule, provider: str, feed: Feed, ensemble: Ensemble) -> None:
+        super().__init__(need, feed.field, steps, provider, feed.notes)
+        self.feed, self.smooth = feed, True
+        first = min(intervals(need, steps, 0))
+        if problem := feed.lack(*first):
+            raise InputError(f"{problem}. Start the run within the data, or add the missing dates.")
+        if 1 < feed.series.members < ensemble.size:
+            raise InputError(
+                f"{feed.series.origin} has {feed.series.members} members, and the run has {ensemble.size}. "
+                "Pick one for all with the source's key 'member', or run no more members than it has."
+            )
+        members = ensemble.members
+        self._members = slice(members.start, members.stop) if feed.series.members > 1 else slice(1)
+        self.delivery = Delivery(feed, spec.grid, spec.wet, need.depth, *first)
+        self.notes += self.delivery.placement.notes + ["member by member"] * (feed.series.members > 1)
+
+    def read(self, t0: int, t1: int) -> Tensor:
+        return self.delivery.read(t0, t1, self.smooth)[self._members]
+
+
+class ModelLink(Link):
+    """Keeps the provider's frames for as long as they are needed.
+
+    With `held`, the provider's steps, the reader runs ahead of the provider, and gets the values from the start of the
+    provider's current step.
+    """
+
+    def __init__(self, need: Import, spec: Spec, steps: Schedule, provider: str, source: Spec, outlet: Outlet) -> None:
+        self.placement = Placement(source.grid, outlet.wet, outlet.depth, spec.grid, need.depth, f"{need.name} of {provider}")
+        super().__init__(need, outlet.field, steps, provider, ["derived"] * outlet.derived + self.placement.notes)
+        self.outlet = outlet
+        self.held: Schedule | None = None
+        self.frames: list[Frame] = []
+
+    def extent(self, index: int) -> tuple[int, int]:
+        if self.held is None:
+            return super().extent(index)
+        time = self.held.tick(self.held.index(self.steps.tick(index)))
+        return time, time
+
+    def read(self, t0: int, t1: int) -> Tensor:
+        return self.placement(resample(self.frames, t0, t1))
+
+    def gather(self, index: int) -> Tensor:
+        if self.held is None:
+            values = super().gather(index)
+        else:
+            values = convert(torch.stack([self.read(*self.extent(index))] * len(self.need.when), 1), *self._units)
+        needed = self.extent(index + 1)[0]
+        while len(self.frames) > 1 and self.frames[1].end <= needed:
+            del self.frames[0]
+        return values

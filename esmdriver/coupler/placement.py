@@ -1,0 +1,42 @@
+"""Moves a field from one grid and set of levels to another."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from esmdriver.component import Depth
+from esmdriver.coupler.timerule import combine
+from esmdriver.errors import InputError
+from esmdriver.grids.regrid import Regridder
+from esmdriver.grids.shapes import Grid
+
+
+class Placement:
+    """Regrids each level that is needed over its own wet cells, then interpolates linearly in depth."""
+
+    def __init__(self, source: Grid, wet: np.ndarray, levels: Depth, target: Grid, depth: Depth, what: str) -> None:
+        if (levels is None) != (depth is None):
+            raise InputError(f"{what} has {'no' if levels is None else 'a'} depth axis, unlike the field that is needed.")
+        self.notes = [] if source == target else [f"{source} to {target}"]
+        self._weights = None
+        if levels and depth and (levels != depth or not wet.any(1).all()):
+            usable = np.flatnonzero(wet.any(1))
+            known = np.array(levels)[usable]
+            # A level stands for a layer, which reaches up to the surface and down by half the spacing above it.
+            floor = known[-1] + np.diff(np.r_[0, known])[-1] / 2
+            if max(depth) > floor or min(depth) < known[0] - max(25, np.diff(known)[:1].sum()):
+                raise InputError(
+                    f"{what} has levels from {known[0]:g} to {known[-1]:g} m, "
+                    f"and {min(depth):g} to {max(depth):g} m are needed."
+                )
+            weights = np.stack([np.interp(depth, known, unit) for unit in np.eye(len(known))], 1)
+            self._levels, self._weights = usable[weights.any(0)].tolist(), weights[:, weights.any(0)]
+            wet = wet[self._levels]
+            self.notes.append(f"{len(levels)} to {len(depth)} levels")
+        self.regridder = Regridder(source, wet, target)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        if self._weights is None:
+            return self.regridder(values)
+        levels = self.regridder(values[..., self._levels, :]).unbind(-2)
+        return torch.stack([combine((x, w) for x, w in zip(levels, row) if w > 0) for row in self._weights], -2)

@@ -1,0 +1,114 @@
+"""Matches imports to providers, decides whose turn it is, and proves that the forcing lasts."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+
+from esmdriver.clock import Schedule
+from esmdriver.component import Import, Setup, Spec
+from esmdriver.coupler.edits import Change
+from esmdriver.coupler.links import Link, ModelLink, SourceLink
+from esmdriver.coupler.outlet import outlets
+from esmdriver.coupler.reader import Reader
+from esmdriver.ensemble import Ensemble
+from esmdriver.errors import InputError
+from esmdriver.fields import field_of
+
+
+class Wiring:
+    def __init__(
+        self,
+        specs: Mapping[str, Spec],
+        sources: Mapping[str, Reader],
+        changes: Sequence[Change],
+        setup: Setup,
+        ensemble: Ensemble,
+    ) -> None:
+        self.specs, self._sources, self._changes = specs, sources, changes
+        self._setup, self._ensemble = setup, ensemble
+        self.steps = {name: Schedule(setup.calendar, setup.start, spec.step) for name, spec in specs.items()}
+        self.outlets = {name: outlets(spec) for name, spec in specs.items()}
+        self.links = {name: [self._link(name, need) for need in spec.imports] for name, spec in specs.items()}
+        self._hold_cycles()
+        self.counts = self._counts(setup.stop)
+        self._require_forcing()
+
+    def _link(self, name: str, need: Import) -> Link:
+        """A model's export beats a source's. Any other tie is an error."""
+        spec, steps = self.specs[name], self.steps[name]
+        providers = [other for other in self.specs if other != name and need.name in self.outlets[other]]
+        feeds = {}
+        if not providers:
+            field = field_of(need.name, need.units)
+            feeds = {key: feed for key, source in self._sources.items() if (feed := source.feed(field, self._changes))}
+        if len(rivals := providers or list(feeds)) > 1:
+            raise InputError(
+                f"{name} imports {need.name}, and both {rivals[0]} and {rivals[1]} provide it. "
+                + ("Keep one of them." if providers else "Say what each source provides with its key 'fields'.")
+            )
+        if providers:
+            return ModelLink(need, spec, steps, rivals[0], self.specs[rivals[0]], self.outlets[rivals[0]][need.name])
+        if not feeds:
+            raise InputError(
+                f"{name} imports {need.name}, and no component provides it (looked in: "
+                f"{', '.join(self._sources) or 'none'}). If a file holds it under another name, give the source "
+                f"'variables: {{{need.name}: NAME}}'; to take it from elsewhere, give the source a 'fallback'."
+            )
+        return SourceLink(need, spec, steps, rivals[0], feeds[rivals[0]], self._ensemble)
+
+    def model_links(self, name: str) -> list[ModelLink]:
+        return [link for link in self.links[name] if isinstance(link, ModelLink)]
+
+    def source_links(self, name: str) -> list[SourceLink]:
+        return [link for link in self.links[name] if isinstance(link, SourceLink)]
+
+    def _hold_cycles(self) -> None:
+        """In a cycle the model with the shorter step goes first; with equal steps, the first in the namelist."""
+        order = sorted(self.specs, key=lambda name: self.specs[name].step.nominal)
+        for name in self.specs:
+            for link in self.model_links(name):
+                upstream = [link.provider]
+                for model in upstream:
+                    upstream += {other.provider for other in self.model_links(model)} - set(upstream)
+                if name in upstream and order.index(name) < order.index(link.provider):
+                    link.held = self.steps[link.provider]
+                    link.notes.append(f"held from the start of {link.provider}'s step")
+
+    def turns(self, done: Mapping[str, int], stop: int) -> Iterator[tuple[str, int]]:
+        """Each model and step, in an order in which its inputs are ready, after the steps that are `done`."""
+        done = dict(done)
+
+        def clock(name: str) -> int:
+            return self.steps[name].tick(done[name])
+
+        while clock(name := min(done, key=clock)) < stop:
+            waiting = [name]
+            while behind := [
+                link.provider for link in self.model_links(name) if clock(link.provider) < link.extent(done[name])[1]
+            ]:
+                if (name := behind[0]) in waiting:
+                    raise InputError(f"{' and '.join(waiting)} each need what the other has yet to compute.")
+                waiting.append(name)
+            yield name, done[name]
+            done[name] += 1
+
+    def _counts(self, stop: int) -> dict[str, int]:
+        """How many steps each model takes."""
+        if not any(self.model_links(name) for name in self.specs):
+            return {name: steps.count(stop) for name, steps in self.steps.items()}
+        return {name: index + 1 for name, index in self.turns(dict.fromkeys(self.specs, 0), stop)}
+
+    def _lack(self, stop: int) -> str | None:
+        for name, count in self._counts(stop).items():
+            for link in self.source_links(name):
+                if problem := link.feed.lack(link.extent(0)[0], link.extent(count - 1)[1]):
+                    return f"{problem}, and {name} needs it until {self._setup.calendar.text(link.extent(count - 1)[1])}"
+        return None
+
+    def _require_forcing(self) -> None:
+        if not (problem := self._lack(self._setup.stop)):
+            return
+        name = min(self.specs, key=lambda name: self.specs[name].step.nominal)
+        steps = self.steps[name]
+        reached = bisect_left(range(1, self.counts[name] + 1), True, key=lambda n: bool(self._lack(steps.tick(n))))
+        cure = f"The last stop that can be reached is {self._setup.calendar.text(steps.tick(reached))}."
+        raise InputError(f"{problem}. {cure if reached else 'Not even one step can be taken.'}")

@@ -1,0 +1,35 @@
+"""The ways in which a command ends early. Each has its exit code, and a message that needs no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class RunError(Exception):
+    """The run failed: a state blew up, or a write did."""
+
+    exit_code = 1
+
+
+class InputError(RunError):
+    """The namelist or an input is wrong."""
+
+    exit_code = 2
+
+
+class Stopped(RunError):
+    """The run stopped early with a restart. The same command continues it."""
+
+    exit_code = 75
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them."""
+    options = sorted(choices)
+    nearest = get_close_matches(word, options, 1) or get_close_matches(word.lower(), options, 1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(options) or '(none)'}."
+
+
+def require_format(found: object, known: int, what: object) -> None:
+    """Refuses a stored thing that a later release wrote."""
+    if not isinstance(found, int) or found > known:
+        raise InputError(f"{what} has format version {found}, and this release reads up to {known}. Upgrade esmdriver.")

@@ -1,0 +1,96 @@
+"""The table of fields: their names, units and physical bounds, and how one derives from others."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cf_units import Unit
+from torch import Tensor
+
+from esmdriver.errors import InputError
+
+GRAVITY = 9.80665
+ANY = (-math.inf, math.inf)
+POSITIVE = (0.0, math.inf)
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    units: str
+    standard_name: str = ""
+    long_name: str = ""
+    typical: tuple[float, float] = ANY  # Where the median of a real field lies. Beyond it, the units must be wrong.
+    bounds: tuple[float, float] = ANY  # What is physically possible.
+    marine: bool = False  # It has no value on land.
+    layered: bool = False  # It has a depth axis.
+
+
+FIELDS = {
+    field.name: field
+    for field in [
+        Field("sst", "K", "sea_surface_temperature", "sea surface temperature", (260, 320), marine=True),
+        Field("sic", "1", "sea_ice_area_fraction", "sea ice concentration", (0, 1.01), (0, 1), marine=True),
+        Field("sit", "m", "sea_ice_thickness", "sea ice volume per unit area", (0, 15), POSITIVE, marine=True),
+        Field("ssh", "m", "sea_surface_height_above_geoid", "sea surface height", (-5, 5), marine=True),
+        Field("thetao", "K", "sea_water_potential_temperature", "sea temperature", (260, 320), ANY, True, True),
+        Field("so", "1e-3", "sea_water_salinity", "salinity", (1, 50), POSITIVE, True, True),
+        Field("uo", "m s-1", "eastward_sea_water_velocity", "eastward current", (-3, 3), ANY, True, True),
+        Field("vo", "m s-1", "northward_sea_water_velocity", "northward current", (-3, 3), ANY, True, True),
+        Field("u10", "m s-1", "eastward_wind", "eastward wind at 10 m", (-100, 100)),
+        Field("v10", "m s-1", "northward_wind", "northward wind at 10 m", (-100, 100)),
+        Field("ws10", "m s-1", "wind_speed", "wind speed at 10 m", (0, 100), POSITIVE),
+        Field("t2m", "K", "air_temperature", "air temperature at 2 m", (170, 340)),
+        Field("msl", "Pa", "air_pressure_at_mean_sea_level", "sea-level pressure", (85000, 110000), POSITIVE),
+        Field("z1000", "m2 s-2", "geopotential", "geopotential at 1000 hPa", (-6000, 6000)),
+        Field("olr", "W m-2", "toa_outgoing_longwave_flux", "outgoing longwave radiation", (50, 450), POSITIVE),
+    ]
+}
+
+
+def field_of(name: str, units: str = "1") -> Field:
+    """The table's entry. A field that a model brings along has only its name and units."""
+    return FIELDS.get(name) or Field(name, units, long_name=name)
+
+
+@dataclass(frozen=True)
+class Derivation:
+    inputs: tuple[str, ...]
+    compute: Callable[..., Tensor]
+    text: str
+
+
+DERIVED = {
+    "ws10": Derivation(("u10", "v10"), lambda u, v: (u * u).add_(v * v).sqrt_(), "speed of u10 and v10"),
+    "sst": Derivation(("thetao",), lambda thetao: thetao[..., 0, :], "top level of thetao"),
+}
+
+# Spellings in real files that UDUNITS does not know, or takes for something else.
+_SPELLINGS = {
+    **dict.fromkeys(["deg c", "degc", "degrees c", "degree c", "degrees celsius", "deg_c", "c"], "degC"),
+    **dict.fromkeys(["deg k", "degk", "degrees k", "degrees kelvin"], "K"),
+    **dict.fromkeys(["(0 - 1)", "(0-1)", "0-1", "fraction", "dimensionless"], "1"),
+    **dict.fromkeys(["psu", "pss-78", "pss", "ppt"], "1e-3"),
+    **{"m/s": "m s-1", "mb": "hPa", "gpm": "m", "w/m2": "W m-2", "w/m^2": "W m-2"},
+}
+
+
+def unit_of(text: str, what: str) -> Unit:
+    try:
+        return Unit(_SPELLINGS.get(text.strip().lower(), text))
+    except ValueError:
+        raise InputError(f"{what} has the units '{text}', which UDUNITS does not know.") from None
+
+
+def conversion(source: str, target: str, what: str) -> tuple[float, float]:
+    """The scale and offset that turn values in `source` units into `target` units."""
+    have, want = unit_of(source, what), unit_of(target, what)
+    if not have.is_convertible(want):
+        raise InputError(f"{what} has the units '{source}', which do not convert to {target}.")
+    offset = have.convert(0.0, want)
+    return float(f"{have.convert(1.0, want) - offset:.12g}"), offset
+
+
+def convert(values: Tensor, scale: float, offset: float) -> Tensor:
+    """Rounds once, so that 80 % and 0.8 give the same float32."""
+    return values.float() if (scale, offset) == (1, 0) else (values.double() * scale + offset).float()

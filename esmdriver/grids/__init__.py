@@ -1,0 +1,1 @@
+"""Grids, and the sparse matrices between them."""

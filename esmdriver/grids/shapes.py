@@ -1,0 +1,151 @@
+"""The kinds of grid. Each has one flat axis of cells."""
+
+import hashlib
+import math
+import re
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+
+from esmkernels import healpix
+
+EARTH_RADIUS = 6_371_000.0
+MAX_CELLS = 12 * 2048**2
+
+
+class Grid:
+    """`lat` and `lon` are each cell's centre in degrees, and `area` its area on the unit sphere."""
+
+    shape: tuple[int, ...]
+    key: str  # Equal for equal grids.
+    name: str
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def lat(self) -> np.ndarray:
+        raise NotImplementedError
+
+    @cached_property
+    def lon(self) -> np.ndarray:
+        raise NotImplementedError
+
+    @cached_property
+    def area(self) -> np.ndarray:
+        raise NotImplementedError
+
+    @cached_property
+    def xyz(self) -> np.ndarray:
+        """[cell, 3]: the centres as unit vectors."""
+        lat, lon = np.radians(self.lat), np.radians(self.lon)
+        return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], -1)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Grid) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def place(self, cell: int) -> str:
+        return f"latitude {self.lat[cell]:.1f}, longitude {self.lon[cell]:.1f}"
+
+
+def digest(*arrays: np.ndarray) -> str:
+    return hashlib.sha256(b"|".join(np.ascontiguousarray(array).tobytes() for array in arrays)).hexdigest()
+
+
+class Healpix(Grid):
+    """In nested order."""
+
+    def __init__(self, nside: int) -> None:
+        if nside < 1 or nside & (nside - 1):
+            raise ValueError(f"a HEALPix nside must be a power of two, not {nside}")
+        self.nside, self.shape = nside, (12 * nside**2,)
+        self.key = self.name = f"hpx{nside}"
+
+    @cached_property
+    def lat(self) -> np.ndarray:
+        return np.degrees(np.arcsin(self.height(healpix.rings(self.nside)[0])))
+
+    @cached_property
+    def lon(self) -> np.ndarray:
+        return 360 * healpix.rings(self.nside)[1]
+
+    @cached_property
+    def area(self) -> np.ndarray:
+        return np.full(self.cells, 4 * np.pi / self.cells)
+
+    def height(self, ring: np.ndarray) -> np.ndarray:
+        """The sine of a ring's latitude."""
+        north = 2 - ring / self.nside
+        return np.where(abs(north) > 1, np.sign(north) * (1 - (2 - abs(north)) ** 2 / 3), 2 * north / 3)
+
+    def ring(self, lat: np.ndarray) -> np.ndarray:
+        """The fractional ring at a latitude."""
+        z = np.sin(np.radians(lat))
+        cap = np.sqrt(6) * np.sin(np.radians(90 - abs(lat)) / 2)
+        return self.nside * (2 - np.where(abs(z) > 2 / 3, np.sign(z) * (2 - cap), 1.5 * z))
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Ascending centres, and each one's [low, high], in degrees."""
+
+    centres: np.ndarray
+    bounds: np.ndarray
+
+
+class LatLon(Grid):
+    """Rows by columns, regular or Gaussian, global or regional. Longitudes lie in [0, 360)."""
+
+    def __init__(self, rows: Axis, columns: Axis, name: str = "") -> None:
+        self.rows, self.columns = rows, columns
+        self.shape = (len(rows.centres), len(columns.centres))
+        self.key = digest(rows.centres, rows.bounds, columns.centres, columns.bounds)
+        self.name = name or f"{self.shape[0]} x {self.shape[1]} lat-lon"
+
+    @classmethod
+    def box(cls, south: float, north: float, west: float, east: float) -> "LatLon":
+        """A single cell, which runs eastward from `west`."""
+        lat, lon = np.array([[south, north]], float), np.array([[west, west + ((east - west) % 360 or 360)]], float)
+        return cls(Axis(lat.mean(1), lat), Axis(lon.mean(1) % 360, lon))
+
+    @cached_property
+    def lat(self) -> np.ndarray:
+        return np.repeat(self.rows.centres, self.shape[1])
+
+    @cached_property
+    def lon(self) -> np.ndarray:
+        return np.tile(self.columns.centres, self.shape[0])
+
+    @cached_property
+    def area(self) -> np.ndarray:
+        return np.outer(np.diff(np.sin(np.radians(self.rows.bounds))), np.diff(np.radians(self.columns.bounds))).ravel()
+
+
+@cache
+def named_grid(name: str) -> Grid:
+    """`hpx32`, or `1deg` for a global grid whose cells' edges are at multiples of 1 degree."""
+    match = re.fullmatch(r"hpx([0-9]{1,6})|([0-9]{1,3}(?:\.[0-9]+)?)deg", name)
+    if not match:
+        raise ValueError(f"'{name}' is not a grid such as hpx32 or 1deg")
+    size = float(match[1] or match[2])
+    if not size or (12 * size**2 if match[1] else 2 * (180 / size) ** 2) > MAX_CELLS:
+        raise ValueError(f"a grid has from 1 to {MAX_CELLS:,} cells, which {name} does not")
+    if match[1]:
+        return Healpix(int(size))
+    rows = round(180 / size)
+    if not math.isclose(rows * size, 180):
+        raise ValueError(f"{size:g} degrees do not divide 180")
+    return LatLon(regular_axis(-90, 90, rows), regular_axis(0, 360, 2 * rows), name)
+
+
+def regular_axis(low: float, high: float, count: int) -> Axis:
+    edges = np.linspace(low, high, count + 1)
+    return Axis(np.round((edges[:-1] + edges[1:]) / 2, 6), np.round(np.stack([edges[:-1], edges[1:]], 1), 6))

@@ -1,0 +1,3 @@
+"""Output: streams reduce frames over time and members, and stores keep the records."""
+
+FORMAT = 1

@@ -1,0 +1,101 @@
+"""Feeds a run's frames to its streams, and their records to a background writer."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from esmdriver.background import Background, to_host
+from esmdriver.component import Tensors
+from esmdriver.coupler.links import intervals
+from esmdriver.coupler.outlet import Outlet
+from esmdriver.coupler.timerule import Frame
+from esmdriver.history.layout import layout
+from esmdriver.history.store import Store
+from esmdriver.history.stream import Stream, Track
+from esmdriver.snapshot import Snapshot
+from esmdriver.timing import Timers
+
+QUEUE_BYTES = 1 << 29
+
+
+class History:
+    def __init__(self, streams: Sequence[Stream], locations: Mapping[str, str], timers: Timers) -> None:
+        self._streams = streams
+        self._tracks = [(stream, track) for stream in streams for track in stream.tracks]
+        self._stores = {stream.name: Store(locations[stream.name], layout(stream)) for stream in streams}
+        self._writer = Background("writing history", timers, QUEUE_BYTES)
+
+    def wanted(self, model: str) -> set[str]:
+        """The exports of a model that a stream reads."""
+        sources = [track.source for stream, track in self._tracks if stream.settings.component == model]
+        return {export.name for source in sources if isinstance(source, Outlet) for export in source.exports}
+
+    def open(self, attrs: Mapping[str, Any]) -> None:
+        """Prepares the stores for what follows the records written so far."""
+        for stream in self._streams:
+            kept = {name: track.reduction.written for track in stream.tracks for name in track.arrays}
+            own = {"title": stream.name, "comment": stream.spec.about, "members": stream.ensemble.size}
+            own["complete_until"] = self._complete_until(stream)
+            self._writer.submit(partial(self._stores[stream.name].open, {**attrs, **own}, kept))
+        self.commit()
+        for stream, track in self._tracks:  # Frames that overshot an earlier stop.
+            self._write(stream, track, track.reduction.drain(stream.setup.stop))
+
+    def take(self, model: str, exported: Tensors, edges: list[int], inputs: Tensors, index: int) -> None:
+        """Takes the frames between `edges`, and the inputs of the step `index` that made them."""
+        for stream, track in self._tracks:
+            source = track.source
+            if stream.settings.component != model:
+                continue
+            if isinstance(source, Outlet):
+                frames = source.frames(exported, edges)
+            elif inputs:
+                received = zip(intervals(source.need, source.steps, index), inputs[source.need.name].unbind(1))
+                frames = [Frame(*times, values) for times, values in sorted(received, key=lambda pair: pair[0])]
+            else:
+                continue
+            for frame in frames:
+                values = track.transform(frame.values)
+                values = values.expand(len(stream.ensemble.members), *values.shape[1:])
+                track.reduction.add(Frame(frame.start, frame.end, values))
+            self._write(stream, track, track.reduction.drain(stream.setup.stop))
+
+    def finish(self) -> None:
+        """Writes the records that the stop cuts short."""
+        for stream, track in self._tracks:
+            self._write(stream, track, track.reduction.finish(stream.setup.stop))
+
+    def _write(self, stream: Stream, track: Track, records: Iterable[tuple[int, Tensor]]) -> None:
+        store = self._stores[stream.name]
+        for record, values in records:
+            for name, array in stream.arrays(track, values):
+                self._send(store, name, record, array)
+
+    def _send(self, store: Store, name: str, record: int, values: Tensor) -> None:
+        host = to_host(values)
+        self._writer.submit(lambda: store.write(name, record, host().numpy()), max(values.nbytes, 1 << 16))
+
+    def _complete_until(self, stream: Stream) -> str:
+        written = min(track.reduction.written for track in stream.tracks)
+        return stream.setup.calendar.text(max(stream.setup.start, stream.windows.tick(written)))
+
+    def commit(self, finished: bool = False) -> Future[None]:
+        """The future is done when all that was taken so far is safely stored."""
+        for stream in self._streams:
+            until = stream.setup.calendar.text(stream.setup.stop) if finished else self._complete_until(stream)
+            self._writer.submit(partial(self._stores[stream.name].commit, until))
+        return self._writer.submit(lambda: None)
+
+    def save(self, snapshot: Snapshot) -> None:
+        for stream, track in self._tracks:
+            track.reduction.save(snapshot, f"history/{stream.name}/{track.field.name}")
+
+    def restore(self, snapshot: Snapshot) -> None:
+        for stream, track in self._tracks:
+            track.reduction.restore(snapshot, f"history/{stream.name}/{track.field.name}")
+
+    def close(self) -> None:
+        self._writer.close()

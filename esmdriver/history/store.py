@@ -1,0 +1,119 @@
+"""A stream's Zarr store. It adds what Zarr leaves out: checksums, syncing, and forgetting what a killed leg wrote."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.codecs import BloscCodec, Crc32cCodec
+
+from esmdriver import files
+from esmdriver.errors import InputError, require_format
+from esmdriver.history import FORMAT
+from esmdriver.history.layout import Array
+
+CODECS = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), Crc32cCodec()
+
+
+def attributes_of(location: str) -> dict[str, Any] | None:
+    """The attributes of the store that is there, if one is."""
+    try:
+        return dict(zarr.open_group(location, mode="r", use_consolidated=False).attrs)
+    except FileNotFoundError:
+        return None
+
+
+class Store:
+    """Records of an array must be written in order. Only one thread may use a store."""
+
+    def __init__(self, location: str, arrays: Mapping[str, Array]) -> None:
+        self.location, self._layout = location, arrays
+        self._arrays: dict[str, zarr.Array] = {}
+        self._pending: dict[str, tuple[int, list[np.ndarray]]] = {}
+        self._dirty: set[str] = set()
+
+    def open(self, attrs: Mapping[str, Any], kept: Mapping[str, int]) -> None:
+        """Lays the store out to the run's stop, and clears all but the first `kept` records of each array."""
+        self._group = zarr.open_group(self.location, mode="a", zarr_format=3, use_consolidated=False)
+        require_format(self._group.attrs.get("esmdriver_format", 0), FORMAT, self.location)
+        self._group.update_attributes({**attrs, "Conventions": "CF-1.13", "esmdriver_format": FORMAT})
+        self._dirty.add("zarr.json")
+        for name, plan in self._layout.items():
+            array = self._group.get(name)
+            if not isinstance(array, zarr.Array):
+                if kept.get(name):
+                    raise InputError(f"{self.location} has lost the array {name}. Put it back, or start a new run.")
+                array = self._create(name, plan)
+            elif "time" in plan.dims:
+                count = kept.get(name, 0)
+                whole = min(array.shape[0], -(-count // array.chunks[0]) * array.chunks[0])
+                array.resize((whole, *plan.shape[1:]))
+                if count < whole:
+                    array[count:] = np.nan
+                    self._touch(name, array, count)
+                array.resize(plan.shape)
+            elif array.nchunks_initialized:
+                continue
+            if plan.values is not None and plan.values.size:
+                array[...] = plan.values
+                for first in range(0, len(plan.values), array.chunks[0]) if plan.dims else [0]:
+                    self._touch(name, array, first)
+            self._arrays[name] = array
+            self._dirty.add(f"{name}/zarr.json")
+
+    def _create(self, name: str, plan: Array) -> zarr.Array:
+        dtype = np.dtype(np.float32) if plan.values is None else plan.values.dtype
+        whole = tuple(1 << 14 if dim == "time" else size for dim, size in zip(plan.dims, plan.shape))
+        return self._group.create_array(
+            name,
+            shape=plan.shape,
+            dtype=dtype,
+            chunks=plan.chunks or whole,
+            shards=plan.shards,
+            compressors=CODECS,
+            fill_value=np.nan if dtype.kind == "f" else -1,
+            attributes=plan.attrs,
+            dimension_names=plan.dims,
+        )
+
+    def write(self, name: str, record: int, values: np.ndarray) -> None:
+        array = self._arrays[name]
+        _, records = self._pending.setdefault(name, (record, []))
+        records.append(values.reshape(array.shape[1:]))
+        if (record + 1) % array.chunks[0] == 0:
+            self._flush(name)
+
+    def _flush(self, name: str) -> None:
+        array, (first, records) = self._arrays[name], self._pending.pop(name)
+        # Without this Zarr would compare every value with the fill value, to see whether it can skip the chunk.
+        eager = array.with_config({"write_empty_chunks": True})
+        eager[first : first + len(records)] = np.stack(records) if len(records) > 1 else records[0][None]
+        self._touch(name, array, first)
+
+    def _touch(self, name: str, array: zarr.Array, record: int) -> None:
+        """Notes the files that hold a record."""
+        unit = array.shards or array.chunks
+        for rest in np.ndindex(*(-(-size // step) for size, step in zip(array.shape[1:], unit[1:]))):
+            self._dirty.add(f"{name}/{array.metadata.encode_chunk_key((record // unit[0], *rest) if unit else ())}")
+
+    def commit(self, complete_until: str) -> None:
+        """Makes all that was written durable, and only then says how far the store is complete."""
+        for name in list(self._pending):
+            self._flush(name)
+        self._sync()
+        self._group.update_attributes({"complete_until": complete_until})
+        warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
+        zarr.consolidate_metadata(self._group.store)
+        self._dirty.add("zarr.json")
+        self._sync()
+
+    def _sync(self) -> None:
+        if "://" not in self.location:  # An object store has a value for good once it has accepted it.
+            root = Path(self.location)
+            paths = {root / part for key in self._dirty for part in (key, *Path(key).parents)} | {root.parent}
+            for path in sorted(paths, reverse=True):
+                if path.exists():
+                    files.sync(path)
+        self._dirty.clear()

@@ -1,0 +1,41 @@
+"""Finds what installed packages offer: component types, and the files that `builtin:NAME` stands for."""
+
+from functools import cache
+from importlib import resources
+from importlib.metadata import EntryPoints, entry_points
+from pathlib import Path
+from typing import Any
+
+from esmdriver.errors import InputError, suggest
+
+BUILTIN = "builtin:"
+
+
+@cache
+def _group(name: str) -> EntryPoints:
+    return entry_points(group=f"esmdriver.{name}")
+
+
+def component_types() -> list[str]:
+    return sorted(_group("components").names)
+
+
+def component_class(name: str) -> Any:
+    found = {entry.value: entry for entry in _group("components").select(name=name)}
+    if not found:
+        raise ValueError(f"there is no component of type '{name}'. {suggest(name, component_types())}")
+    if len(found) > 1:
+        raise ValueError(f"two installed packages offer the type '{name}': {' and '.join(found)}")
+    return found.popitem()[1].load()
+
+
+def locate(location: str) -> str:
+    """The path behind `builtin:NAME`. Any other location stays as it is."""
+    if not location.startswith(BUILTIN):
+        return location
+    folders = [Path(str(resources.files(entry.value))) for entry in _group("builtin")]
+    files = {path.stem: path for folder in folders for path in folder.iterdir() if path.suffix in (".nc", ".safetensors")}
+    name = location.removeprefix(BUILTIN)
+    if name not in files:
+        raise InputError(f"There is no {location}. {suggest(name, files)}")
+    return str(files[name])

@@ -1,0 +1,155 @@
+"""Restarts on disk: `restart/<time>/` holds safetensors and a manifest. A restart counts once it has its manifest."""
+
+import json
+import logging
+import shutil
+import uuid
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from esmdriver import files
+from esmdriver.background import Background, to_host
+from esmdriver.clock import Calendar
+from esmdriver.errors import InputError, require_format
+from esmdriver.snapshot import Snapshot
+from esmdriver.timing import Timers
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+log = logging.getLogger("esmdriver")
+
+
+class Damaged(Exception):
+    pass
+
+
+def listed(folder: Path) -> list[Path]:
+    """The restarts that count, oldest first."""
+    return sorted(manifest.parent for manifest in folder.glob(f"[0-9]*/{MANIFEST}"))
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        require_format(manifest["format"], FORMAT, f"The restart {path}")
+        if manifest.pop("checksum") != files.checksum_of(manifest):
+            raise Damaged("its manifest does not match its checksum")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise Damaged(f"its manifest cannot be read: {error}") from error
+    return manifest
+
+
+def load(path: Path, members: range, device: torch.device) -> Snapshot:
+    """Reads some members, from whichever files hold them."""
+    manifest = read_manifest(path)
+    parts: dict[str, list[Tensor]] = {}
+    try:
+        for name, entry in manifest["files"].items():
+            first, last = entry["members"]
+            if first < members.stop and members.start < last:
+                if files.checksum(path / name) != entry["sha256"]:
+                    raise Damaged(f"{name} does not match its checksum")
+                rows = slice(max(members.start - first, 0), min(members.stop, last) - first)
+                with safe_open(path / name, "pt") as file:
+                    for key in file.keys():  # noqa: SIM118
+                        parts.setdefault(key, []).append(file.get_slice(key)[rows])
+    except (OSError, SafetensorError) as error:
+        raise Damaged(str(error)) from error
+    return Snapshot({key: torch.cat(pieces).to(device) for key, pieces in parts.items()}, manifest["facts"])
+
+
+class Restarts:
+    """Saves in the background, one restart at a time."""
+
+    def __init__(self, folder: Path, calendar: Calendar, members: range, keep: int, timers: Timers) -> None:
+        self._folder, self._calendar, self._members, self._keep = folder, calendar, members, keep
+        self._saver = Background("writing restarts", timers, 1)
+        self.latest: str | None = None  # The date of the last one that was saved or loaded.
+        self.seconds = 0.0  # The longest that a save has taken.
+
+    def load_latest(self, device: torch.device) -> Snapshot | None:
+        """The newest whole restart. Damaged ones after it are reported and set aside."""
+        damaged = {}
+        for path in reversed(listed(self._folder)):
+            try:
+                snapshot = load(path, self._members, device)
+            except Damaged as error:
+                damaged[path] = f"The restart {path} is damaged: {error}."
+                continue
+            for other, message in damaged.items():
+                log.warning("%s Going back to %s.", message, path.name)
+                shutil.rmtree(aside := other.with_name(f"damaged-{other.name}"), ignore_errors=True)
+                other.rename(aside)
+            self.latest = read_manifest(path)["time"]
+            return snapshot
+        if damaged:
+            raise InputError(f"{damaged.popitem()[1]} No whole one is left. Put one back, or start a new run.")
+        return None
+
+    def save(self, time: int, snapshot: Snapshot, history: Future[None]) -> None:
+        """The restart counts only after `history`, the output up to it, is safely stored."""
+        self._saver.wait()
+        tensors = {key: to_host(tensor) for key, tensor in snapshot.tensors.items()}
+        self._saver.submit(lambda: self._write(time, tensors, snapshot.facts, history), 1)
+
+    def _write(
+        self, time: int, tensors: Mapping[str, Callable[[], Tensor]], facts: dict[str, Any], history: Future[None]
+    ) -> None:
+        began = monotonic()
+        # Models whose clocks differ may step many times while the time that all have reached stands still.
+        suffix = "" if facts["aligned"] else f"+{sum(facts['steps'].values()):09d}"
+        path = self._folder / (self._calendar.date(time).isoformat().replace(":", "") + suffix)
+        path.mkdir(parents=True, exist_ok=True)
+        # A new name, so that an earlier restart of this date stays whole until this one is.
+        name = f"members-{self._members.start:05d}-{uuid.uuid4().hex[:8]}.safetensors"
+        with files.replacing(path / name) as aside:
+            try:
+                save_file(_separate({key: fetch() for key, fetch in tensors.items()}), aside)
+            except SafetensorError as error:
+                raise OSError(f"{path / name}: {error}") from error
+            entry = {"members": [self._members.start, self._members.stop], "sha256": files.checksum(aside)}
+        history.result()
+        manifest = {"format": FORMAT, "time": self._calendar.text(time), "calendar": self._calendar.name}
+        manifest |= {"files": {name: entry}, "facts": facts}
+        files.write_json(path / MANIFEST, manifest | {"checksum": files.checksum_of(manifest)})
+        files.sync(self._folder)
+        files.sync(self._folder.parent)
+        self.latest = self._calendar.text(time)
+        log.debug("Saved the restart of %s.", self.latest)
+        self._prune(path, {name, MANIFEST})
+        self.seconds = max(self.seconds, monotonic() - began)
+
+    def _prune(self, newest: Path, names: set[str]) -> None:
+        """Keeps the start's restart and the newest few, and removes what killed legs left."""
+        whole = listed(self._folder)
+        for path in set(self._folder.glob("[0-9]*")) - {whole[0], *whole[-self._keep :]}:
+            (path / MANIFEST).unlink(missing_ok=True)
+            shutil.rmtree(path)
+        for path in newest.iterdir():
+            if path.name not in names:
+                path.unlink()
+
+    def wait(self) -> None:
+        self._saver.wait()
+
+    def close(self) -> None:
+        self._saver.close()
+
+
+def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors takes only contiguous tensors that share no memory."""
+    seen, out = set(), {}
+    for key, tensor in tensors.items():
+        shared = (address := tensor.untyped_storage().data_ptr()) in seen or tensor.nbytes != tensor.untyped_storage().nbytes()
+        out[key] = tensor.clone(memory_format=torch.contiguous_format) if shared or not tensor.is_contiguous() else tensor
+        seen.add(address)
+    return out

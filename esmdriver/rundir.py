@@ -1,0 +1,119 @@
+"""A directory that one run or training owns: its lock, its namelist, its provenance and its log."""
+
+import fcntl
+import json
+import logging
+import platform
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from esmdriver import files
+from esmdriver.errors import InputError, require_format
+
+FORMAT = 1
+OWNED = ("namelist.yaml", "history", "restart", "run.log", "weights.safetensors", "checkpoint.safetensors")
+
+log = logging.getLogger("esmdriver")
+
+
+class RunDirectory:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.provenance = self._read()
+
+    def _read(self) -> dict[str, Any]:
+        """Empty where nothing has started."""
+        path = self.path / "provenance.json"
+        try:
+            provenance = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read {path}: {error}.") from None
+        require_format(provenance.get("format"), FORMAT, path)
+        return provenance
+
+    def require_same(self, before: Mapping[str, Any], now: Mapping[str, Any], free: Iterable[str]) -> None:
+        """Refuses a namelist that differs from the stored one in any key but the `free` ones."""
+        prefixes = tuple(f"{key}." for key in free)
+        changed = [(key, old, new) for key, old, new in _differences(before, now) if not f"{key}.".startswith(prefixes)]
+        if changed:
+            keys = "; ".join(f"{key} was {json.dumps(old)} and is now {json.dumps(new)}" for key, old, new in changed)
+            raise InputError(f"{self.path} was started with another namelist: {keys}. Undo that, or use a new directory.")
+
+    def require_free(self) -> None:
+        if not self.provenance and (taken := [name for name in OWNED if (self.path / name).exists()]):
+            raise InputError(f"{self.path} holds a {taken[0]} but no run of ours. Use a new directory.")
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Holds the lock, which the system releases when a process dies, and copies the log to `run.log`."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise InputError(f"Cannot write to the directory {self.path}: {error.strerror}.") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"Another process is running in {self.path}. Wait for it, or stop it.") from None
+            if self._read() != self.provenance:
+                raise InputError(f"Another process has just run in {self.path}. Run the command again.")
+            handler = logging.FileHandler(self.path / "run.log", encoding="utf-8", delay=True)
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+            level = log.level
+            log.addHandler(handler)
+            log.setLevel(logging.DEBUG)
+            try:
+                yield
+            finally:
+                log.removeHandler(handler)
+                log.setLevel(level)
+                handler.close()
+
+    def begin_leg(self, namelist: Mapping[str, Any], device: torch.device, **facts: Any) -> None:
+        legs = self.provenance.get("legs", [])
+        leg = {"began": _now(), "host": platform.node(), "platform": describe_platform(device), "outcome": None}
+        identity = self.provenance.get("id") or uuid.uuid4().hex
+        self.provenance |= {"format": FORMAT, "id": identity, "namelist": namelist, **facts, "legs": [*legs, leg]}
+        files.write_json(self.path / "provenance.json", self.provenance)
+        files.write_text(self.path / "namelist.yaml", yaml.safe_dump(namelist, sort_keys=False, allow_unicode=True))
+        if legs and (changes := list(_differences(legs[-1]["platform"], leg["platform"]))):
+            listed = ", ".join(f"{key} {old} to {new}" for key, old, new in changes)
+            log.warning("This leg's platform differs (%s), so the run will not match an unbroken one bit for bit.", listed)
+
+    def end_leg(self, outcome: str, **facts: Any) -> None:
+        self.provenance["legs"][-1] |= {"ended": _now(), "outcome": outcome, **facts}
+        files.write_json(self.path / "provenance.json", self.provenance)
+
+
+def describe_platform(device: torch.device) -> dict[str, str]:
+    """All that the bits of a result depend on."""
+    from llvmlite.binding import get_host_cpu_name
+
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({get_host_cpu_name()})"
+    packages = ["esmdriver", "torch", "numba", "numpy", *["triton"] * (device.type == "cuda")]
+    return {"device": kind, **{name: version(name) for name in packages}}
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and old and isinstance(old[0], Mapping):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        for name in {**old, **new}:
+            yield from _differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
+    elif old != new:
+        yield key, old, new

@@ -1,0 +1,119 @@
+"""The time loop, and the models' states that it carries."""
+
+from collections.abc import Callable
+from contextlib import closing
+
+from esmdriver.case import Case
+from esmdriver.clock import Schedule
+from esmdriver.component import Tensors
+from esmdriver.coupler.exchange import Coupler
+from esmdriver.errors import InputError
+from esmdriver.health import require_sound
+from esmdriver.history.recorder import History
+from esmdriver.restart import Restarts
+from esmdriver.snapshot import Snapshot
+from esmdriver.step import Step
+from esmdriver.timing import Timers
+
+
+class Simulation:
+    def __init__(self, case: Case, timers: Timers) -> None:
+        self.case, self.timers = case, timers
+        setup, keep = case.setup, case.settings.restart.keep
+        self.coupler = Coupler(case.wiring, setup.device, timers)
+        self.history = History(case.streams, case.stores, timers)
+        self.restarts = Restarts(case.directory.path / "restart", setup.calendar, case.ensemble.members, keep, timers)
+        self.states: dict[str, Tensors] = {}
+        self.done = dict.fromkeys(case.models, 0)  # Steps.
+        self.finished: int | None = None  # The stop up to which all output was written.
+        self._wanted = {name: frozenset(self.coupler.wanted(name) | self.history.wanted(name)) for name in case.models}
+
+    @property
+    def time(self) -> int:
+        """The time that every model has reached."""
+        return min(map(self._clock, self.done))
+
+    def _clock(self, name: str) -> int:
+        return self.case.wiring.steps[name].tick(self.done[name])
+
+    def run(self, stop_requested: Callable[[], str | None], report: Callable[[int], None]) -> str | None:
+        """Steps to the run's stop and returns None, or returns the reason for stopping before it."""
+        setup, timers = self.case.setup, self.timers
+        saves = Schedule(setup.calendar, setup.start, self.case.settings.restart.every).on_calendar()
+        due = saves.tick(saves.index(self.time) + 1)
+        for name, index in self.case.wiring.turns(self.done, setup.stop):
+            try:
+                with timers("waiting for inputs"):
+                    inputs = self.coupler.collect(name, index)
+            except InputError:
+                self.save()
+                raise
+            step = self._step(name, index, index + 1)
+            with timers(f"model: {name}"):
+                state, frames = self.case.models[name].advance(self.states[name], inputs, step)
+            self._accept(name, state, frames, step, inputs)
+            self.done[name] += 1
+            report(min(self.time, setup.stop))
+            if self.time >= setup.stop:
+                break
+            if (reason := stop_requested()) or self.time >= due:
+                self.save()
+                due = saves.tick(saves.index(self.time) + 1)
+            if reason:
+                return reason
+        with timers("history"):
+            self.history.finish()
+        self.finished = setup.stop
+        self.save()
+        return None
+
+    def initialize(self, initial: dict[str, Tensors]) -> None:
+        for name, model in self.case.models.items():
+            step = self._step(name, 0, 0)
+            self._accept(name, *model.initialize(initial[name], step), step, {})
+
+    def _step(self, name: str, first: int, last: int) -> Step:
+        case, steps = self.case, self.case.wiring.steps[name]
+        key = case.settings.ensemble.seed, case.setup.start, name
+        times, batch = (steps.tick(first), steps.tick(last)), case.numerics[name]["batch"]
+        return Step(case.setup.calendar, *times, self._wanted[name], case.ensemble, batch, case.setup.device, key)
+
+    def _accept(self, name: str, state: Tensors, frames: Tensors, step: Step, inputs: Tensors) -> None:
+        """Takes a model's new state, and passes its frames on."""
+        spec, steps = self.case.wiring.specs[name], self.case.wiring.steps[name]
+        with self.timers("checking the state"):
+            require_sound(name, spec, state, frames, step)
+        self.states[name] = state
+        begin = step.start if step.end > step.start else steps.tick(-1)
+        edges = [begin + (step.end - begin) * k // spec.frames for k in range(spec.frames + 1)]
+        edges = edges if step.end > step.start else edges[-2:]
+        with self.timers("history"):
+            self.coupler.publish(name, frames, edges)
+            self.history.take(name, frames, edges, inputs, self.done[name])
+
+    def save(self) -> None:
+        with self.timers("restarts"):
+            snapshot = Snapshot(facts={"steps": dict(self.done), "finished": self.finished, "forcing_until": self._consumed()})
+            snapshot.facts["aligned"] = all(self._clock(name) == self.time for name in self.done)
+            for name, state in self.states.items():
+                snapshot.tensors |= {f"state/{name}/{key}": tensor for key, tensor in state.items()}
+            self.coupler.save(snapshot)
+            self.history.save(snapshot)
+            self.restarts.save(self.time, snapshot, self.history.commit(self.finished == self.case.setup.stop))
+
+    def _consumed(self) -> int:
+        """The latest time at which forcing has entered a state."""
+        wiring = self.case.wiring
+        reads = [link.extent(count - 1)[1] for name, count in self.done.items() if count for link in wiring.source_links(name)]
+        return max([self.case.setup.start, *reads])
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.done = {name: snapshot.facts["steps"][name] for name in self.done}
+        self.finished = snapshot.facts["finished"]
+        self.states = {name: snapshot.under(f"state/{name}/") for name in self.done}
+        self.coupler.restore(snapshot)
+        self.history.restore(snapshot)
+
+    def close(self) -> None:
+        with closing(self.restarts), closing(self.history):
+            self.coupler.close()

@@ -1,0 +1,62 @@
+"""What a file holds, short of its fields' values. It is cached on disk, so that an archive is indexed only once."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from esmdriver.cache import Arrays, cached
+from esmdriver.sources.files import File
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    attrs: dict[str, Any]
+    chunks: tuple[int, ...]
+    values: np.ndarray | None  # Only for coordinates and their bounds.
+
+    def text(self, key: str) -> str:
+        return str(self.attrs.get(key, "")).strip()
+
+
+@dataclass(frozen=True)
+class Header:
+    file: File
+    attrs: dict[str, Any]
+    variables: dict[str, Variable]
+
+    def coordinates(self, variable: Variable) -> list[Variable]:
+        """The coordinates that can describe a variable, scalar ones too."""
+        return [c for c in self.variables.values() if c.values is not None and set(c.dims) <= set(variable.dims)]
+
+    def bounds(self, coordinate: Variable) -> np.ndarray | None:
+        bounds = self.variables.get(coordinate.text("bounds"))
+        return bounds.values if bounds and bounds.shape == (*coordinate.shape, 2) else None
+
+
+def read_header(file: File) -> Header:
+    arrays = cached("header-1", f"{file.location} {file.mark}", lambda: _scan(file)) if file.mark else _scan(file)
+    attrs, entries = json.loads(arrays["text"].tobytes())
+    variables = {
+        name: Variable(name, tuple(dims), tuple(shape), attributes, tuple(chunks), arrays.get(f"values{k}"))
+        for k, (name, dims, shape, attributes, chunks) in enumerate(entries)
+    }
+    return Header(file, attrs, variables)
+
+
+def _scan(file: File) -> Arrays:
+    arrays, entries = {}, []
+    with file.open() as dataset, file.reading():
+        bounds = {variable.attrs.get("bounds") for variable in dataset.variables.values()}
+        for k, (name, variable) in enumerate(dataset.variables.items()):
+            small = variable.ndim <= 1 or (variable.ndim == 2 and (name in bounds or name in dataset.coords))
+            if small and variable.dtype.kind in "iuf":
+                arrays[f"values{k}"] = variable.values
+            chunks = variable.encoding.get("chunksizes") or variable.encoding.get("chunks") or [1] * variable.ndim
+            entries.append([name, variable.dims, variable.shape, variable.attrs, chunks])
+        text = json.dumps([dataset.attrs, entries], default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+    return {"text": np.frombuffer(text.encode(), np.uint8), **arrays}

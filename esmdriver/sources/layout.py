@@ -1,0 +1,96 @@
+"""How one field lies in one file, and how to read its records from there."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from esmdriver.component import Depth
+from esmdriver.errors import InputError
+from esmdriver.fields import Field, conversion
+from esmdriver.sources import names
+from esmdriver.sources.header import Header, Variable
+from esmdriver.sources.settings import FileSettings
+from esmdriver.sources.space import space_of
+
+SLAB_BYTES = 1 << 24  # What is read at a time, unless the file's chunks are longer.
+MAX_SLAB_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Slab:
+    first: int
+    values: np.ndarray  # (record, member, level, *space), as the file has them.
+
+
+class Layout:
+    """Records are numbered along the time axis, or along several in C order."""
+
+    def __init__(self, header: Header, variable: Variable, field: Field, settings: FileSettings) -> None:
+        self.header, self.variable = header, variable
+        self.what = f"{variable.name} in {header.file.location}"
+        self.space = space_of(header, variable, settings)
+        self.sizes = dict(zip(variable.dims, variable.shape))
+        self.time = names.coordinate(header, variable, "time")
+        self.time_dims = self.time.dims if self.time else ()
+        self._picks: dict[str, int] = {}
+        self._member = self._find_members(settings.member)
+        self._level, self.depth, self._level_order = self._find_levels(field)
+        self.members = self.sizes[self._member] if self._member else 1
+
+    def _find_members(self, member: int | None) -> str | None:
+        coordinate = names.coordinate(self.header, self.variable, "member")
+        bare = [dim for dim in self.sizes if dim in names.ALIASES["member"].split()]
+        dim = next(iter(coordinate.dims if coordinate and coordinate.dims else bare), None)
+        if dim is None or member is None:
+            return dim
+        if member >= self.sizes[dim]:
+            raise InputError(f"{self.what} has members 0 to {self.sizes[dim] - 1}, and no member {member}.")
+        self._picks[dim] = member
+        return None
+
+    def _find_levels(self, field: Field) -> tuple[str | None, Depth, slice | np.ndarray]:
+        pressure = names.coordinate(self.header, self.variable, "pressure")
+        if field.name == "z1000" and pressure and pressure.dims:
+            if (level := names.level_of(pressure, 1000)) is None:
+                raise InputError(f"{self.what} has no level at 1000 hPa.")
+            self._picks[pressure.dims[0]] = level
+        depth = names.coordinate(self.header, self.variable, "depth")
+        if not depth or not (field.layered or (not field.standard_name and math.prod(depth.shape) > 1)):
+            if field.layered:
+                raise InputError(f"{self.what} has no depth coordinate, which {field.name} needs.")
+            return None, None, slice(None)
+        metres = abs(np.ravel(depth.values).astype(float)) * conversion(depth.text("units") or "m", "m", depth.name)[0]
+        order = slice(None) if (np.diff(metres) > 0).all() else np.argsort(metres)
+        return next(iter(depth.dims), None), tuple(np.round(metres[order], 4).tolist()), order
+
+    def reader(self, dataset: Callable[[], xr.Dataset]) -> Callable[[int], Slab]:
+        """Gives a function that reads the slab around a record."""
+        kept = [*self.time_dims, self._member, self._level, *self.space.dims, *self._picks, "expver"]
+        for dim, size in self.sizes.items():
+            if dim not in kept and size > 1:
+                raise InputError(f"{self.what} has an axis '{dim}' of {size} that is not a time, member or depth.")
+        picks = {dim: 0 for dim in self.sizes if dim not in kept} | self._picks
+        shape = self.members, len(self.depth or [0]), *(self.sizes[dim] for dim in self.space.dims)
+        lengths = [self.sizes[dim] for dim in self.time_dims] or [1]
+        chunk = self.variable.chunks[self.variable.dims.index(self.time_dims[-1])] if self.time_dims else 1
+        size = 4 * math.prod(shape)
+        length = max(1, min(chunk * max(1, SLAB_BYTES // (size * chunk)), MAX_SLAB_BYTES // size))
+
+        def read(record: int) -> Slab:
+            *outer, inner = (int(index) for index in np.unravel_index(record, lengths))
+            first = inner - inner % length
+            where = picks | dict(zip(self.time_dims, [*outer, slice(first, first + length)]))
+            with self.header.file.reading():
+                part = dataset().variables[self.variable.name].isel(where).load()
+            order = [dim for dim in ("expver", *self.time_dims, self._member, self._level) if dim in part.dims]
+            values = part.transpose(*order, *self.space.dims).values
+            if "expver" in order:  # Each version of ERA5 is NaN where another holds the data.
+                values, *others = values
+                for version in others:
+                    values = np.where(np.isnan(values), version, values)
+            return Slab(record - inner + first, values.reshape(-1, *shape)[:, :, self._level_order])
+
+        return read

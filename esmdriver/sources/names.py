@@ -1,0 +1,110 @@
+"""Recognises coordinates and fields: by CF attributes, and by the one table of the names that providers use."""
+
+import numpy as np
+
+from esmdriver.errors import InputError
+from esmdriver.fields import Field, conversion
+from esmdriver.sources.header import Header, Variable
+
+ALIASES = {
+    "lat": "lat latitude lats nav_lat grid_yt",
+    "lon": "lon longitude lons nav_lon grid_xt",
+    "time": "valid_time time time_counter month dayofyear",
+    "member": "member number realization ensemble member_id ens",
+    "depth": "depth deptht lev z_l zlev zl olevel st_ocean",
+    "pressure": "pressure_level level plev isobaricinhpa lev",
+    "sst": "sst tos sea_surface_temperature analysed_sst",
+    "sic": "sic siconc ci ice icec aice sea_ice_cover sea_ice_fraction",
+    "sit": "sit sivol sithick icetk",
+    "ssh": "ssh zos",
+    "thetao": "thetao votemper",
+    "so": "so vosaline",
+    "uo": "uo vozocrtx",
+    "vo": "vo vomecrty",
+    "u10": "u10 10u u10m uas ugrd10m 10m_u_component_of_wind",
+    "v10": "v10 10v v10m vas vgrd10m 10m_v_component_of_wind",
+    "ws10": "ws10 si10 10si sfcwind 10m_wind_speed",
+    "t2m": "t2m 2t tas tmp2m 2m_temperature",
+    "msl": "msl psl slp mslp prmsl mean_sea_level_pressure",
+    "z1000": "z1000",
+    "geopotential": "z zg gh hgt geopotential geopotential_height",
+    "olr": "olr rlut ulwrf_avetoa",
+    "net_longwave": "ttr avg_tnlwrf mtnlwrf top_net_thermal_radiation mean_top_net_long_wave_radiation_flux",
+    # These share their standard names with near-surface fields.
+    "aloft": "u v t ua va ta ws u100 v100 si100 u10n v10n tasmax tasmin mx2t mn2t temperature wind_speed "
+    "u_component_of_wind v_component_of_wind 100m_u_component_of_wind 100m_v_component_of_wind",
+}
+_ALIASES = {key: names.split() for key, names in ALIASES.items()}
+_HEIGHTS = {"t2m": 2, "u10": 10, "v10": 10, "ws10": 10}
+_COMPASS = {"lat": ("north", "n"), "lon": ("east", "e")}
+_STANDARD = {"lat": "latitude", "lon": "longitude", "member": "realization", "pressure": "air_pressure"}
+
+
+def known_as(variable: Variable, key: str) -> bool:
+    names = _ALIASES.get(key, [key.lower()])
+    return variable.name.lower() in names or variable.text("GRIB_shortName") in names
+
+
+def is_a(coordinate: Variable, role: str) -> bool:
+    """Whether a coordinate is a `lat`, `lon`, `time`, `member`, `depth` or `pressure`."""
+    units = coordinate.text("units").lower()
+    pressure = units in ("hpa", "pa", "mb", "mbar", "millibar", "millibars")
+    if coordinate.text("standard_name") == _STANDARD.get(role, role):
+        return True
+    if role in _COMPASS:
+        return units.replace("degrees", "degree").replace("_", "") in [f"degree{end}" for end in _COMPASS[role]] or (
+            known_as(coordinate, role)
+        )
+    if role == "time":
+        return " since " in units or known_as(coordinate, role)
+    if role == "depth":
+        return not pressure and (coordinate.text("positive").lower() == "down" or known_as(coordinate, role))
+    if role == "pressure":
+        return pressure or (known_as(coordinate, role) and not units)
+    return known_as(coordinate, role)
+
+
+def coordinate(header: Header, variable: Variable, role: str) -> Variable | None:
+    """Where several fit, the one that spans most axes wins, and then the first in the table of aliases."""
+    names = [*_ALIASES[role], ""]
+    found = [c for c in header.coordinates(variable) if c is not variable and is_a(c, role)]
+    return min(found, key=lambda c: (-len(c.dims), names.index(c.name if c.name in names else "")), default=None)
+
+
+def level_of(pressure: Variable, hectopascals: float) -> int | None:
+    scale, _ = conversion(pressure.text("units") or "hPa", "hPa", pressure.name)
+    hits = np.flatnonzero(np.isclose(np.ravel(pressure.values) * scale, hectopascals))
+    return int(hits[0]) if len(hits) else None
+
+
+def identify(header: Header, field: Field) -> Variable | None:
+    """The variable that holds a field. Standard names are shared by many variables, so a known name settles a tie."""
+    maps = [variable for variable in header.variables.values() if variable.dims and not is_a(variable, "time")]
+    exact = [variable for variable in maps if variable.name == field.name]
+    named = [variable for variable in maps if known_as(variable, field.name)]
+    if field.name == "olr":
+        named = named or sorted((v for v in maps if known_as(v, "net_longwave")), key=lambda v: v.name)[:1]
+    if field.name == "z1000":
+        heights = [v for v in maps if known_as(v, "geopotential") or v.text("standard_name") in _ALIASES["geopotential"]]
+        fitting = [v for v in heights if (p := coordinate(header, v, "pressure")) and level_of(p, 1000) is not None]
+        standard = [v for v in fitting if len(v.dims) == max(len(other.dims) for other in fitting)]
+    else:
+        standard = [v for v in maps if field.standard_name == v.text("standard_name") != "" and _plain(header, v, field)]
+    found = exact or [variable for variable in standard if variable.name in [v.name for v in named]] or named or standard
+    if len(found) > 1:
+        raise InputError(
+            f"In {header.file.location}, both {found[0].name} and {found[1].name} could be {field.name}. "
+            f"Pick one with 'variables: {{{field.name}: {found[0].name}}}'."
+        )
+    return found[0] if found else None
+
+
+def _plain(header: Header, variable: Variable, field: Field) -> bool:
+    """Rules out extremes, and the same quantity at another height."""
+    if any(method in variable.text("cell_methods") for method in ("maximum", "minimum", "standard_deviation")):
+        return False
+    if field.name not in _HEIGHTS:
+        return True
+    heights = [c.values for c in header.coordinates(variable) if c.text("standard_name") == "height"]
+    near = not heights or any(np.allclose(np.ravel(height), _HEIGHTS[field.name], atol=0.6) for height in heights)
+    return near and not known_as(variable, "aloft") and not coordinate(header, variable, "pressure")

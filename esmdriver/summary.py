@@ -1,0 +1,63 @@
+"""`check`: everything but stepping."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from rich.filesize import decimal
+
+from esmdriver.case import Case
+from esmdriver.coupler.links import Link, SourceLink
+from esmdriver.history.layout import layout
+from esmdriver.namelist.schema import Namelist
+from esmkernels.threads import CORES, single_threaded
+
+
+@dataclass(frozen=True)
+class Summary:
+    notes: list[str]
+    wiring: list[tuple[str, str, str]]  # Each import, its provider and its conversions.
+    streams: list[tuple[str, str, str, str]]  # Each stream, its records, its arrays and its size before compression.
+    memory_bytes: int
+    output_bytes: int
+
+
+def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
+    """Raises `InputError` for whatever would keep `run` from starting, and writes nothing."""
+    with single_threaded(), torch.no_grad():
+        case = Case(namelist, overrides)
+        case.probe()
+    run, notes, wiring = case.settings.run, [], []
+    notes.append(f"{case.ensemble.size} members from {run.start} to {run.stop}, on {case.setup.device}, into {run.directory}")
+    for name, model in case.models.items():
+        spec = model.spec
+        notes.append(f"{name}: {case.wiring.counts[name]} steps of {spec.step} on {spec.grid}, in {spec.precision}. {spec.about}")
+        wiring += [_row(f"{name}.{link.need.name}", link) for link in case.wiring.links[name]]
+        wiring += [_row(f"{name}.{link.need.name}", link) for link in case.initial[name].links]
+    streams, output = [], 0
+    for stream in case.streams:
+        arrays = {name: array for name, array in layout(stream).items() if array.values is None}
+        output += (size := sum(array.bytes for array in arrays.values()))
+        records = f"{stream.records} x {stream.settings.every} {stream.settings.time}"
+        streams.append((stream.name, records, ", ".join(arrays), decimal(size)))
+    if not streams:
+        notes.append("There is no history stream, so only restarts will be written.")
+    return Summary(notes, wiring, streams, _memory(case), output)
+
+
+def _row(name: str, link: Link) -> tuple[str, str, str]:
+    provider = f"{link.provider}: {link.feed.series.origin}" if isinstance(link, SourceLink) else link.provider
+    return name, provider, "; ".join(link.notes)
+
+
+def _memory(case: Case) -> int:
+    """An estimate for the tensors: old and new states, one being saved, working space, and each stream's sums."""
+    members, total = case.ensemble.size, 0
+    for model in case.models.values():
+        spec = model.spec
+        levels = sum(len(export.depth or [0]) for export in spec.exports)
+        batches = 1 if case.setup.device.type == "cuda" else min(CORES, math.ceil(members / spec.batch))
+        total += 3 * 4 * members * spec.frames * levels * spec.grid.cells + batches * spec.batch * spec.member_bytes
+    tracks = [track for stream in case.streams for track in stream.tracks]
+    return total + sum(24 * members * track.wet_area.size for track in tracks if track.wet_area is not None)

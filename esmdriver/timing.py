@@ -1,0 +1,33 @@
+"""Where a run's time goes."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Timers:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._calls: Counter[str] = Counter()
+        self._background: set[str] = set()
+
+    @contextmanager
+    def __call__(self, part: str, background: bool = False) -> Iterator[None]:
+        begin = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[part] = self.seconds.get(part, 0) + time.perf_counter() - begin
+            self._calls[part] += 1
+            if background:
+                self._background.add(part)
+
+    def table(self) -> list[str]:
+        """Shares are of the main thread's time. Background parts overlap with it."""
+        total = sum(seconds for part, seconds in self.seconds.items() if part not in self._background)
+        lines = [f"{'part':<32}{'calls':>8}{'seconds':>11}{'share':>12}"]
+        for part, seconds in sorted(self.seconds.items(), key=lambda item: (item[0] in self._background, -item[1])):
+            share = "background" if part in self._background else f"{seconds / total:.1%}"
+            lines.append(f"{part:<32}{self._calls[part]:>8}{seconds:>11.2f}{share:>12}")
+        return lines

@@ -1,0 +1,1 @@
+"""Training emulators. The loop is the same for all; each model brings its loss."""

@@ -1,0 +1,66 @@
+"""The namelist of a training."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PlainSerializer, PlainValidator, ValidationInfo, WithJsonSchema, model_validator
+
+from esmdriver import registry
+from esmdriver.namelist import text
+from esmdriver.namelist.schema import ComputeSettings, Namelist
+from esmdriver.namelist.values import ComponentSettings, LocalPath, Location, Settings, Several, validate
+
+
+class Stage(Settings):
+    epochs: int = Field(ge=1)
+    calls: int = Field(1, ge=1)
+    rate: float = Field(5e-4, gt=0)
+    score: Literal["last", "all"] = "last"
+    recompute: bool = True
+    average: bool | None = None
+
+
+class Years(Settings):
+    train: tuple[int, int]
+    validation: tuple[int, int] = Field(alias="validate")
+
+    @model_validator(mode="after")
+    def _apart(self) -> Self:
+        (a, b), (c, d) = self.train, self.validation
+        if a > b or c > d or max(a, c) <= min(b, d):
+            raise ValueError("'train' and 'validate' each give a first and a last year, and must not overlap")
+        return self
+
+
+class TrainSettings(Settings):
+    directory: LocalPath
+    data: Several[Location] = Field(min_length=1)
+    years: Years
+    stages: list[Stage] = Field(min_length=1)
+    about: str | None = None
+    batch: int = Field(8, ge=1)
+    samples: int | None = Field(None, ge=1)
+    validation_samples: int = Field(64, ge=1)
+    balance_after: int = Field(10, ge=0)
+    clip: float = Field(0.05, gt=0)
+    ema: float = Field(0.999, ge=0, lt=1)
+    weight_decay: float = Field(0, ge=0)
+    seed: int = Field(0, ge=0, lt=2**32)
+
+
+def _recipe(given: Any, info: ValidationInfo) -> ComponentSettings:
+    if not isinstance(given, Mapping) or not isinstance(given.get("type"), str):
+        raise ValueError("this must be a mapping with a 'type'")
+    if not hasattr(component := registry.component_class(given["type"]), "Learner"):
+        raise ValueError(f"a component of type '{given['type']}' cannot be trained")
+    return component.Recipe.model_validate(given, context=info.context)
+
+
+class TrainingSettings(Settings):
+    model: Annotated[ComponentSettings, PlainValidator(_recipe), PlainSerializer(Settings.resolved), WithJsonSchema({})]
+    train: TrainSettings
+    compute: ComputeSettings = ComputeSettings()
+
+
+def load(namelist: Namelist, overrides: Iterable[str] = ()) -> TrainingSettings:
+    return validate(TrainingSettings, text.read(namelist, overrides))

@@ -1,0 +1,78 @@
+"""Weights: one safetensors file that also says what model it is and what it was trained on. Loading runs no code."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from esmdriver import files, registry
+from esmdriver.errors import InputError, require_format
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Weights:
+    location: str
+    checksum: str
+    tensors: dict[str, Tensor]
+    model: dict[str, Any]  # The model's own description of itself.
+    about: str
+    training: dict[str, Any]
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """For a model to build itself in."""
+        try:
+            yield
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"{self.location} does not fit its own description: {' '.join(str(error).split())[:300]}") from error
+
+
+def save(path: Path, kind: str, tensors: Mapping[str, Tensor], model: Any, about: str, training: Any) -> None:
+    card = {"format": FORMAT, "type": kind, "model": model, "about": about, "training": training}
+    write(path, tensors, card)
+
+
+def write(path: Path, tensors: Mapping[str, Tensor], card: Any) -> None:
+    content = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    with files.replacing(path) as aside:
+        aside.write_bytes(safetensors.torch.save(content, {"esmdriver": json.dumps(card)}))
+
+
+def read(location: str) -> tuple[dict[str, Tensor], Any, str]:
+    """The tensors, the card and the checksum of a file that `write` made."""
+    try:
+        filesystem, path = fsspec.url_to_fs(registry.locate(location))
+        with filesystem.open(path) as file:
+            content = file.read()
+    except (OSError, ImportError, ValueError) as error:
+        raise InputError(f"Cannot read the weights {location}: {getattr(error, 'strerror', None) or error}.") from None
+    try:
+        tensors = safetensors.torch.load(content)
+    except SafetensorError as error:
+        raise InputError(
+            f"{location} is not a whole safetensors file ({error}). Pickled checkpoints are never loaded, because they can run code."
+        ) from None
+    try:
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        card = json.loads(header["__metadata__"]["esmdriver"])
+        require_format(card["format"], FORMAT, location)
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"{location} holds tensors but no description of a model. `esmdriver train` writes one.") from None
+    return tensors, card, hashlib.sha256(content).hexdigest()
+
+
+def load(location: str, kind: str) -> Weights:
+    tensors, card, checksum = read(location)
+    if card.get("type") != kind:
+        raise InputError(f"{location} holds {card.get('type', 'a training checkpoint')}, not weights for {kind}.")
+    return Weights(location, checksum, tensors, card["model"], card["about"], card["training"])

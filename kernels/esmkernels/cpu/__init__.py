@@ -1,0 +1,1 @@
+"""CPU back ends, compiled by numba for the host's vector unit."""

@@ -1,0 +1,1 @@
+"""GPU back ends, in Triton. Nothing imports this package until a tensor is on a GPU."""

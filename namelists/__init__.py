@@ -1,0 +1,1 @@
+"""Example namelists. `esmdriver init` lists them."""
