@@ -1,6 +1,6 @@
 """Fits the slab's flux correction and spins it up: writes slab-correction.nc and slab-state.nc.
 
-It needs Debian's ferret-datasets for the temperatures at depth, and takes about three minutes.
+It needs Debian's ferret-datasets for the temperatures at depth, and takes under a minute.
 
 The slab is nudged to the embedded SST, and to the ice that this SST implies: OISST is near freezing where there is ice.
 After each year the nudging is folded into the correction, until none is needed. Observed ice enters only through the
@@ -22,8 +22,9 @@ from esmdriver.coupler.reader import Delivery, Reader
 from esmdriver.fields import FIELDS
 from esmdriver.sources.files import find
 
-ICE_EDGE = {"north": 1.0, "south": 1.0}  # K above freezing at which the implied ice ends.
-NUDGING = 8 * DAY
+ICE_EDGE = {"north": 3.2, "south": 1.2}  # K above freezing at which the implied ice ends.
+NUDGING = 12 * DAY
+COVER = 2.0  # The metres of ice that an error of 1 in concentration counts as.
 FITTING, SETTLING, AVERAGING, MEMBERS = 16, 12, 10, 4  # Years, and members.
 
 
@@ -37,10 +38,10 @@ def main() -> None:
     for name in ("t2m", "ws10", "sst"):
         delivery = Delivery(reader.feed(FIELDS[name]), OCEAN, wet, None, 0)
         daily[name] = torch.cat([delivery.read(day, day + DAY) for day in days])[:, wet]
-    edge = torch.tensor(np.where(OCEAN.lat > 0, ICE_EDGE["north"], ICE_EDGE["south"])[wet])
+    edge = torch.tensor(np.where(OCEAN.lat > 0, ICE_EDGE["north"], ICE_EDGE["south"])[wet]).float()
     cover = (1 - (daily["sst"] - physics.FREEZING) / edge).clamp(0, 1)
     target_ice = -physics.CLOSING * torch.log(1 - 0.92 * cover) + 1.2 * cover.amin(0) ** 2
-    target_sst = daily["sst"].clamp(min=physics.FREEZING)
+    target_sst = physics.FREEZING + (daily["sst"] - physics.FREEZING).clamp(min=0) * (1 - cover)
 
     atlas = FERRET / "ocean_atlas_subset.nc"
     levels = list(find([str(atlas)])[0].open()["ZAXLEVIT19"].values)
@@ -48,18 +49,18 @@ def main() -> None:
     deep = temperatures[:, [levels.index(depth) for depth in physics.DEPTH[1:]]].mean(0) + 273.15
     reference = torch.tensor(regrid(grid, deep, OCEAN)[0][:, wet]).clamp(min=physics.FREEZING)
     # Where ice lies, a halocline keeps the warmer water below away from it.
-    reference = torch.lerp(reference, reference.minimum(target_sst.mean(0) + 0.5), cover.amax(0).float())
+    reference = torch.lerp(reference, reference.minimum(target_sst.mean(0) + 0.5), cover.amax(0))
 
     weather, sun = Weather(OCEAN, 1, torch.device("cpu")), Sun(OCEAN, calendar)
     weather._modes, weather._air = weather._modes[:, wet], weather._air[wet]
-    suns = [sun.daily_mean(day + DAY // 2)[wet] for day in days]
+    suns = [(sun.daily_mean(day + DAY // 2) * physics.transmission(OCEAN.lat))[wet] for day in days]
     hats = torch.zeros(365, 12)
     for k, day in enumerate(days):
         before, after, weight = neighbours(calendar.phase(day + DAY // 2), 12)
         hats[k, before], hats[k, after] = 1 - weight, weight
 
     temperature = torch.cat([target_sst[:1], reference]).double().repeat(MEMBERS, 1, 1)
-    ice, modes = target_ice[0].repeat(MEMBERS, 1), torch.randn(MEMBERS, *Weather.shape)
+    ice, modes = target_ice[0].double().repeat(MEMBERS, 1), torch.randn(MEMBERS, *Weather.shape)
     correction, sums = torch.zeros(12, wet.sum()), torch.zeros(12, 6, wet.sum(), dtype=torch.float64)
     for year in range(FITTING + SETTLING + AVERAGING):
         nudges = torch.zeros(365, wet.sum())
@@ -69,7 +70,8 @@ def main() -> None:
             flux = seasonal(correction, calendar.phase(day + DAY // 2))
             if year < FITTING:
                 heat = physics.WATER * physics.THICKNESS[0] * (target_sst[k] - temperature[:, 0].mean(0))
-                nudges[k] = (heat - physics.FUSION * (target_ice[k] - ice.mean(0))) / NUDGING
+                surplus = ice.mean(0) - target_ice[k] + COVER * (physics.concentration(ice).mean(0) - 0.92 * cover[k])
+                nudges[k] = (heat + physics.FUSION * surplus) / NUDGING
             temperature, ice, *_ = physics.advance(temperature, ice, air, wind, suns[k], flux + nudges[k], reference, DAY)
             if year >= FITTING + SETTLING:
                 fields = torch.cat([temperature, ice[:, None], physics.concentration(ice)[:, None]], 1)

@@ -52,6 +52,7 @@ class Slab:
             member_bytes=200 * grid.cells,
         )
         self._sun, self._weather = Sun(grid, setup.calendar), Weather(grid, settings.weather, device)
+        self._clear = physics.transmission(grid.lat)
         self._correction = geography.embedded("slab-correction", "correction", grid).to(device)
         self._reference = geography.embedded("slab-correction", "reference", grid).to(device)
 
@@ -68,7 +69,7 @@ class Slab:
         count = math.ceil((step.end - step.start) / DAY)
         seconds = (step.end - step.start) / count
         middles = [step.start + round((k + 0.5) * seconds) for k in range(count)]
-        suns = [self._sun.daily_mean(time).to(step.device) for time in middles]
+        suns = [(self._sun.daily_mean(time) * self._clear).to(step.device) for time in middles]
         corrections = [seasonal(self._correction, step.calendar.phase(time)) for time in middles]
 
         def march(state: Tensors, inputs: Tensors) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 Every flux is added to exactly one reservoir, or moved between two, so the heat content changes by their sum.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ FREEZING, MELTING = 271.35, 273.15
 
 STEFAN_BOLTZMANN, EMISSIVITY = 5.670e-8, 0.97
 SKY_EMISSIVITY = 0.85
-TRANSMISSION = 0.56  # The share of sunlight that reaches the surface.
+TRANSMISSION = (0.55, 0.35)  # The share of sunlight that reaches the surface, at the equator and at the poles.
 WATER_ALBEDO, ICE_ALBEDO = 0.07, 0.68
 SENSIBLE = 1.22 * 1005 * 1.2e-3  # Air density x heat capacity x exchange coefficient.
 LATENT = 1.22 * 2.5e6 * 1.2e-3
@@ -24,10 +25,15 @@ CONDUCTIVITY = 2.0  # Of ice, W m-1 K-1.
 SNOW = 0.3  # The metres of ice that insulate as well as its snow.
 CLOSING = 0.5  # The ice volume, in metres, at which open water has fallen to 1/e.
 BASAL = 120.0  # From the mixed layer to the ice above it, W m-2 K-1.
+EXPORT = 0.25 / 3.156e7  # Drift carries off this times the volume squared, in m s-1, which keeps thick ice finite.
 
 MIXING = (3.0, 1.6, 0.8)  # Between layers, W m-2 K-1: a diffusivity of about 3e-5 m2 s-1.
 STIRRING = 0.06  # What the wind adds to the first of these, for each m2 s-2.
 VENTILATION = 4 * 3.156e7  # Seconds in which the deeper layers relax to their reference.
+
+
+def transmission(lat: np.ndarray) -> Tensor:
+    return torch.tensor(np.interp(np.sin(np.radians(lat)) ** 2, (0, 1), TRANSMISSION), dtype=torch.float32)
 
 
 def concentration(volume: Tensor) -> Tensor:
@@ -48,9 +54,9 @@ def _glow(temperature: Tensor) -> Tensor:
     return EMISSIVITY * STEFAN_BOLTZMANN * temperature.square().square()
 
 
-def surface_fluxes(sst: Tensor, volume: Tensor, air: Tensor, wind: Tensor, sun: Tensor) -> tuple[Tensor, Tensor]:
+def surface_fluxes(sst: Tensor, volume: Tensor, air: Tensor, wind: Tensor, light: Tensor) -> tuple[Tensor, Tensor]:
     """The flux into open water, and into ice."""
-    sky, light, exchange = SKY_EMISSIVITY * _glow(air), TRANSMISSION * sun, SENSIBLE * wind
+    sky, exchange = SKY_EMISSIVITY * _glow(air), SENSIBLE * wind
     evaporation = LATENT * wind * (0.98 * _saturation(sst) - HUMIDITY * _saturation(air))
     water = (1 - WATER_ALBEDO) * light + sky - _glow(sst) + exchange * (air - sst) - evaporation
     # The ice's skin takes the temperature at which it conducts what it receives, unless it would melt first.
@@ -61,7 +67,7 @@ def surface_fluxes(sst: Tensor, volume: Tensor, air: Tensor, wind: Tensor, sun: 
 
 
 def advance(
-    temperature: Tensor, volume: Tensor, air: Tensor, wind: Tensor, sun: Tensor, correction: Tensor, reference: Tensor, seconds: float
+    temperature: Tensor, volume: Tensor, air: Tensor, wind: Tensor, light: Tensor, correction: Tensor, reference: Tensor, seconds: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """One explicit step of a day or less. `temperature` is `(member, layer, cell)` and `volume` is `(member, cell)`.
 
@@ -70,17 +76,20 @@ def advance(
     """
     layers, ice = temperature.float().unbind(1), volume.float()
     cover = concentration(ice)
-    water, skin = surface_fluxes(layers[0], ice, air, wind, sun)
+    water, skin = surface_fluxes(layers[0], ice, air, wind, light)
     basal = BASAL * cover * (layers[0] - FREEZING)
     conductance = MIXING[0] + STIRRING * (1 - cover) * wind.square(), *MIXING[1:]
     down = [k * (upper - lower) for k, upper, lower in zip(conductance, layers, layers[1:])]
     relax = [(target - t) * (WATER * h / VENTILATION) for target, t, h in zip(reference, layers[1:], THICKNESS[1:])]
     heating = [(1 - cover) * (water + correction) - basal - down[0]]
     heating += [above - below + extra for above, below, extra in zip(down, [*down[1:], 0.0], relax)]
-    melting = cover * (skin + correction) + basal
+    export = EXPORT * FUSION * ice.square()
+    # Under ice the correction may only warm: cooling there would grow ice without end.
+    under = correction.clamp(min=0)
+    melting = cover * (skin + under) + basal + export
     temperature = temperature + torch.stack([q * (seconds / (WATER * h)) for q, h in zip(heating, THICKNESS)], 1)
     temperature[:, 0], volume = settle(temperature[:, 0], volume - melting * (seconds / FUSION))
-    return temperature, volume, torch.lerp(water, skin, cover), correction + sum(relax)
+    return temperature, volume, torch.lerp(water, skin, cover), torch.lerp(correction, under, cover) + export + sum(relax)
 
 
 def settle(sst: Tensor, volume: Tensor) -> tuple[Tensor, Tensor]:
