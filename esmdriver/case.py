@@ -23,7 +23,15 @@ from esmdriver.namelist.values import SourceSettings
 from esmdriver.rundir import RunDirectory
 
 # The keys that may differ from leg to leg.
-FREE = ("run.directory", "run.description", "run.stop", "restart", "compute.device", "compute.processes", "compute.walltime")
+FREE = (
+    "run.directory",
+    "run.description",
+    "run.stop",
+    "restart",
+    "compute.device",
+    "compute.processes",
+    "compute.walltime",
+)
 
 
 def pick_device(name: str) -> torch.device:
@@ -31,7 +39,9 @@ def pick_device(name: str) -> torch.device:
         return torch.device("cpu")
     index = int(name.partition(":")[2] or 0)
     if index >= torch.cuda.device_count():
-        raise InputError(f"compute.device is {name}, and torch sees {torch.cuda.device_count()} GPUs. Use 'auto' or 'cpu'.")
+        raise InputError(
+            f"compute.device is {name}, and torch sees {torch.cuda.device_count()} GPUs. Use 'auto' or 'cpu'."
+        )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
@@ -41,7 +51,10 @@ class Case:
         self.settings = settings = schema.load(namelist, overrides)
         self.directory = RunDirectory(settings.run.directory)
         self.setup = setup = Setup(
-            Calendar(settings.run.calendar), *settings.run.times, pick_device(settings.compute.device), settings.compute.precision
+            Calendar(settings.run.calendar),
+            *settings.run.times,
+            pick_device(settings.compute.device),
+            settings.compute.precision,
         )
         self._require_same_run()
         self.ensemble = Ensemble(settings.ensemble.members)
@@ -53,7 +66,9 @@ class Case:
                 self.sources[name] = Reader(component, setup)
                 continue
             precision = self.numerics.get(name, {}).get("precision", setup.precision)
-            model = self.models[name] = registry.component_class(component.type)(component, replace(setup, precision=precision))
+            model = self.models[name] = registry.component_class(component.type)(
+                component, replace(setup, precision=precision)
+            )
             self.numerics.setdefault(name, {"precision": model.spec.precision, "batch": model.spec.batch})
         if not self.models:
             raise InputError("components: there is no model to run. Add one, such as 'ocean: {type: slab}'.")
@@ -63,7 +78,9 @@ class Case:
         self.wiring = Wiring(specs, self.sources, forcing, setup, self.ensemble)
         self.initial = {name: InitialState(name, spec, initial, setup, self.ensemble) for name, spec in specs.items()}
         self._require_effect(changes)
-        self.streams = [Stream(name, stream, self.wiring, setup, self.ensemble) for name, stream in settings.history.items()]
+        self.streams = [
+            Stream(name, stream, self.wiring, setup, self.ensemble) for name, stream in settings.history.items()
+        ]
         self.stores = {name: self._store(name, stream.path) for name, stream in settings.history.items()}
         if len(set(self.stores.values())) < len(self.stores):
             raise InputError("history: two streams have the same path. Give each its own.")
@@ -80,7 +97,10 @@ class Case:
             for link in self.initial[name].links:
                 link.gather(0)
             for link in self.wiring.source_links(name):
-                for interval in (max(intervals(link.need, link.steps, count - 1)), min(intervals(link.need, link.steps, 0))):
+                for interval in (
+                    max(intervals(link.need, link.steps, count - 1)),
+                    min(intervals(link.need, link.steps, 0)),
+                ):
                     link.delivery.require_whole(link.feed.records(*interval)[-1])
 
     def _require_same_run(self) -> None:
@@ -109,6 +129,8 @@ class Case:
         if path:
             attrs = attributes_of(location) if "://" in location or os.path.isdir(location) else None
             foreign = attrs and attrs.get("run_id") != self.directory.provenance.get("id", "")
-            if foreign or (attrs is None and os.path.exists(location) and (os.path.isfile(location) or os.listdir(location))):
+            if foreign or (
+                attrs is None and os.path.exists(location) and (os.path.isfile(location) or os.listdir(location))
+            ):
                 raise InputError(f"history.{name}.path: {location} holds data that are not this run's. Use a new path.")
         return location

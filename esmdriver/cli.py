@@ -23,11 +23,15 @@ app = typer.Typer(
 
 Namelist = Annotated[Path, typer.Argument(metavar="NAMELIST", show_default=False)]
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's directory.", show_default=False)]
-Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Overrides a key of the namelist.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Overrides a key of the namelist.")
+]
 
 
 @app.command()
-def demo(directory: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("demo"), overrides: Overrides = None) -> None:
+def demo(
+    directory: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("demo"), overrides: Overrides = None
+) -> None:
     """Runs the embedded 50-member case, from nothing to a report."""
     import json
 

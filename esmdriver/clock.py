@@ -13,7 +13,9 @@ YEAR = 365 * DAY + DAY // 4
 
 CALENDARS = {
     **{name: name for name in ("standard", "proleptic_gregorian", "julian", "noleap", "all_leap", "360_day")},
-    **{"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"},
+    "gregorian": "standard",
+    "365_day": "noleap",
+    "366_day": "all_leap",
 }
 
 _UNITS = {"y": (12, 0), "mo": (1, 0), "d": (0, DAY), "h": (0, 3600), "min": (0, 60), "s": (0, 1)}

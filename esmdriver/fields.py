@@ -71,7 +71,11 @@ _SPELLINGS = {
     **dict.fromkeys(["deg k", "degk", "degrees k", "degrees kelvin"], "K"),
     **dict.fromkeys(["(0 - 1)", "(0-1)", "0-1", "fraction", "dimensionless"], "1"),
     **dict.fromkeys(["psu", "pss-78", "pss", "ppt"], "1e-3"),
-    **{"m/s": "m s-1", "mb": "hPa", "gpm": "m", "w/m2": "W m-2", "w/m^2": "W m-2"},
+    "m/s": "m s-1",
+    "mb": "hPa",
+    "gpm": "m",
+    "w/m2": "W m-2",
+    "w/m^2": "W m-2",
 }
 
 

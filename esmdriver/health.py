@@ -20,7 +20,9 @@ def require_sound(name: str, spec: Spec, state: Tensors, exported: Tensors, step
             raise RunError(f"{name} declared {key} with the shape {(members, frames, *mask.shape)}, and gave {got}.")
     for key, tensor in state.items():
         if tensor.shape[:1] != (members,):
-            raise RunError(f"The state '{key}' of {name} has the shape {tuple(tensor.shape)}: its members must come first.")
+            raise RunError(
+                f"The state '{key}' of {name} has the shape {tuple(tensor.shape)}: its members must come first."
+            )
     own = [(key, exported[key]) for key in wet if exported[key] is not state.get(key)]
     tensors = [*own, *state.items()]
     if not tensors or bool(torch.stack([_sums(tensor) for _, tensor in tensors]).isfinite().all()):
@@ -32,9 +34,8 @@ def require_sound(name: str, spec: Spec, state: Tensors, exported: Tensors, step
         if bad.any():
             where = bad.nonzero()[0].tolist()
             place = f" ({spec.grid.place(where[-1])})" if tensor.shape[1:][-1:] == (spec.grid.cells,) else ""
-            raise RunError(
-                f"{key} of {name} is not finite in member {step.members[where[0]]} at {step.calendar.text(step.end)}{place}."
-            )
+            member, date = step.members[where[0]], step.calendar.text(step.end)
+            raise RunError(f"{key} of {name} is not finite in member {member} at {date}{place}.")
 
 
 def _sums(tensor: Tensor) -> Tensor:

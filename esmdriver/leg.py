@@ -17,6 +17,7 @@ from esmdriver.progress import progress
 from esmdriver.simulation import Simulation
 from esmdriver.stopping import Stopper
 from esmdriver.timing import Timers
+from esmkernels.backends import KernelError
 from esmkernels.threads import single_threaded
 
 log = logging.getLogger("esmdriver")
@@ -48,16 +49,20 @@ def _leg(case: Case, simulation: Simulation, stopper: Stopper) -> None:
     if simulation.finished == setup.stop and directory.provenance["legs"][-1]["outcome"] == "finished":
         log.info("The run in %s is already complete to %s.", directory.path, text(setup.stop))
         return
-    directory.begin_leg(case.settings.resolved(), setup.device, numerics=case.numerics, weights=case.weights, inputs=case.inputs)
+    about = {name: model.spec.about for name, model in case.models.items()}
+    facts = {"about": about, "numerics": case.numerics, "weights": case.weights, "inputs": case.inputs}
+    directory.begin_leg(case.settings.resolved(), setup.device, **facts)
     first, stepping = min(simulation.time, setup.stop), time.monotonic()
     log.info("Running %d members from %s to %s on %s.", case.ensemble.size, text(first), text(setup.stop), setup.device)
-    for name, model in case.models.items():
-        log.info("%s: %s", name, model.spec.about)
+    for name, words in about.items():
+        log.info("%s, in %s: %s", name, case.numerics[name]["precision"], words)
     outcome = "killed"
     try:
         _prepare(case, simulation, fresh=snapshot is None)
         del snapshot
-        with progress(first, setup.stop, lambda now, rate: f"{text(int(now))}, {rate * DAY / YEAR:,.0f} years a day") as bar:
+        with progress(
+            first, setup.stop, lambda now, rate: f"{text(int(now))}, {rate * DAY / YEAR:,.0f} years a day"
+        ) as bar:
             reason = simulation.run(lambda: stopper.reason(2 * simulation.restarts.seconds + 1), bar)
         with timers("waiting for output"):
             simulation.restarts.wait()
@@ -70,6 +75,9 @@ def _leg(case: Case, simulation: Simulation, stopper: Stopper) -> None:
         outcome = f"failed: {error}"
         log.debug("%s", error)
         raise
+    except KernelError as error:
+        outcome = f"failed: {error}"
+        raise RunError(f"{error} Please report this; 'compute.device: cpu' avoids it.") from error
     except Exception as error:
         outcome = f"failed: {error!r}"
         log.debug("The run failed.", exc_info=True)

@@ -20,7 +20,9 @@ def progress(first: float, last: float, describe: Callable[[float, float], str])
     """Gives a function to call with each new position. `describe` words a position and the rate per second."""
     columns = BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
     began = logged = shown = time.monotonic()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4) as bar:
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4
+    ) as bar:
         task = bar.add_task("starting", total=last - first)
 
         def update(position: float) -> None:
@@ -31,6 +33,11 @@ def progress(first: float, last: float, describe: Callable[[float, float], str])
             bar.update(task, completed=position - first, description=describe(position, rate))
             if now - logged > LOG_EVERY:
                 logged, left = now, timedelta(seconds=round(max(last - position, 0) / rate))
-                log.log(logging.DEBUG if console.is_terminal else logging.INFO, "%s, %s left", describe(position, rate), left)
+                log.log(
+                    logging.DEBUG if console.is_terminal else logging.INFO,
+                    "%s, %s left",
+                    describe(position, rate),
+                    left,
+                )
 
         yield update

@@ -34,7 +34,9 @@ def locate(location: str) -> str:
     if not location.startswith(BUILTIN):
         return location
     folders = [Path(str(resources.files(entry.value))) for entry in _group("builtin")]
-    files = {path.stem: path for folder in folders for path in folder.iterdir() if path.suffix in (".nc", ".safetensors")}
+    files = {
+        path.stem: path for folder in folders for path in folder.iterdir() if path.suffix in (".nc", ".safetensors")
+    }
     name = location.removeprefix(BUILTIN)
     if name not in files:
         raise InputError(f"There is no {location}. {suggest(name, files)}")

@@ -149,7 +149,11 @@ def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors takes only contiguous tensors that share no memory."""
     seen, out = set(), {}
     for key, tensor in tensors.items():
-        shared = (address := tensor.untyped_storage().data_ptr()) in seen or tensor.nbytes != tensor.untyped_storage().nbytes()
-        out[key] = tensor.clone(memory_format=torch.contiguous_format) if shared or not tensor.is_contiguous() else tensor
+        shared = (
+            address := tensor.untyped_storage().data_ptr()
+        ) in seen or tensor.nbytes != tensor.untyped_storage().nbytes()
+        out[key] = (
+            tensor.clone(memory_format=torch.contiguous_format) if shared or not tensor.is_contiguous() else tensor
+        )
         seen.add(address)
     return out

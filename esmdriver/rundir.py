@@ -47,7 +47,9 @@ class RunDirectory:
         changed = [(key, old, new) for key, old, new in _differences(before, now) if not f"{key}.".startswith(prefixes)]
         if changed:
             keys = "; ".join(f"{key} was {json.dumps(old)} and is now {json.dumps(new)}" for key, old, new in changed)
-            raise InputError(f"{self.path} was started with another namelist: {keys}. Undo that, or use a new directory.")
+            raise InputError(
+                f"{self.path} was started with another namelist: {keys}. Undo that, or use a new directory."
+            )
 
     def require_free(self) -> None:
         if not self.provenance and (taken := [name for name in OWNED if (self.path / name).exists()]):
@@ -89,7 +91,9 @@ class RunDirectory:
         files.write_text(self.path / "namelist.yaml", yaml.safe_dump(namelist, sort_keys=False, allow_unicode=True))
         if legs and (changes := list(_differences(legs[-1]["platform"], leg["platform"]))):
             listed = ", ".join(f"{key} {old} to {new}" for key, old, new in changes)
-            log.warning("This leg's platform differs (%s), so the run will not match an unbroken one bit for bit.", listed)
+            log.warning(
+                "This leg's platform differs (%s), so the run will not match an unbroken one bit for bit.", listed
+            )
 
     def end_leg(self, outcome: str, **facts: Any) -> None:
         self.provenance["legs"][-1] |= {"ended": _now(), "outcome": outcome, **facts}

@@ -93,7 +93,9 @@ class Simulation:
 
     def save(self) -> None:
         with self.timers("restarts"):
-            snapshot = Snapshot(facts={"steps": dict(self.done), "finished": self.finished, "forcing_until": self._consumed()})
+            snapshot = Snapshot(
+                facts={"steps": dict(self.done), "finished": self.finished, "forcing_until": self._consumed()}
+            )
             snapshot.facts["aligned"] = all(self._clock(name) == self.time for name in self.done)
             for name, state in self.states.items():
                 snapshot.tensors |= {f"state/{name}/{key}": tensor for key, tensor in state.items()}
@@ -104,7 +106,12 @@ class Simulation:
     def _consumed(self) -> int:
         """The latest time at which forcing has entered a state."""
         wiring = self.case.wiring
-        reads = [link.extent(count - 1)[1] for name, count in self.done.items() if count for link in wiring.source_links(name)]
+        reads = [
+            link.extent(count - 1)[1]
+            for name, count in self.done.items()
+            if count
+            for link in wiring.source_links(name)
+        ]
         return max([self.case.setup.start, *reads])
 
     def restore(self, snapshot: Snapshot) -> None:

@@ -29,10 +29,14 @@ def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
         case = Case(namelist, overrides)
         case.probe()
     run, notes, wiring = case.settings.run, [], []
-    notes.append(f"{case.ensemble.size} members from {run.start} to {run.stop}, on {case.setup.device}, into {run.directory}")
+    notes.append(
+        f"{case.ensemble.size} members from {run.start} to {run.stop}, on {case.setup.device}, into {run.directory}"
+    )
     for name, model in case.models.items():
         spec = model.spec
-        notes.append(f"{name}: {case.wiring.counts[name]} steps of {spec.step} on {spec.grid}, in {spec.precision}. {spec.about}")
+        notes.append(
+            f"{name}: {case.wiring.counts[name]} steps of {spec.step} on {spec.grid}, in {spec.precision}. {spec.about}"
+        )
         wiring += [_row(f"{name}.{link.need.name}", link) for link in case.wiring.links[name]]
         wiring += [_row(f"{name}.{link.need.name}", link) for link in case.initial[name].links]
     streams, output = [], 0

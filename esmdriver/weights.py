@@ -34,7 +34,9 @@ class Weights:
         try:
             yield
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
-            raise InputError(f"{self.location} does not fit its own description: {' '.join(str(error).split())[:300]}") from error
+            raise InputError(
+                f"{self.location} does not fit its own description: {' '.join(str(error).split())[:300]}"
+            ) from error
 
 
 def save(path: Path, kind: str, tensors: Mapping[str, Tensor], model: Any, about: str, training: Any) -> None:
@@ -60,14 +62,17 @@ def read(location: str) -> tuple[dict[str, Tensor], Any, str]:
         tensors = safetensors.torch.load(content)
     except SafetensorError as error:
         raise InputError(
-            f"{location} is not a whole safetensors file ({error}). Pickled checkpoints are never loaded, because they can run code."
+            f"{location} is not a whole safetensors file ({error}). "
+            "Pickled checkpoints are never loaded, because they can run code."
         ) from None
     try:
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         card = json.loads(header["__metadata__"]["esmdriver"])
         require_format(card["format"], FORMAT, location)
     except (KeyError, TypeError, ValueError):
-        raise InputError(f"{location} holds tensors but no description of a model. `esmdriver train` writes one.") from None
+        raise InputError(
+            f"{location} holds tensors but no description of a model. `esmdriver train` writes one."
+        ) from None
     return tensors, card, hashlib.sha256(content).hexdigest()
 
 

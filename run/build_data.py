@@ -18,10 +18,10 @@ import xarray as xr
 from scipy.ndimage import gaussian_filter
 
 from esmdriver.clock import DAY, Calendar
+from esmdriver.fields import FIELDS
 from esmdriver.grids.regrid import Regridder
 from esmdriver.grids.shapes import Grid, LatLon, named_grid
 from esmdriver.history.layout import space_arrays
-from esmdriver.fields import FIELDS
 from esmdriver.sources.files import find
 from esmdriver.sources.header import read_header
 from esmdriver.sources.settings import FileSettings
@@ -44,7 +44,9 @@ def regrid(source: Grid, values: np.ndarray, target: Grid) -> tuple[np.ndarray, 
     records = values.reshape(-1, source.cells)
     regridder = Regridder(source, np.isfinite(records), target)
     shape = (*values.shape[:-1], target.cells)
-    return regridder(torch.tensor(records).float()).numpy().reshape(shape), (regridder.wet_area / target.area).reshape(shape)
+    return regridder(torch.tensor(records).float()).numpy().reshape(shape), (regridder.wet_area / target.area).reshape(
+        shape
+    )
 
 
 def blur(grid: Grid, values: np.ndarray, months: float, cells: float) -> np.ndarray:
@@ -74,7 +76,9 @@ def write(name: str, grid: LatLon, variables: dict, months: range | None, **attr
     encoding = {}
     for key, (axes, values, quantum, extra) in variables.items():
         field = FIELDS.get(key)
-        known = {"units": field.units, "standard_name": field.standard_name, "long_name": field.long_name} if field else {}
+        known = (
+            {"units": field.units, "standard_name": field.standard_name, "long_name": field.long_name} if field else {}
+        )
         dataset[key] = (*axes, "lat", "lon"), np.reshape(values, (*np.shape(values)[:-1], *grid.shape)), known | extra
         offset = 271.35 if dataset[key].attrs["units"] == "K" else 0.0
         packing = {"dtype": "int16", "scale_factor": quantum, "add_offset": offset, "_FillValue": -32768}

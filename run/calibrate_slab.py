@@ -9,8 +9,8 @@ two numbers in ICE_EDGE, which were set by the March and September extents.
 
 import numpy as np
 import torch
-from build_data import FERRET, OCEAN, YEAR, read, regrid, write
 
+from build_data import FERRET, OCEAN, YEAR, read, regrid, write
 from esmcomponents import geography
 from esmcomponents.atmosphere.climatology import Climatology
 from esmcomponents.ocean.slab import physics
@@ -33,7 +33,9 @@ def main() -> None:
     calendar = Calendar("noleap")
     days = [DAY * day for day in range(365)]
     wet = (geography.land_fraction(OCEAN) < 1).numpy()
-    reader = Reader(Climatology.Settings(type="climatology", path=["builtin:air", "builtin:sst"]), Setup(calendar, 0, DAY))
+    reader = Reader(
+        Climatology.Settings(type="climatology", path=["builtin:air", "builtin:sst"]), Setup(calendar, 0, DAY)
+    )
     daily = {}
     for name in ("t2m", "ws10", "sst"):
         delivery = Delivery(reader.feed(FIELDS[name]), OCEAN, wet, None, 0)
@@ -72,7 +74,9 @@ def main() -> None:
                 heat = physics.WATER * physics.THICKNESS[0] * (target_sst[k] - temperature[:, 0].mean(0))
                 surplus = ice.mean(0) - target_ice[k] + COVER * (physics.concentration(ice).mean(0) - 0.92 * cover[k])
                 nudges[k] = (heat + physics.FUSION * surplus) / NUDGING
-            temperature, ice, *_ = physics.advance(temperature, ice, air, wind, suns[k], flux + nudges[k], reference, DAY)
+            temperature, ice, *_ = physics.advance(
+                temperature, ice, air, wind, suns[k], flux + nudges[k], reference, DAY
+            )
             if year >= FITTING + SETTLING:
                 fields = torch.cat([temperature, ice[:, None], physics.concentration(ice)[:, None]], 1)
                 sums[calendar.month(day) % 12] += fields.mean(0)
@@ -90,7 +94,9 @@ def main() -> None:
         "correction": (("node",), everywhere(correction), 0.1, {"units": "W m-2"}),
         "reference": (("depth",), everywhere(reference), 0.01, {"units": "K"}),
     }
-    write("slab-correction", OCEAN, tables, None, source="Fitted to OISST; the reference is from the World Ocean Atlas.")
+    write(
+        "slab-correction", OCEAN, tables, None, source="Fitted to OISST; the reference is from the World Ocean Atlas."
+    )
     spun_up = {
         "thetao": (("time", "depth"), state[:, :4], 0.005, {}),
         "sit": (("time",), state[:, 4], 0.002, {}),

@@ -44,11 +44,13 @@ class Sun:
         flux, declination, _ = self._orbit(time)
         level, swing = self._sin * math.sin(declination), self._cos * math.cos(declination)
         sunset = np.arccos((-level / swing).clip(-1, 1))
-        return torch.tensor((flux / math.pi * (sunset * level + swing * np.sin(sunset)))[self._rows], dtype=torch.float32)
+        return torch.tensor(
+            (flux / math.pi * (sunset * level + swing * np.sin(sunset)))[self._rows], dtype=torch.float32
+        )
 
 
 def neighbours(phase: float, nodes: int) -> tuple[int, int, float]:
-    """For a table whose nodes sit in the middle of equal parts of the year: the two around a phase, and the later's weight."""
+    """The two nodes around a phase, and the later's weight. Nodes sit in the middle of equal parts of the year."""
     place = phase * nodes - 0.5
     return math.floor(place) % nodes, (math.floor(place) + 1) % nodes, place % 1
 

@@ -1,5 +1,6 @@
 """One field of a source as a function of time, on the source's own grid."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from esmdriver.clock import Calendar
 from esmdriver.component import Series
-from esmdriver.coupler import timerule
+from esmdriver.coupler import monthly, timerule
 from esmdriver.coupler.edits import Change
 from esmdriver.errors import InputError
 from esmdriver.fields import ANY, Field
@@ -62,7 +63,11 @@ class Feed:
         head = f"{self.series.origin} has no {self.field.name}"
         later = bounds[bounds[:, 0] > (span[1] if span else t0), 0]
         if span:
-            return f"{head} between {text(span[1])} and {text(later[0])}" if len(later) else f"{head} after {text(span[1])}"
+            return (
+                f"{head} between {text(span[1])} and {text(later[0])}"
+                if len(later)
+                else f"{head} after {text(span[1])}"
+            )
         extent = f"it resumes at {text(later[0])}" if len(later) else f"it ends at {text(bounds[-1, 1])}"
         return f"{head} at {text(t0)}: {f'it begins at {text(bounds[0, 0])}' if t0 < bounds[0, 0] else extent}"
 
@@ -78,7 +83,7 @@ class Feed:
         if problem := self.lack(t0, t1):
             raise InputError(f"{problem}.")
         cuts = sorted({t0, t1, *(t for hook in self.hooks for t in hook.change.breaks(t0, t1) if t0 < t < t1)})
-        pieces = list(zip(cuts, cuts[1:])) or [(t0, t1)]
+        pieces = list(itertools.pairwise(cuts)) or [(t0, t1)]
         strengths = [tuple(hook.change.strength((a + b) / 2) for hook in self.hooks) for a, b in pieces]
         if len(set(strengths)) == 1:
             return self._path(t0, t1, strengths[0], smooth)
@@ -94,7 +99,7 @@ class Feed:
     def _path(self, t0: int, t1: int, strengths: Strengths, smooth: bool) -> Tensor:
         bounds = self.series.bounds
         if self.series.monthly and smooth and not (t0 < t1 and t0 in bounds[:, 0] and t1 in bounds[:, 1]):
-            return timerule.combine(timerule.smooth_terms(bounds, t0, t1, lambda k: self._month(k, strengths)))
+            return timerule.combine(monthly.terms(bounds, t0, t1, lambda k: self._month(k, strengths)))
         return timerule.combine((self._sample(k, strengths), w) for k, w in timerule.weights(bounds, t0, t1))
 
     def _make_month(self, record: int, strengths: Strengths) -> list[Tensor]:
@@ -103,7 +108,7 @@ class Feed:
         around = np.clip(record + np.arange(-2, 3), edges[k - 1] + 1, edges[k])
         means = [self._sample(int(month), strengths) for month in around]
         means = [mean.where(mean.isfinite(), means[2]) for mean in means]  # A later hole must not spoil this month.
-        return timerule.smooth_month(means, *self.field.bounds)
+        return monthly.coefficients(means, *self.field.bounds)
 
     def _make_sample(self, record: int, strengths: Strengths) -> Tensor:
         def edited(values: Tensor, ingredient: int | None) -> Tensor:

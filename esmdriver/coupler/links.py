@@ -48,7 +48,9 @@ class Link:
 
 
 class SourceLink(Link):
-    def __init__(self, need: Import, spec: Spec, steps: Schedule, provider: str, feed: Feed, ensemble: Ensemble) -> None:
+    def __init__(
+        self, need: Import, spec: Spec, steps: Schedule, provider: str, feed: Feed, ensemble: Ensemble
+    ) -> None:
         super().__init__(need, feed.field, steps, provider, feed.notes)
         self.feed, self.smooth = feed, True
         first = min(intervals(need, steps, 0))
@@ -76,7 +78,9 @@ class ModelLink(Link):
     """
 
     def __init__(self, need: Import, spec: Spec, steps: Schedule, provider: str, source: Spec, outlet: Outlet) -> None:
-        self.placement = Placement(source.grid, outlet.wet, outlet.depth, spec.grid, need.depth, f"{need.name} of {provider}")
+        self.placement = Placement(
+            source.grid, outlet.wet, outlet.depth, spec.grid, need.depth, f"{need.name} of {provider}"
+        )
         super().__init__(need, outlet.field, steps, provider, ["derived"] * outlet.derived + self.placement.notes)
         self.outlet = outlet
         self.held: Schedule | None = None

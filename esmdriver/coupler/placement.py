@@ -16,7 +16,9 @@ class Placement:
 
     def __init__(self, source: Grid, wet: np.ndarray, levels: Depth, target: Grid, depth: Depth, what: str) -> None:
         if (levels is None) != (depth is None):
-            raise InputError(f"{what} has {'no' if levels is None else 'a'} depth axis, unlike the field that is needed.")
+            raise InputError(
+                f"{what} has {'no' if levels is None else 'a'} depth axis, unlike the field that is needed."
+            )
         self.notes = [] if source == target else [f"{source} to {target}"]
         self._weights = None
         if levels and depth and (levels != depth or not wet.any(1).all()):

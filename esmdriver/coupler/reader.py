@@ -94,7 +94,7 @@ class Reader:
         delivery = Delivery(other, grid, inside, depth, first)
         low, high = other.span(first) or (first, last)
         # A record that straddles the window's edge, or a neighbouring month, may lie beyond the replacement's data.
-        return Hook(change, ingredient, lambda *times: delivery.read(*(min(max(t, low), high) for t in times)))
+        return Hook(change, ingredient, lambda t0, t1: delivery.read(min(max(t0, low), high), min(max(t1, low), high)))
 
 
 def _on_common_records(ingredients: list[Series], field: Field) -> list[Series]:
@@ -120,7 +120,9 @@ class Delivery:
     The source's land is where its record at `first` is NaN. A NaN anywhere else is an error.
     """
 
-    def __init__(self, feed: Feed, grid: Grid, needed: np.ndarray, depth: Depth, first: int, last: int | None = None) -> None:
+    def __init__(
+        self, feed: Feed, grid: Grid, needed: np.ndarray, depth: Depth, first: int, last: int | None = None
+    ) -> None:
         self.feed, self.grid = feed, grid
         series, name = feed.series, feed.field.name
         self._record = feed.records(first, first + 1 if last is None else last)[0]

@@ -1,11 +1,11 @@
 """The one rule for time. An instant is linear between its stamps, a mean is constant over its interval, and a longer
 mean is the integral of that path. Before the first record and after the last, the path is constant."""
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 
@@ -33,13 +33,13 @@ def weights(bounds: np.ndarray, t0: int, t1: int) -> list[tuple[int, float]]:
             return [(min(int(np.searchsorted(bounds[:, 1], t0)), last), 1.0)]
         first, final = (min(int(k), last) for k in np.searchsorted(bounds[:, 1], (t0 + 1, t1)))
         edges = [t0, *bounds[first:final, 1].tolist(), t1]
-        return [(first + k, (b - a) / (t1 - t0)) for k, (a, b) in enumerate(zip(edges, edges[1:]))]
+        return [(first + k, (b - a) / (t1 - t0)) for k, (a, b) in enumerate(itertools.pairwise(edges))]
     first = max(int(np.searchsorted(bounds[:, 0], t0, "right")) - 1, 0)
     stamps = bounds[first : int(np.searchsorted(bounds[:, 0], t1)) + 1, 0].tolist()
     shares = [0.0] * len(stamps)
     edges = [t0, *(stamp for stamp in stamps if t0 < stamp < t1), t1]
     k = 0
-    for a, b in zip(edges, edges[1:]):
+    for a, b in itertools.pairwise(edges):
         k += k + 1 < len(stamps) and stamps[k + 1] <= a
         share = (b - a) / (t1 - t0) if t1 > t0 else 1.0
         later = max((a + b - 2 * stamps[k]) / (2 * (stamps[k + 1] - stamps[k])), 0) if k + 1 < len(stamps) else 0
@@ -72,35 +72,3 @@ def combine(terms: Iterable[tuple[Tensor, float]]) -> Tensor:
 
 def resample(frames: Sequence[Frame], t0: int, t1: int) -> Tensor:
     return combine((frames[k].values, weight) for k, weight in weights(bounds_of(frames), t0, t1))
-
-
-def smooth_month(means: Sequence[Tensor], low: float, high: float) -> list[Tensor]:
-    """The Bernstein coefficients of a parabola over the middle one of five months.
-
-    It has that month's mean, stays within [low, high], and meets its neighbours' parabolas unless the bounds forbid it.
-    """
-    middle = means[2].clamp(low, high)
-
-    def edge(far: Tensor, near: Tensor, beyond: Tensor) -> Tensor:
-        value = middle + (7 * (near - middle) - (far - middle) - (beyond - middle)) / 12
-        for mean in (near.clamp(low, high), middle):
-            if low > -torch.inf:
-                value = value.clamp(min=low).minimum(low + 1.5 * (mean - low))
-            if high < torch.inf:
-                value = value.clamp(max=high).maximum(high - 1.5 * (high - mean))
-        return value
-
-    left, right = edge(means[0], means[1], means[3]), edge(means[4], means[3], means[1])
-    return [left, (middle + (middle - left) + (middle - right)).clamp(low, high), right]
-
-
-def smooth_terms(bounds: np.ndarray, t0: int, t1: int, month: Callable[[int], list[Tensor]]) -> list[tuple[Tensor, float]]:
-    """What to `combine` for the mean from t0 to t1 of monthly parabolas. `month` gives a record's coefficients."""
-    terms = []
-    for record, share in weights(bounds, t0, t1):
-        start, end = bounds[record].tolist()
-        a, b = (min(max((t - start) / (end - start), 0), 1) for t in (t0, t1))
-        linear, square = (a + b) / 2, (a * a + a * b + b * b) / 3
-        basis = 1 - 2 * linear + square, 2 * (linear - square), square
-        terms += [(values, share * weight) for values, weight in zip(month(record), basis) if weight > 0]
-    return terms

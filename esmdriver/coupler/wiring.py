@@ -101,7 +101,9 @@ class Wiring:
         for name, count in self._counts(stop).items():
             for link in self.source_links(name):
                 if problem := link.feed.lack(link.extent(0)[0], link.extent(count - 1)[1]):
-                    return f"{problem}, and {name} needs it until {self._setup.calendar.text(link.extent(count - 1)[1])}"
+                    return (
+                        f"{problem}, and {name} needs it until {self._setup.calendar.text(link.extent(count - 1)[1])}"
+                    )
         return None
 
     def _require_forcing(self) -> None:

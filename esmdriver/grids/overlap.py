@@ -21,7 +21,9 @@ def overlap(target: Grid, source: Grid) -> csr_array:
         return csr_array((np.full(len(fine), 4 * np.pi / len(fine)), cells))
     if isinstance(target, LatLon) and isinstance(source, LatLon):
         rows = _intervals(*(np.sin(np.radians(grid.rows.bounds)) for grid in (target, source)))
-        turns = [_intervals(target.columns.bounds + shift, source.columns.bounds) for shift in (-720, -360, 0, 360, 720)]
+        turns = [
+            _intervals(target.columns.bounds + shift, source.columns.bounds) for shift in (-720, -360, 0, 360, 720)
+        ]
         return csr_array(kron(rows, sum(turns[1:], turns[0]) * (np.pi / 180)))
     if isinstance(target, Healpix) and isinstance(source, LatLon):
         parts = cached("overlap-1", target.key + source.key, lambda: _healpix_with_latlon(target, source))

@@ -34,7 +34,9 @@ class Index:
 
 
 def _extent(name: str, place: str, south: float, north: float) -> Index:
-    return Index(Field(name, "m2", "sea_ice_extent", f"{place} sea ice extent"), "sic", (south, north, 0, 360), ICE_EDGE)
+    return Index(
+        Field(name, "m2", "sea_ice_extent", f"{place} sea ice extent"), "sic", (south, north, 0, 360), ICE_EDGE
+    )
 
 
 INDICES = {

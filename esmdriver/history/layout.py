@@ -45,7 +45,11 @@ def space_arrays(grid: Grid) -> dict[str, Array]:
             "lon_bnds": _fixed(("lon", "bnds"), grid.columns.bounds),
         }
     assert isinstance(grid, Healpix)
-    mapping = {"indexing_scheme": "nested", "refinement_level": grid.nside.bit_length() - 1, "earth_radius": EARTH_RADIUS}
+    mapping = {
+        "indexing_scheme": "nested",
+        "refinement_level": grid.nside.bit_length() - 1,
+        "earth_radius": EARTH_RADIUS,
+    }
     for_cdo = {"healpix_order": "nested", "healpix_nside": grid.nside}
     return {
         "cell": _fixed(("cell",), np.arange(grid.cells, dtype=np.int32), standard_name="healpix_index", units="1"),
@@ -70,11 +74,15 @@ def layout(stream: Stream) -> dict[str, Array]:
     depths = list(dict.fromkeys(track.depth for track in stream.tracks if track.depth))
     names = {depth: f"depth_{k + 1}" if k else "depth" for k, depth in enumerate(depths)}
     for depth, name in names.items():
-        arrays[name] = _fixed((name,), np.array(depth, float), standard_name="depth", units="m", positive="down", axis="Z")
+        arrays[name] = _fixed(
+            (name,), np.array(depth, float), standard_name="depth", units="m", positive="down", axis="Z"
+        )
     areas = [track.wet_area.reshape(-1, stream.grid.cells)[0] for track in stream.tracks if track.wet_area is not None]
     if areas:
         sea = min(areas, key=np.sum).reshape(stream.grid.shape) * EARTH_RADIUS**2
-        arrays |= space_arrays(stream.grid) | {"wet_area": _fixed(space, sea, long_name="sea area in the cell", units="m2")}
+        arrays |= space_arrays(stream.grid) | {
+            "wet_area": _fixed(space, sea, long_name="sea area in the cell", units="m2")
+        }
     for track in stream.tracks:
         axes = {names[track.depth]: len(track.depth)} if track.depth else {}
         axes |= {} if track.wet_area is None else dict(zip(space, stream.grid.shape))

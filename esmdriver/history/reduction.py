@@ -106,7 +106,9 @@ class Reduction:
     def restore(self, snapshot: Snapshot, key: str) -> None:
         facts = snapshot.facts[key]
         self._frames, self._total = snapshot.frames(f"{key}/frames"), snapshot.tensors.get(f"{key}/total")
-        self._record, self._done, self._weight, self._carry = (facts[name] for name in ("record", "done", "weight", "carry"))
+        self._record, self._done, self._weight, self._carry = (
+            facts[name] for name in ("record", "done", "weight", "carry")
+        )
 
     @property
     def written(self) -> int:

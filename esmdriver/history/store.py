@@ -112,7 +112,7 @@ class Store:
     def _sync(self) -> None:
         if "://" not in self.location:  # An object store has a value for good once it has accepted it.
             root = Path(self.location)
-            paths = {root / part for key in self._dirty for part in (key, *Path(key).parents)} | {root.parent}
+            paths = {root / part for key in self._dirty for part in (Path(key), *Path(key).parents)} | {root.parent}
             for path in sorted(paths, reverse=True):
                 if path.exists():
                     files.sync(path)

@@ -43,7 +43,9 @@ class Track:
     def arrays(self) -> dict[str, str | None]:
         """The name of each array in the store, with its statistic."""
         name = self.field.name
-        return ({name: None} if self.members else {}) | {f"{name}_{statistic}": statistic for statistic in self.statistics}
+        return ({name: None} if self.members else {}) | {
+            f"{name}_{statistic}": statistic for statistic in self.statistics
+        }
 
     @cached_property
     def _land(self) -> dict[torch.device, Tensor]:
@@ -70,11 +72,16 @@ class Stream:
         self.records = self.windows.index(setup.stop) if settings.time == "instant" else self.windows.count(setup.stop)
         if self.records > MAX_RECORDS:
             raise InputError(f"history.{name} would have {self.records:,} records. The limit is {MAX_RECORDS:,}.")
-        self.tracks = [self._variable(key) for key in settings.variables] + [self._index(key) for key in settings.indices]
+        self.tracks = [self._variable(key) for key in settings.variables] + [
+            self._index(key) for key in settings.indices
+        ]
 
     def _source(self, name: str, key: str) -> Outlet | Link:
         model = self.settings.component
-        choices = {**{link.need.name: link for link in self._wiring.links[model]}, **self._wiring.outlets[model]}
+        choices: dict[str, Outlet | Link] = {
+            **{link.need.name: link for link in self._wiring.links[model]},
+            **self._wiring.outlets[model],
+        }
         if name not in choices:
             raise InputError(f"history.{self.name}.{key}: {model} has no field '{name}'. {suggest(name, choices)}")
         return choices[name]
@@ -89,11 +96,8 @@ class Stream:
     def _variable(self, name: str) -> Track:
         source, settings = self._source(name, "variables"), self.settings
         field, depth, wet = self._describe(source)
-        if self.grid == self.spec.grid:
-            area, transform = wet * self.grid.area, torch.as_tensor
-        else:
-            transform = Regridder(self.spec.grid, wet, self.grid)
-            area = transform.wet_area
+        regridder = None if self.grid == self.spec.grid else Regridder(self.spec.grid, wet, self.grid)
+        area, transform = regridder.wet_area if regridder else wet * self.grid.area, regridder or torch.as_tensor
         wanted = tuple(settings.statistics or ())
         return Track(field, source, depth, area, transform, settings.members, wanted, self._reduction())
 

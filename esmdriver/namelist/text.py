@@ -34,10 +34,7 @@ class Section(dict[str, Any]):
 
 def read(namelist: str | os.PathLike[str] | Mapping[str, Any], overrides: Iterable[str] = ()) -> Section:
     """The tree of a file or mapping, over those that it extends and under the `KEY=VALUE` overrides."""
-    if isinstance(namelist, Mapping):
-        tree = _extended(from_mapping(namelist), ())
-    else:
-        tree = _read_file(Path(namelist), ())
+    tree = _extended(from_mapping(namelist), ()) if isinstance(namelist, Mapping) else _read_file(Path(namelist), ())
     for override in overrides:
         _override(tree, override)
     return tree
@@ -74,7 +71,11 @@ def _extended(tree: Section, children: tuple[Path, ...]) -> Section:
     parent = tree.pop("extends", None)
     if parent is not None and not isinstance(parent, Text):
         raise InputError(f"{tree.origin.label}: 'extends' takes the path of one namelist.")
-    return tree if parent is None else _merge(_read_file(parent.origin.folder / os.path.expanduser(parent), children), tree)
+    return (
+        tree
+        if parent is None
+        else _merge(_read_file(parent.origin.folder / os.path.expanduser(parent), children), tree)
+    )
 
 
 def _merge(base: Any, over: Any) -> Any:

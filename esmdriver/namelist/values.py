@@ -33,9 +33,7 @@ _TEXT = WithJsonSchema({"type": "string"})
 class Settings(BaseModel):
     """A section of a namelist. An unknown key is an error, and a key without a value counts as not given."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -70,7 +68,9 @@ def validate(schema: type[S], tree: Section, calendar: str = "standard") -> S:
             node = node[step]
         else:
             continue
-        origin = node.origin if isinstance(node, Text) or (isinstance(step, int) and isinstance(node, Section)) else origin
+        origin = (
+            node.origin if isinstance(node, Text) or (isinstance(step, int) and isinstance(node, Section)) else origin
+        )
     key = ".".join(str(step) for step in error["loc"] if step != "[key]")
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "missing":

@@ -36,7 +36,9 @@ class Archive:
         held = {name for header in self.headers for name in header.variables}
         for field, given in settings.variables.items():
             if (given.name or field) not in held and (given.name or field not in FIELDS):
-                raise InputError(f"{self.origin} has no variable '{given.name or field}'. {suggest(given.name or field, held)}")
+                raise InputError(
+                    f"{self.origin} has no variable '{given.name or field}'. {suggest(given.name or field, held)}"
+                )
 
     def layouts(self, field: Field) -> list[Layout]:
         """The field in each file that has it."""
@@ -79,8 +81,15 @@ class Records:
         self.archive, self.field, self.layouts = archive, field, layouts
         lead, self.calendar = layouts[0], times[0][0]
         for layout, (calendar, *_) in zip(layouts, times):
-            same = calendar == self.calendar or {calendar.name, self.calendar.name} == {"standard", "proleptic_gregorian"}
-            if not same or (layout.space.grid, layout.depth, layout.members) != (lead.space.grid, lead.depth, lead.members):
+            same = calendar == self.calendar or {calendar.name, self.calendar.name} == {
+                "standard",
+                "proleptic_gregorian",
+            }
+            if not same or (layout.space.grid, layout.depth, layout.members) != (
+                lead.space.grid,
+                lead.depth,
+                lead.members,
+            ):
                 raise InputError(f"{lead.what} and {layout.what} differ in grid, levels, members or calendar.")
         stamps = np.concatenate([stamps for _, stamps, _ in times])
         self._files = np.repeat(np.arange(len(layouts)), [len(stamps) for _, stamps, _ in times])
@@ -128,7 +137,9 @@ class Records:
         for other in others:
             twin = self._read(other, record)
             # Packing into 16 bits differs from file to file.
-            if (values - twin).abs().nan_to_num(0).max() > 1e-3 * (values - values.nanmean()).abs().nan_to_num(0).max() + 1e-6:
+            if (values - twin).abs().nan_to_num(0).max() > 1e-3 * (values - values.nanmean()).abs().nan_to_num(
+                0
+            ).max() + 1e-6:
                 raise InputError(
                     f"{self.layouts[self._files[first]].what} and {self.layouts[self._files[other]].what} disagree at "
                     f"{self.calendar.text(self.stamps[record])}. Keep one of them."
@@ -145,7 +156,9 @@ class Records:
             self._slabs.append((file, slab := self._readers[file](place)))
         stored = layout.space.arrange(slab.values[place - slab.first])
         scale = meaning.scale / self._accumulation(record) if meaning.accumulated else meaning.scale
-        values = convert(torch.from_numpy(stored.astype(stored.dtype.newbyteorder("="), copy=False)), scale, meaning.offset)
+        values = convert(
+            torch.from_numpy(stored.astype(stored.dtype.newbyteorder("="), copy=False)), scale, meaning.offset
+        )
         values = values if layout.depth else values[:, 0]
         if self._sea is not None:
             values = values.where(torch.from_numpy(self._sea), torch.nan)

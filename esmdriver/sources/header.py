@@ -19,6 +19,11 @@ class Variable:
     chunks: tuple[int, ...]
     values: np.ndarray | None  # Only for coordinates and their bounds.
 
+    @property
+    def flat(self) -> np.ndarray:
+        """A coordinate's values in a row."""
+        return np.asarray(self.values, float).ravel()
+
     def text(self, key: str) -> str:
         return str(self.attrs.get(key, "")).strip()
 

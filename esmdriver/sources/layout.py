@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import xarray as xr
@@ -62,7 +63,7 @@ class Layout:
             if field.layered:
                 raise InputError(f"{self.what} has no depth coordinate, which {field.name} needs.")
             return None, None, slice(None)
-        metres = abs(np.ravel(depth.values).astype(float)) * conversion(depth.text("units") or "m", "m", depth.name)[0]
+        metres = abs(depth.flat) * conversion(depth.text("units") or "m", "m", depth.name)[0]
         order = slice(None) if (np.diff(metres) > 0).all() else np.argsort(metres)
         return next(iter(depth.dims), None), tuple(np.round(metres[order], 4).tolist()), order
 
@@ -88,9 +89,7 @@ class Layout:
             order = [dim for dim in ("expver", *self.time_dims, self._member, self._level) if dim in part.dims]
             values = part.transpose(*order, *self.space.dims).values
             if "expver" in order:  # Each version of ERA5 is NaN where another holds the data.
-                values, *others = values
-                for version in others:
-                    values = np.where(np.isnan(values), version, values)
+                values = reduce(lambda first, second: np.where(np.isnan(first), second, first), values)
             return Slab(record - inner + first, values.reshape(-1, *shape)[:, :, self._level_order])
 
         return read

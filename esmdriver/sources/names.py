@@ -73,7 +73,7 @@ def coordinate(header: Header, variable: Variable, role: str) -> Variable | None
 
 def level_of(pressure: Variable, hectopascals: float) -> int | None:
     scale, _ = conversion(pressure.text("units") or "hPa", "hPa", pressure.name)
-    hits = np.flatnonzero(np.isclose(np.ravel(pressure.values) * scale, hectopascals))
+    hits = np.flatnonzero(np.isclose(pressure.flat * scale, hectopascals))
     return int(hits[0]) if len(hits) else None
 
 
@@ -85,12 +85,18 @@ def identify(header: Header, field: Field) -> Variable | None:
     if field.name == "olr":
         named = named or sorted((v for v in maps if known_as(v, "net_longwave")), key=lambda v: v.name)[:1]
     if field.name == "z1000":
-        heights = [v for v in maps if known_as(v, "geopotential") or v.text("standard_name") in _ALIASES["geopotential"]]
+        heights = [
+            v for v in maps if known_as(v, "geopotential") or v.text("standard_name") in _ALIASES["geopotential"]
+        ]
         fitting = [v for v in heights if (p := coordinate(header, v, "pressure")) and level_of(p, 1000) is not None]
         standard = [v for v in fitting if len(v.dims) == max(len(other.dims) for other in fitting)]
     else:
-        standard = [v for v in maps if field.standard_name == v.text("standard_name") != "" and _plain(header, v, field)]
-    found = exact or [variable for variable in standard if variable.name in [v.name for v in named]] or named or standard
+        standard = [
+            v for v in maps if field.standard_name == v.text("standard_name") != "" and _plain(header, v, field)
+        ]
+    found = (
+        exact or [variable for variable in standard if variable.name in [v.name for v in named]] or named or standard
+    )
     if len(found) > 1:
         raise InputError(
             f"In {header.file.location}, both {found[0].name} and {found[1].name} could be {field.name}. "
@@ -105,6 +111,6 @@ def _plain(header: Header, variable: Variable, field: Field) -> bool:
         return False
     if field.name not in _HEIGHTS:
         return True
-    heights = [c.values for c in header.coordinates(variable) if c.text("standard_name") == "height"]
-    near = not heights or any(np.allclose(np.ravel(height), _HEIGHTS[field.name], atol=0.6) for height in heights)
+    heights = [c.flat for c in header.coordinates(variable) if c.text("standard_name") == "height"]
+    near = not heights or any(np.allclose(height, _HEIGHTS[field.name], atol=0.6) for height in heights)
     return near and not known_as(variable, "aloft") and not coordinate(header, variable, "pressure")

@@ -1,5 +1,6 @@
 """Finds a variable's grid, and the way from the file's order of cells to the grid's."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,8 +32,8 @@ def space_of(header: Header, variable: Variable, settings: FileSettings) -> Spac
             raise InputError(f"{what} has more than {MAX_CELLS:,} cells, the limit for a grid.")
         return _latlon(header, lat, lon, what)
     mapping = header.variables.get(variable.text("grid_mapping"))
-    stated = mapping and (mapping.text("indexing_scheme") or mapping.text("healpix_order"))
-    order = settings.order or {"nest": "nested"}.get(stated or "", stated)
+    stated = (mapping.text("indexing_scheme") or mapping.text("healpix_order")) if mapping else ""
+    order = settings.order or {"nest": "nested"}.get(stated, stated)
     axes = 3 if order == "faces" else 1
     dims = lat.dims if lat and len(lat.dims) == axes else variable.dims[-axes:]
     cells = math.prod(variable.shape[variable.dims.index(dim)] for dim in dims)
@@ -53,8 +54,8 @@ def _healpix(dims: tuple[str, ...], nside: int, order: str) -> Space:
 
 
 def _latlon(header: Header, lat: Variable, lon: Variable, what: str) -> Space:
-    latitudes, rows = np.unique(np.round(np.asarray(lat.values, float), DECIMALS), return_index=True)
-    wrapped = np.round(np.round(np.asarray(lon.values, float), DECIMALS) % 360, DECIMALS)
+    latitudes, rows = np.unique(np.round(lat.flat, DECIMALS), return_index=True)
+    wrapped = np.round(np.round(lon.flat, DECIMALS) % 360, DECIMALS)
     longitudes, columns = np.unique(wrapped, return_index=True)  # This drops a repeated 0/360 column.
     if min(len(rows), len(columns)) < 2 or not (abs(latitudes) <= 90).all() or not np.isfinite(longitudes).all():
         raise InputError(f"{what} needs at least two latitudes within 90 degrees of the equator, and two longitudes.")
@@ -75,7 +76,7 @@ def _runs(indices: np.ndarray) -> list[tuple[slice, slice]]:
     """Indices as a few slices, which copy many times faster."""
     step = 1 if np.median(np.diff(indices)) > 0 else -1
     cuts = [0, *(np.flatnonzero(np.diff(indices) != step) + 1), len(indices)]
-    ends = [(indices[a], indices[b - 1] + step) for a, b in zip(cuts, cuts[1:])]
+    ends = [(indices[a], indices[b - 1] + step) for a, b in itertools.pairwise(cuts)]
     return [(slice(a, b), slice(i, j if j >= 0 else None, step)) for a, b, (i, j) in zip(cuts, cuts[1:], ends)]
 
 
@@ -85,7 +86,7 @@ def _rows(centres: np.ndarray, bounds: np.ndarray | None, order: np.ndarray) -> 
         return Axis(centres, np.round(np.sort(bounds[order].astype(float)), DECIMALS + 2).clip(-90, 90))
     ends, spacing = centres[[0, -1]], np.diff(centres)[[0, -1]] * [-1, 1]
     south, north = np.where(abs(ends + 1.001 * spacing) >= 90, [-90, 90], ends + spacing / 2)
-    edges = np.round(np.r_[south, (centres[:-1] + centres[1:]) / 2, north], DECIMALS + 2)
+    edges = np.concatenate([[south], (centres[:-1] + centres[1:]) / 2, [north]]).round(DECIMALS + 2)
     return Axis(centres, np.stack([edges[:-1], edges[1:]], 1))
 
 

@@ -123,7 +123,9 @@ def align(line: Timeline, setup: Setup, source_month: Callable[[int], int] | Non
         days, theirs = (end - start) // DAY, (finish - origin) // DAY
         month, day = expand_ranges(0 * days, days)
         spread = (2 * day + 1) * theirs[month] // (2 * days[month])
-        dawn = origin[month] + DAY * (spread if "360_day" in (run.name, source.name) else day.clip(0, theirs[month] - 1))
+        dawn = origin[month] + DAY * (
+            spread if "360_day" in (run.name, source.name) else day.clip(0, theirs[month] - 1)
+        )
         instants = line.bounds[0, 0] == line.bounds[0, 1]
         first = np.searchsorted(line.bounds[:, 1], dawn, "left" if instants else "right")
         kept, found = expand_ranges(first, np.searchsorted(line.bounds[:, 0], dawn + DAY))

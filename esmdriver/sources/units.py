@@ -34,7 +34,9 @@ def of(layout: Layout, field: Field, given: str | None) -> Meaning:
         units = field.units
     scale, offset = conversion(units, "J m-2" if accumulated else "m" if height else field.units, what)
     scale *= -1 if downward else GRAVITY if height else 1
-    notes = [f"{units} to {field.units}"] * (accumulated or (abs(scale), offset) != (1, 0)) + ["sign reversed"] * downward
+    notes = [f"{units} to {field.units}"] * (accumulated or (abs(scale), offset) != (1, 0)) + [
+        "sign reversed"
+    ] * downward
     return Meaning(units, scale, offset, accumulated, tuple(notes))
 
 

@@ -42,15 +42,19 @@ class TrainingSet:
         self._frame = 0
         self._load: Callable[[int, int], dict[str, Tensor]]
 
-    def select(self, names: Sequence[str], grid: str, frame: Duration, depth: Sequence[float] | None) -> dict[str, Stored]:
-        """Fixes the variables that samples hold, and tells what they are. Without `depth` they have all their levels."""
+    def select(
+        self, names: Sequence[str], grid: str, frame: Duration, depth: Sequence[float] | None
+    ) -> dict[str, Stored]:
+        """Fixes the variables that samples hold, and describes them. Without `depth` they have all their levels."""
         self._frame = frame.seconds
         stores = [{name: _Column(archive, name, grid, frame, depth) for name in names} for archive in self.archives]
         lead = stores[0]
         self.calendar = lead[names[0]].records.calendar
         for archive, store in zip(self.archives, stores):
             if any((c.stored, c.records.calendar) != (lead[name].stored, self.calendar) for name, c in store.items()):
-                raise InputError(f"{archive.origin} and {self.archives[0].origin} differ in levels, calendar or `time`.")
+                raise InputError(
+                    f"{archive.origin} and {self.archives[0].origin} differ in levels, calendar or `time`."
+                )
             self._ends.append(np.array(sorted(set.intersection(*(set(column.places) for column in store.values())))))
             self._members.append(max(column.members for column in store.values()))
 
@@ -85,9 +89,14 @@ class TrainingSet:
         return np.array(found)
 
     def batch(self, windows: np.ndarray, length: int) -> Batch:
-        samples = [(member, [self._load(store, time + k * self._frame) for k in range(length)]) for store, member, time in windows.tolist()]
+        samples = [
+            (member, [self._load(store, time + k * self._frame) for k in range(length)])
+            for store, member, time in windows.tolist()
+        ]
         names = samples[0][1][0]
-        values = {name: torch.stack([torch.stack([r[name][m] for r in records]) for m, records in samples]) for name in names}
+        values = {
+            name: torch.stack([torch.stack([r[name][m] for r in records]) for m, records in samples]) for name in names
+        }
         return Batch(values, windows[:, 2].tolist())
 
 
@@ -110,7 +119,9 @@ class _Column:
             if missing := [level for level in depth if level not in layout.depth]:
                 raise InputError(f"{layout.what} has the levels {list(layout.depth)}, and none at {missing[0]:g} m.")
             self._levels = [layout.depth.index(level) for level in depth]
-        self.stored = Stored(field.units, bool(starts[0] < ends[0]), tuple(depth) if self._levels and depth else layout.depth)
+        self.stored = Stored(
+            field.units, bool(starts[0] < ends[0]), tuple(depth) if self._levels and depth else layout.depth
+        )
         self.places = {int(ends[k]): int(k) for k in np.flatnonzero(np.isin(ends - starts, (0, frame.seconds)))}
 
     def load(self, time: int) -> Tensor:

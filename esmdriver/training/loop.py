@@ -30,7 +30,9 @@ def train(namelist: Namelist, overrides: Iterable[str] = ()) -> Path:
     directory, device = RunDirectory(settings.train.directory), pick_device(settings.compute.device)
     directory.require_free()
     if stored := directory.provenance.get("namelist"):
-        directory.require_same(schema.load(stored).resolved() if "train" in stored else stored, settings.resolved(), FREE)
+        directory.require_same(
+            schema.load(stored).resolved() if "train" in stored else stored, settings.resolved(), FREE
+        )
     with single_threaded(), torch.random.fork_rng([]), torch.enable_grad():
         torch.default_generator.manual_seed(settings.train.seed)
         data = TrainingSet(settings.train.data, settings.train.years.train)
@@ -47,13 +49,21 @@ def train(namelist: Namelist, overrides: Iterable[str] = ()) -> Path:
                 raise
             path = directory.path / "weights.safetensors"
             with trainer.optimiser.averaged():
-                weights.save(path, settings.model.type, learner.module.state_dict(), learner.describe(), *_card(settings, data, trainer))
+                weights.save(
+                    path,
+                    settings.model.type,
+                    learner.module.state_dict(),
+                    learner.describe(),
+                    *_card(settings, data, trainer),
+                )
             directory.end_leg("finished")
     return path
 
 
 def _epochs(trainer: Trainer, checkpoint: Path, stopper: Stopper) -> None:
-    with progress(trainer.done, trainer.total, lambda step, rate: f"step {step} of {trainer.total}, {rate:.2g} a second") as bar:
+    with progress(
+        trainer.done, trainer.total, lambda step, rate: f"step {step} of {trainer.total}, {rate:.2g} a second"
+    ) as bar:
         for epoch in trainer.epochs[len(trainer.curve) :]:
             while trainer.done < epoch.first + epoch.steps:
                 trainer.step(epoch)
@@ -64,7 +74,9 @@ def _epochs(trainer: Trainer, checkpoint: Path, stopper: Stopper) -> None:
             entry = trainer.close(epoch)
             trainer.save(checkpoint)
             files.write_json(checkpoint.with_name("losses.json"), trainer.curve)
-            log.info("Epoch %(epoch)d, %(calls)d calls: loss %(train).4g in training, %(validate).4g in validation.", entry)
+            log.info(
+                "Epoch %(epoch)d, %(calls)d calls: loss %(train).4g in training, %(validate).4g in validation.", entry
+            )
 
 
 def _card(settings: schema.TrainingSettings, data: TrainingSet, trainer: Trainer) -> tuple[str, dict]:
@@ -72,7 +84,8 @@ def _card(settings: schema.TrainingSettings, data: TrainingSet, trainer: Trainer
     train = settings.train
     origins = {Path(archive.origin).name: archive.headers[0].attrs.get("comment", "") for archive in data.archives}
     said = " ".join(dict.fromkeys(origins.values())).strip()
-    about = f"A {settings.model.type} emulator trained on {', '.join(origins)}, {train.years.train[0]} to {train.years.train[1]}."
+    first, last = train.years.train
+    about = f"A {settings.model.type} emulator trained on {', '.join(origins)}, {first} to {last}."
     about = train.about or about + (f" The data are from: {said}" if said else "")
     recipe = {key: value for key, value in train.resolved().items() if key not in ("directory", "data", "about")}
     return about, {"data": origins, **recipe, "validation_loss": trainer.curve[-1]["terms"]}

@@ -115,25 +115,37 @@ class Trainer:
         chosen = windows[np.random.default_rng(0).permutation(len(windows))[: self._settings.validation_samples]]
         with self.optimiser.averaged(), torch.no_grad():
             terms = self._average(chosen, epoch.stage, -1, lambda terms: [terms])[0].cpu()
-        entry = {"epoch": len(self.curve) + 1, "calls": epoch.stage.calls, "train": self.running / epoch.steps}
-        entry |= {"validate": float((terms * self.balance).mean()), "terms": dict(zip(self.learner.terms, terms.tolist()))}
+        entry: dict[str, Any] = {
+            "epoch": len(self.curve) + 1,
+            "calls": epoch.stage.calls,
+            "train": self.running / epoch.steps,
+        }
+        entry |= {
+            "validate": float((terms * self.balance).mean()),
+            "terms": dict(zip(self.learner.terms, terms.tolist())),
+        }
         self.curve.append(entry)
         self.running = 0.0
         if len(self.curve) == self._settings.balance_after:
             self.balance = 0.001 / terms.clamp(min=1e-3 * float(terms.max()) + 1e-12)
         return entry
 
-    def _average(self, windows: np.ndarray, stage: Stage, step: int, use: Callable[[Tensor], list[Tensor]]) -> list[Tensor]:
+    def _average(
+        self, windows: np.ndarray, stage: Stage, step: int, use: Callable[[Tensor], list[Tensor]]
+    ) -> list[Tensor]:
         """The mean over samples of `use(terms)`. On a CPU each core takes whole samples, summed in their order."""
         length, gpu = self.learner.window(stage), self._device.type == "cuda"
-        size, total = self._settings.batch if gpu else 1, []
+        size = self._settings.batch if gpu else 1
+        total: list[Tensor] = []
         for first in range(0, len(windows), self._settings.batch):
             stop = min(first + self._settings.batch, len(windows))
             parts = [range(k, min(k + size, stop)) for k in range(first, stop, size)]
             batches = [self._data.batch(windows[part], length) for part in parts]
             results: dict[int, list[Tensor]] = {}
 
-            def work(k: int, parts: list[range] = parts, batches: list[Batch] = batches, results: dict = results) -> None:
+            def work(
+                k: int, parts: list[range] = parts, batches: list[Batch] = batches, results: dict = results
+            ) -> None:
                 def draw(*shape: int) -> Tensor:
                     return noise.normal((self._settings.seed, "train"), parts[k], step, shape).to(self._device)
 

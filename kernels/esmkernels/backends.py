@@ -6,6 +6,10 @@ from types import ModuleType
 import torch
 
 
+class KernelError(RuntimeError):
+    """A GPU kernel disagrees with its reference."""
+
+
 def backend(name: str, like: torch.Tensor) -> ModuleType:
     """The module that implements `name` there. A GPU back end must first match the reference on that card."""
     if not like.is_cuda:

@@ -1,8 +1,10 @@
 """The fused layers that networks are built from, on channels-last `[batch, cell, channel]` HEALPix tensors.
 
-A call that needs gradients runs the plain torch reference. Any other call runs the tuned back end of its device.
+With gradients enabled a call runs the plain torch reference, and otherwise the tuned back end of its device. A linear
+map and a sum with a skip are float32. On a GPU other results have the type of the matrix operands.
 """
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -16,6 +18,20 @@ from esmkernels.healpix import Scheme
 
 CAP = 10.0
 NORM_EPSILON = 1e-5
+
+# The back ends compute GELU as max(x, 0) - t p(t)^8 with t = min(|x|, GELU_RANGE), which needs no exponential or
+# division. p is a minimax fit, highest power first, and the error is below 2e-7.
+GELU_RANGE = 6.0
+GELU_TAIL = (
+    3.42832183e-6,
+    -3.8106653e-5,
+    -2.78194543e-5,
+    1.59971554e-3,
+    -7.50953794e-4,
+    -0.0318958188,
+    -0.0914625467,
+    0.917004156,
+)
 
 T = TypeVar("T")
 
@@ -31,6 +47,7 @@ class Layer(nn.Module):
         super().__init__()
         self.precision = torch.float32
         self._packed: tuple[Hashable, Any] = (None, None)
+        self._sound: set[torch.dtype] = set()
 
     def packed(self, pack: Callable[[Any], T]) -> T:
         """The weights as a back end lays them out, made again only when they have changed."""
@@ -40,11 +57,26 @@ class Layer(nn.Module):
                 self._packed = stamp, pack(self)
         return self._packed[1]
 
+    def _verified(self, out: Tensor, reference: Callable[[], Tensor]) -> Tensor:
+        """On a GPU, the first result in each precision is compared with the reference for its last batch element."""
+        if out.is_cuda and self.precision not in self._sound:
+            from esmkernels.gpu.selftest import require_layer
 
-def set_precision(network: nn.Module, precision: torch.dtype) -> None:
+            require_layer(self, out[-1:], reference)
+            self._sound.add(self.precision)
+        return out
+
+
+def set_precision(network: nn.Module, precision: str, device: torch.device) -> str:
+    """Asks for a type of matrix operand, and returns the type in use: float32 on a CPU that cannot multiply another."""
+    if device.type == "cpu" and precision != "float32":
+        from esmkernels.cpu.gemm import HAS_BFLOAT16
+
+        precision = precision if precision == "bfloat16" and HAS_BFLOAT16 else "float32"
     for layer in network.modules():
         if isinstance(layer, Layer):
-            layer.precision = precision
+            layer.precision = getattr(torch, precision)
+    return precision
 
 
 class Conv3x3(Layer):
@@ -59,7 +91,13 @@ class Conv3x3(Layer):
     def forward(self, *x: Tensor, skip: Tensor | None = None) -> Tensor:
         if torch.is_grad_enabled():
             return self.reference(*x, skip=skip)
-        return backend("conv", x[0]).conv3x3(self, _checked(x, self.weight.shape[1]), skip)
+        if skip is not None and skip.shape != (*x[0].shape[:2], len(self.bias)):
+            raise ValueError(f"a skip of shape {tuple(skip.shape)} does not fit the layer's output")
+        skip = None if skip is None else skip.detach().float().contiguous()
+        out = backend("conv", x[0]).conv3x3(self, _checked(x, self.weight.shape[1]), skip)
+        return self._verified(
+            out, lambda: self.reference(*(p[-1:] for p in x), skip=None if skip is None else skip[-1:])
+        )
 
     def reference(self, *x: Tensor, skip: Tensor | None = None) -> Tensor:
         faces = halo.pad(_joined(x), self.dilation, self.scheme).flatten(0, 1).permute(0, 3, 1, 2)
@@ -75,13 +113,14 @@ class Pointwise(Layer):
         super().__init__()
         if len(widths) not in (2, 3):
             raise ValueError(f"a pointwise layer has two or three widths, not {widths}")
-        self.weights = nn.ParameterList(nn.Linear(i, o).weight for i, o in zip(widths, widths[1:]))
+        self.weights = nn.ParameterList(nn.Linear(i, o).weight for i, o in itertools.pairwise(widths))
         self.biases = nn.ParameterList(torch.zeros(o) for o in widths[1:])
 
     def forward(self, *x: Tensor) -> Tensor:
         if torch.is_grad_enabled():
             return self.reference(*x)
-        return backend("pointwise", x[0]).pointwise(self, _checked(x, self.weights[0].shape[1]))
+        out = backend("pointwise", x[0]).pointwise(self, _checked(x, self.weights[0].shape[1]))
+        return self._verified(out, lambda: self.reference(*(part[-1:] for part in x)))
 
     def reference(self, *x: Tensor) -> Tensor:
         y = _joined(x)
@@ -104,7 +143,7 @@ def noise_norm_reference(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), -1)
+    return (parts[0] if len(parts) == 1 else torch.cat(list(parts), -1)).float()
 
 
 def _checked(parts: Sequence[Tensor], channels: int) -> list[Tensor]:

@@ -65,9 +65,10 @@ def parallel(work: Callable[[int], object], count: int) -> None:
 def parallel_ranges(work: Callable[[int, int], object], count: int, grain: int) -> None:
     """Calls `work(first, last)` on ranges that cover `count` items. Each starts at a multiple of `grain`."""
     size = grain * max(1, count // (grain * 4 * CORES))
-    if size >= count:
+    if size >= count or not _idle.acquire(blocking=False):
         work(0, count)
     else:
+        _idle.release()
         parallel(lambda k: work(k * size, min(count, (k + 1) * size)), -(-count // size))
 
 

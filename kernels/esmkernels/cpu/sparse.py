@@ -56,5 +56,7 @@ def _mix(
             for c in range(0, channels, LANES):
                 total = splat(0)
                 for k in range(begin, end):
-                    total = fma(weights[k], load_some(x, (batch * cells + columns[k]) * channels + c, channels - c), total)
+                    total = fma(
+                        weights[k], load_some(x, (batch * cells + columns[k]) * channels + c, channels - c), total
+                    )
                 put(out, target + c, total, channels - c)

@@ -43,7 +43,9 @@ class Learner:
         _, first = next(self._data.records())
         emulator.wet[:] = emulator.pack(first, emulator.fields)[:, 0].isfinite().all(0)
         if not emulator.wet.any(1).all():
-            raise InputError(f"The training data have no value of {self.terms[int(emulator.wet.any(1).byte().argmin())]}.")
+            raise InputError(
+                f"The training data have no value of {self.terms[int(emulator.wet.any(1).byte().argmin())]}."
+            )
         wet = torch.cat([emulator.wet, emulator.wet.any(0).expand(len(emulator.scale) - emulator.channels, -1)])
 
         def mean(x: Tensor) -> Tensor:
@@ -63,7 +65,8 @@ class Learner:
             raise InputError(f"model.seasons: the training years are too few to fit {nodes} parts of the year.")
         centre = torch.linalg.solve(gram, moments.flatten(1)).view(moments.shape)
         emulator.centre[:] = centre if emulator.recipe.seasons else mean(centre)
-        spread, change, recent = [], [], {}
+        spread, change = [], []
+        recent: dict[int, Tensor] = {}
         for time, record in self._data.records():
             anomaly = self._channels(record, time)[:, 0] - seasonal(emulator.centre, calendar.phase(time))
             earlier = time - 2 * emulator.recipe.frame.seconds
@@ -78,9 +81,13 @@ class Learner:
     def _channels(self, values: dict[str, Tensor], time: int) -> Tensor:
         """The state with its land filled, and then the forcing."""
         emulator = self.module
-        out = torch.cat([emulator.fill(emulator.pack(values, emulator.fields)), emulator.pack(values, emulator.forcing)], 2)
+        out = torch.cat(
+            [emulator.fill(emulator.pack(values, emulator.fields)), emulator.pack(values, emulator.forcing)], 2
+        )
         if not out.sum().isfinite():
-            raise InputError(f"The training data have missing values at or soon after {self._data.calendar.text(time)}.")
+            raise InputError(
+                f"The training data have missing values at or soon after {self._data.calendar.text(time)}."
+            )
         return out
 
     def loss(self, batch: Batch, stage: Stage, noise: Callable[..., Tensor]) -> Tensor:

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Self
 
 import torch
 from pydantic import WrapValidator, model_validator
-from torch import Tensor
 
 from esmcomponents import geography
 from esmcomponents.ocean.dlesym.emulator import Emulator, Variable
@@ -21,10 +20,12 @@ from esmdriver.fields import ANY, field_of
 from esmdriver.namelist.values import AnySource, ComponentSettings, GridName, Location, Several
 from esmdriver.registry import BUILTIN
 from esmdriver.step import Step
+from esmkernels.graph import Graphed
 from esmkernels.layers import set_precision
 
 RANDOM = "random"
 RANDOM_DEPTH = (0.5, 25.0, 50.0, 100.0, 200.0)
+HALF_IS_SAFE = (RANDOM, "builtin:dlesym-demo")  # The weights for which run/precision.py has shown it.
 RANDOM_ABOUT = "RANDOM, UNTRAINED WEIGHTS: this run is for timing only, and its output means nothing."
 
 
@@ -60,11 +61,11 @@ class Dlesym:
             stored = weights.load(settings.weights, "dlesym")
             emulator, about, inputs = _trained(stored, settings), stored.about, {settings.weights: stored.checksum}
         self._emulator = emulator.to(setup.device).requires_grad_(False)
-        precision = "float32" if setup.precision == "auto" else setup.precision
-        set_precision(emulator, getattr(torch, precision))
+        automatic = "float16" if setup.device.type == "cuda" and settings.weights in HALF_IS_SAFE else "float32"
+        precision = set_precision(emulator, automatic if setup.precision == "auto" else setup.precision, setup.device)
         recipe, grid, wet = emulator.recipe, emulator.grid, emulator.unpack(emulator.wet[None, None].cpu())
         sources = settings.initial or ([SPUN_UP] if settings.weights.startswith(BUILTIN) else [])
-        self._sun = Sun(grid, setup.calendar)
+        self._sun, self._graphed = Sun(grid, setup.calendar), Graphed(self._call)
         self.spec = Spec(
             grid,
             emulator.wet.any(0).cpu().numpy(),
@@ -84,21 +85,23 @@ class Dlesym:
     def initialize(self, initial: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         emulator = self._emulator
         if not initial:  # Random weights start from typical values.
-            typical = emulator.unpack(emulator.centre[None, :, : emulator.channels].expand(1, 2, -1, emulator.grid.cells))
+            typical = emulator.unpack(
+                emulator.centre[None, :, : emulator.channels].expand(1, 2, -1, emulator.grid.cells)
+            )
             initial = dict(typical)
         state = step.map(lambda given: emulator.unpack(emulator.fill(emulator.pack(given, emulator.fields))), initial)
         return state, {name: frames[:, 1:] for name, frames in state.items()}
 
     def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
-        emulator = self._emulator
-        season = emulator.season(self._sun, step.calendar, step.start)
-
-        def call(state: Tensors, inputs: Tensors, noise: Tensors) -> dict[str, Tensor]:
-            frames, forcing = emulator.pack(state, emulator.fields), emulator.pack(inputs, emulator.forcing)
-            return emulator.unpack(emulator(frames, forcing, season["centre"], season["maps"], noise["z"]))
-
-        state = step.map(call, state, inputs, {"z": step.noise("z", emulator.recipe.noise)})
+        season = self._emulator.season(self._sun, step.calendar, step.start)
+        noise = {"z": step.noise("z", self._emulator.recipe.noise)}
+        state = step.map(lambda *batch: self._graphed(*batch, season), state, inputs, noise)
         return state, state
+
+    def _call(self, state: Tensors, inputs: Tensors, noise: Tensors, season: Tensors) -> Tensors:
+        emulator = self._emulator
+        frames, forcing = emulator.pack(state, emulator.fields), emulator.pack(inputs, emulator.forcing)
+        return emulator.unpack(emulator(frames, forcing, season["centre"], season["maps"], noise["z"]))
 
 
 def _frames(variable: Variable, first: float) -> Import:
@@ -127,7 +130,9 @@ def _random(recipe: Recipe) -> Emulator:
 
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        emulator = Emulator(recipe, [variable(n, False) for n in recipe.fields], [variable(n, True) for n in recipe.forcing])
+        emulator = Emulator(
+            recipe, [variable(n, False) for n in recipe.fields], [variable(n, True) for n in recipe.forcing]
+        )
         for parameter in emulator.network.parameters():
             if parameter.ndim > 1 and not parameter.any():
                 parameter.normal_(0, 0.1)  # Lets the noise through.

@@ -26,7 +26,9 @@ class NoiseNorm(nn.Module):
         last = nn.Linear(NOISE_WIDTH, channels)
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
-        return nn.Sequential(nn.Linear(noise, NOISE_WIDTH), nn.GELU(), nn.Linear(NOISE_WIDTH, NOISE_WIDTH), nn.GELU(), last)
+        return nn.Sequential(
+            nn.Linear(noise, NOISE_WIDTH), nn.GELU(), nn.Linear(NOISE_WIDTH, NOISE_WIDTH), nn.GELU(), last
+        )
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         return noise_norm(x, self.gain(z), self.shift(z))
@@ -48,7 +50,9 @@ class Block(nn.Module):
 
 
 class Level(nn.ModuleList):
-    def __init__(self, count: int, inputs: int, latent: int, outputs: int, dilation: int, halo: Scheme, noise: int) -> None:
+    def __init__(
+        self, count: int, inputs: int, latent: int, outputs: int, dilation: int, halo: Scheme, noise: int
+    ) -> None:
         super().__init__(Block(outputs if k else inputs, latent, outputs, dilation, halo, noise) for k in range(count))
 
     def forward(self, parts: Sequence[Tensor], z: Tensor) -> Tensor:

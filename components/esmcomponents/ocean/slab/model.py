@@ -78,7 +78,9 @@ class Slab:
             for noise, sun, correction in zip(inputs["noise"].unbind(1), suns, corrections):
                 weather = Weather.evolve(weather, noise, seconds)
                 air, wind = self._weather.disturb(weather, inputs["t2m"][:, 0], inputs["ws10"][:, 0])
-                temperature, ice, *fluxes = physics.advance(temperature, ice, air, wind, sun, correction, self._reference, seconds)
+                temperature, ice, *fluxes = physics.advance(
+                    temperature, ice, air, wind, sun, correction, self._reference, seconds
+                )
                 surface, dynamics = surface + fluxes[0], dynamics + fluxes[1]
             new = {"temperature": temperature, "ice": ice, "weather": weather}
             return new | _frames(new, surface / count, dynamics / count, step.wanted)

@@ -60,14 +60,23 @@ def surface_fluxes(sst: Tensor, volume: Tensor, air: Tensor, wind: Tensor, light
     evaporation = LATENT * wind * (0.98 * _saturation(sst) - HUMIDITY * _saturation(air))
     water = (1 - WATER_ALBEDO) * light + sky - _glow(sst) + exchange * (air - sst) - evaporation
     # The ice's skin takes the temperature at which it conducts what it receives, unless it would melt first.
-    at_freezing = (1 - ICE_ALBEDO) * light + sky - EMISSIVITY * STEFAN_BOLTZMANN * FREEZING**4 + exchange * (air - FREEZING)
+    at_freezing = (
+        (1 - ICE_ALBEDO) * light + sky - EMISSIVITY * STEFAN_BOLTZMANN * FREEZING**4 + exchange * (air - FREEZING)
+    )
     slope = exchange + 4 * EMISSIVITY * STEFAN_BOLTZMANN * 260.0**3
     skin = (at_freezing / (slope + CONDUCTIVITY / (volume + SNOW))).clamp(max=MELTING - FREEZING)
     return water, at_freezing - slope * skin
 
 
 def advance(
-    temperature: Tensor, volume: Tensor, air: Tensor, wind: Tensor, light: Tensor, correction: Tensor, reference: Tensor, seconds: float
+    temperature: Tensor,
+    volume: Tensor,
+    air: Tensor,
+    wind: Tensor,
+    light: Tensor,
+    correction: Tensor,
+    reference: Tensor,
+    seconds: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """One explicit step of a day or less. `temperature` is `(member, layer, cell)` and `volume` is `(member, cell)`.
 
@@ -89,7 +98,12 @@ def advance(
     melting = cover * (skin + under) + basal + export
     temperature = temperature + torch.stack([q * (seconds / (WATER * h)) for q, h in zip(heating, THICKNESS)], 1)
     temperature[:, 0], volume = settle(temperature[:, 0], volume - melting * (seconds / FUSION))
-    return temperature, volume, torch.lerp(water, skin, cover), torch.lerp(correction, under, cover) + export + sum(relax)
+    return (
+        temperature,
+        volume,
+        torch.lerp(water, skin, cover),
+        torch.lerp(correction, under, cover) + export + sum(relax),
+    )
 
 
 def settle(sst: Tensor, volume: Tensor) -> tuple[Tensor, Tensor]:

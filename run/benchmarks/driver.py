@@ -1,0 +1,90 @@
+"""What the driver itself costs."""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import zarr
+
+from benchmarks.common import Options, process, row, show
+from benchmarks.whole_run import BACKGROUND, ours
+from esmdriver import files
+from esmdriver.catalogue import example_path
+from esmdriver.history.store import CODECS
+
+FREE = "benchmarks.free_network"
+
+
+def host_work(options: Options) -> None:
+    """the headline's 5 years and output, with a free network and 2 members, so that a device's share is small"""
+    _, _, parts = ours("ensemble.members=2", "compute.device=cpu", module=FREE)
+    main = sum(value for part, value in parts.items() if part not in (*BACKGROUND, "setting up"))
+    row("stepping, until all is written", main, {}, ", ".join(f"{part} {show(parts[part])}" for part in BACKGROUND))
+
+
+def writing(options: Options) -> None:
+    """every frame of 50 members with a free network, against Zarr alone with the same chunks, codecs and syncing"""
+    stream = "history.monthly={variables: [thetao, so], every: 4d, time: instant, members: true, statistics: []}"
+    short, long = (
+        ours(stream, f"run.length={4 * frames}d", f"compute.device={options.device}", module=FREE)[0]
+        for frames in (2, 42)
+    )
+    values = (290 + 2.9 * np.random.default_rng(0).standard_normal((50, 5, 49152))).astype(np.float32)
+    with tempfile.TemporaryDirectory() as folder:
+        layout = {
+            "chunks": (1, 1, 5, 49152),
+            "shards": (1, *values.shape),
+            "compressors": CODECS,
+            "config": {"write_empty_chunks": True},
+        }
+        array = zarr.create_array(folder, shape=(80, *values.shape), dtype="f4", fill_value=np.nan, **layout)
+        begin = time.perf_counter()
+        for record in range(80):
+            array[record] = values
+        for path in Path(folder).rglob("*"):
+            files.sync(path)
+        alone = time.perf_counter() - begin
+    row(
+        f"{80 * values.nbytes / 1e9:.1f} GB",
+        long - short,
+        {"zarr alone": alone},
+        f"{80 * values.nbytes / 1e6 / (long - short):.0f} MB/s",
+    )
+
+
+def startup(options: Options) -> None:
+    """warm, from the shell"""
+    with tempfile.TemporaryDirectory() as folder:
+        for label, words in {
+            "--help": ["--help"],
+            **{f"check {name}": ["check", example_path(name)] for name in ("demo", "benchmark")},
+        }.items():
+            row(label, min(process("-m", "esmdriver", *words, folder=folder)[0] for _ in range(3)), {})
+    for name, members in (("demo", 50), ("benchmark", 1)):
+        runs = [
+            ours("run.length=8d", f"ensemble.members={members}", f"compute.device={options.device}", example=name)
+            for _ in range(2)
+        ]
+        row(f"run {name}: one step of {members}, to the exit", runs[1][0], {})
+
+
+def growth(options: Options) -> None:
+    """the demo's emulator under cycled winds"""
+    cycle = f"components.atmosphere.cycle={json.dumps([1982, 1992])}"
+    for members, years in options.sizes([(50, 1), (500, 1)], [(5, 5), (5, 50)]):
+        _, peak, parts = ours(
+            cycle,
+            f"ensemble.members={members}",
+            f"run.length={years}y",
+            f"compute.device={options.device}",
+            example="demo",
+        )
+        stepping = sum(value for part, value in parts.items() if part not in (*BACKGROUND, "setting up"))
+        row(
+            f"{members} members, {years} years",
+            stepping,
+            {},
+            f"{show(stepping / members / years)} a member-year; peak {peak:.2f} GB",
+        )

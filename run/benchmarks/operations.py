@@ -1,0 +1,114 @@
+"""Halos, ensemble statistics and regridding."""
+
+import shutil
+import subprocess
+import tempfile
+from functools import partial
+
+import numpy as np
+import torch
+
+from benchmarks.common import Options, have, row, show, timed
+from esmdriver.grids.overlap import _healpix_with_latlon, overlap
+from esmdriver.grids.regrid import Regridder
+from esmdriver.grids.shapes import named_grid
+from esmkernels import halo, healpix, statistics
+from peer import to_faces
+
+
+@torch.no_grad()
+def halos(options: Options) -> None:
+    """a padded copy with a halo of width 1, against a plain copy of the input"""
+    for nside, channels, batch in options.sizes(
+        [(64, 136, 10 if options.gpu else 1)], [(16, 32, 50), (32, 50, 7), (128, 64, 1)]
+    ):
+        x = torch.randn(batch, 12 * nside**2, channels, device=options.device)
+        ours = timed(partial(halo.pad, x, 1), ours=True)
+        others = {"copy": timed(partial(torch.empty_like(x).copy_, x)).seconds}
+        if have("fme"):
+            from fme.ace.models.healpix.healpix_paddings import HEALPixPaddingIsolatitude
+
+            peer = timed(partial(HEALPixPaddingIsolatitude(1, nside).to(x.device), to_faces(x).flatten(0, 1)))
+            torch.testing.assert_close(ours.result.flatten(0, 1).permute(0, 3, 1, 2), peer.result)
+            others["fme"] = peer.seconds
+        if options.gpu:
+            table = torch.tensor(healpix.halo_table(nside, 1, "isolatitude"), device=x.device)
+            others["compiled gather"] = timed(
+                partial(torch.compile(lambda x, t: (x[:, t[..., 0]] + x[:, t[..., 1]]) / 2), x, table)
+            ).seconds
+        row(f"nside {nside}, {channels} channels, batch {batch}", ours.seconds, others)
+
+
+def _with_torch(x: torch.Tensor, truth: torch.Tensor) -> list[torch.Tensor]:
+    count, ordered = len(x), x.sort(0).values
+    places = [q * (count - 1) for q in (0.1, 0.9)]
+    quantiles = [torch.lerp(ordered[int(p)], ordered[min(int(p) + 1, count - 1)], p % 1) for p in places]
+    ranks = torch.arange(1 - count, count, 2, device=x.device, dtype=x.dtype)
+    return [*torch.std_mean(x, 0)[::-1], *quantiles, (x - truth).abs().mean(0) - ranks @ ordered / count**2]
+
+
+def ensemble_statistics(options: Options) -> None:
+    """mean, std, two quantiles and CRPS, against numpy with the faster CRPS library (on a GPU, against torch.sort)"""
+    for members, cells in options.sizes([(50, 23 * 49152)], [(2, 23 * 49152), (7, 196608), (50, 3072), (200, 196608)]):
+        x, truth = torch.randn(members, cells, device=options.device), torch.randn(cells, device=options.device)
+        ours = timed(partial(statistics.statistics, x, ["mean", "std", "q10", "q90", "crps"], truth), ours=True)
+        peer = timed(partial(_with_torch, x, truth))
+        others, expected = {"torch.sort": peer.seconds}, peer.result
+        if not options.gpu and have("properscoring", "scoringrules"):
+            import properscoring
+            import scoringrules
+
+            x, truth = x.numpy(), truth.numpy()
+            plain = timed(lambda x=x: [x.mean(0), x.std(0, ddof=1), *np.quantile(x, [0.1, 0.9], 0)])
+            scores = {
+                "properscoring": timed(partial(properscoring.crps_ensemble, truth, x, axis=0)),
+                "scoringrules": timed(
+                    partial(scoringrules.crps_ensemble, truth, x, 0, estimator="qd", backend="numba")
+                ),
+            }
+            name = min(scores, key=lambda name: scores[name].seconds)
+            others[f"numpy + {name}"], expected = (
+                plain.seconds + scores[name].seconds,
+                [*plain.result, scores[name].result],
+            )
+        for got, value in zip(ours.result.values(), expected, strict=True):
+            torch.testing.assert_close(got, torch.as_tensor(value).float(), rtol=1e-4, atol=1e-5)
+        row(f"{members} members x {cells} values", ours.seconds, others)
+
+
+def regridding(options: Options) -> None:
+    """applying the matrix against SciPy, and making it against cdo"""
+    for source, target, fields in options.sizes(
+        [("0.25deg", "hpx64", 6)], [("1deg", "hpx16", 1), ("hpx128", "1deg", 50)]
+    ):
+        grids = named_grid(source), named_grid(target)
+        regridder, x = Regridder(grids[0], np.ones(grids[0].cells, bool), grids[1]), torch.randn(fields, grids[0].cells)
+        ours = timed(partial(regridder, x.to(options.device)), ours=True)
+        matrix = (overlap(*grids[::-1]) / grids[1].area[:, None]).tocsr().astype(np.float32)
+        peer = timed(lambda matrix=matrix, x=x: np.stack([matrix @ field for field in x.numpy()]))
+        np.testing.assert_allclose(ours.result.cpu(), peer.result, atol=1e-5)
+        weights = timed(partial(_healpix_with_latlon, *(grids if source.startswith("hpx") else grids[::-1])), budget=0)
+        row(
+            f"{source} to {target}, {fields} fields",
+            ours.seconds,
+            {"scipy": peer.seconds},
+            f"weights made in {show(weights.seconds)}",
+        )
+    if shutil.which("cdo"):
+        fine, coarse = named_grid("0.25deg"), named_grid("1deg")
+        ours = timed(lambda: (overlap.cache_clear(), Regridder(fine, np.ones(fine.cells, bool), coarse)), budget=0)
+        with tempfile.TemporaryDirectory() as folder:
+            command = [
+                "cdo",
+                "-s",
+                "-P",
+                str(torch.get_num_threads()),
+                "gencon,global_1",
+                "-const,1,global_0.25",
+                f"{folder}/w.nc",
+            ]
+            row(
+                "weights from 0.25deg to 1deg",
+                ours.seconds,
+                {"cdo": timed(partial(subprocess.run, command, check=True), budget=0).seconds},
+            )

@@ -1,0 +1,111 @@
+"""Measures an emulator of the slab against the slab, under winds that training never saw.
+
+    python run/score_demo.py [WEIGHTS]
+
+It prints the figures in docs/dlesym.md, and exits with 1 if one misses its bound. It takes about five minutes.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import esmdriver
+from esmdriver.analysis import scoring
+
+WINDS = {"type": "replay", "path": "builtin:winds", "fallback": "climatology"}
+SLAB = {"type": "slab", "grid": "hpx16", "step": "1d"}
+INDICES = ["global_sst", "ice_extent_north", "ice_extent_south"]
+
+
+def run(
+    folder: Path, ocean: dict, start: str, length: str, members: int, stream: dict, seed: int = 0, **more
+) -> esmdriver.Run:
+    directory = tempfile.mkdtemp(dir=folder)
+    components = {"atmosphere": more.pop("atmosphere", WINDS), "ocean": ocean}
+    period = {"directory": directory, "start": start, "length": length}
+    case = {"run": period, "ensemble": {"members": members, "seed": seed}, "components": components}
+    return esmdriver.run(case | {"history": {"out": stream}, "restart": {"every": "100y"}} | more)
+
+
+def area_mean(field) -> float:
+    return float(field.weighted(field.wet_area).mean())
+
+
+def hindcasts(folder: Path, emulator: dict) -> bool:
+    states = {"variables": ["sst", "sic", "sit", "thetao"], "every": "4d", "members": True}
+    truth = run(folder, SLAB, "1982-01-02", "4012d", 1, states, seed=7).location("out")
+    starts = np.datetime64("1982-01-02") + 4 * np.arange(645, 978, 14)  # Every 56 days from January 1989.
+    stream = states | {"variables": ["sst", "sic"]}
+    ocean = emulator | {"initial": {"path": truth}}
+    runs = [run(folder, ocean, str(start), "92d", 20, stream).directory for start in starts]
+    scores = scoring.score(runs, truth, climatology=(1982, 1988)).sel(lead=slice(2, None))
+    print(f"{len(runs)} hindcasts of 20 members; the climatology is {scores.climatology}.")
+    heads, rows = scoring.table(scores.reindex(lead=np.arange(1, 24)))
+    print(*("".join(f"{cell:>13}" for cell in row) for row in [heads, *rows] if row[2] != "-"), sep="\n")
+    better = all(
+        (s.sel(forecast="model") < s.drop_sel(forecast="model").min("forecast")).all()
+        for s in (scores.rmse, scores.crps)
+    )
+    ratio = scores.spread_skill.sel(forecast="model")
+    print(
+        f"Better than both at every lead from 8 to 92 days: {better}. "
+        f"Spread/skill: {ratio.min():.2f} to {ratio.max():.2f}."
+    )
+    return better and bool(ratio.min() >= 0.7 and ratio.max() <= 1.3)
+
+
+def responses(folder: Path, emulator: dict) -> bool:
+    edits = {
+        "control": [],
+        "2 K warmer": [{"fields": "t2m", "add": 2}],
+        "20% windier": [{"fields": "ws10", "scale": 1.2}],
+    }
+    stream = {"variables": ["sst", "sic"], "every": "1y"}
+    means = {
+        (model, name): run(folder, ocean, "1989-01-01", "3y", 10, stream, edits=edit)["out"]
+        .isel(time=slice(1, None))
+        .mean("time")
+        for model, ocean in (("slab", SLAB), ("emulator", emulator))
+        for name, edit in edits.items()
+    }
+    good = True
+    for name in list(edits)[1:]:
+        for field in ("sst_mean", "sic_mean"):
+            slab, ours = (means[model, name][field] - means[model, "control"][field] for model in ("slab", "emulator"))
+            error = (area_mean((ours - slab) ** 2) / area_mean(slab**2)) ** 0.5
+            print(
+                f"{name}, {field}: slab {area_mean(slab):+.4f}, emulator {area_mean(ours):+.4f}; "
+                f"RMS error of the map {error:.0%}"
+            )
+            good &= field != "sst_mean" or max(abs(area_mean(ours) / area_mean(slab) - 1), error) < 0.3
+    return good
+
+
+def stability(folder: Path, emulator: dict) -> bool:
+    stream = {"variables": ["sst"], "indices": INDICES, "every": "1y"}
+    atmosphere = WINDS | {"cycle": [1990, 1992]}
+    slab, ours = (
+        run(folder, ocean, "1990-01-01", "30y", 5, stream, atmosphere=atmosphere)["out"] for ocean in (SLAB, emulator)
+    )
+    early, late = ({"time": slice(first, first + 9)} for first in (3, 21))  # Whole cycles of the winds.
+    for name in INDICES:
+        unit = 1 if name == "global_sst" else 1e12
+        values = [float(out[name][years].mean()) / unit for out, years in ((ours, early), (ours, late), (slab, late))]
+        print("{}: years 4-12 {:.3f}, years 22-30 {:.3f}; the slab {:.3f}".format(name, *values))
+    difference = (ours.sst_mean - slab.sst_mean)[late].mean("time")
+    drift = float(ours.global_sst[late].mean() - ours.global_sst[early].mean()) / 1.8
+    error, worst = area_mean(difference**2) ** 0.5, float(abs(difference).max())
+    print(
+        f"Drift {drift:+.4f} K a decade. SST against the slab in years 22-30: RMS {error:.3f} K, at most {worst:.2f} K."
+    )
+    return abs(drift) < 0.02 and error < 0.3
+
+
+if __name__ == "__main__":
+    ocean = {"type": "dlesym", "weights": sys.argv[1] if len(sys.argv) > 1 else "builtin:dlesym-demo"}
+    ocean["initial"] = {"type": "climatology", "path": "builtin:slab-state"}
+    with tempfile.TemporaryDirectory() as scratch:
+        passed = [check(Path(scratch), ocean) for check in (hindcasts, responses, stability)]
+    sys.exit(not all(passed))

@@ -1,0 +1,244 @@
+"""Each back end against the plain reference, and the references against something independent."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+from importlib import import_module
+
+import healpy
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+
+from esmkernels import halo, healpix, layers, noise, sparse, statistics, threads
+from esmkernels.backends import KernelError
+from esmkernels.memory import empty
+from helpers import ROOT
+
+GPU = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ALL = [*statistics.MOMENTS, *statistics.SCORES, "q0", "q10", "q50", "q97.5", "q100"]
+
+
+@pytest.fixture(params=["numba", pytest.param("triton", marks=pytest.mark.triton)])
+def device(request, monkeypatch):
+    """Without a GPU, the public operations are pointed at the Triton kernels, which run in the interpreter."""
+    torch.manual_seed(0)
+    if request.param == "numba":
+        return torch.device("cpu")
+    pytest.importorskip("triton")
+    if GPU.type == "cpu":
+        for module in (sparse, statistics, layers):
+            monkeypatch.setattr(module, "backend", lambda name, _: import_module(f"esmkernels.gpu.{name}"))
+    return GPU
+
+
+def numbered(n):
+    return halo.flatten(torch.arange(12.0 * n * n).view(1, 12, n, n, 1))
+
+
+@pytest.mark.parametrize("n", [1, 2, 16])
+def test_geometry_is_healpys(n):
+    face, row, column = np.indices((12, n, n))
+    assert (healpix.faces(n) == healpy.xyf2pix(n, n - 1 - row, n - 1 - column, face, nest=True)).all()
+    lon, _ = healpy.pix2ang(n, np.arange(12 * n * n), nest=True, lonlat=True)
+    np.testing.assert_allclose(healpix.rings(n)[1] * 360, lon, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "top", "corners"),
+    [("isolatitude", [32, 16, 16, 20, 24, 28], [29, 162]), ("karlbauer", [32, 16, 20, 24, 28, 28], [31.5, 159.5])],
+)
+def test_halo_check_values(scheme, top, corners):
+    padded = halo.pad(numbered(4), 1, scheme)[0, ..., 0]
+    assert padded[0, 0].tolist() == top
+    assert [padded[4, 0, 0], padded[4, -1, -1]] == corners
+
+
+def test_halos_equal_the_published_arrays(shared):
+    for key, expected in np.load(shared / "healpix-halos.npz").items():
+        scheme, n, width = key.split("_")
+        assert (halo.pad(numbered(int(n[1:])), int(width[1:]), scheme)[0, ..., 0].numpy() == expected).all(), key
+
+
+@pytest.mark.parametrize(("n", "width", "channels"), [(1, 1, 3), (4, 2, 17), (4, 4, 8), (2, 0, 34)])
+@pytest.mark.parametrize("scheme", ["isolatitude", "karlbauer"])
+def test_halo_and_its_gradient(device, n, width, channels, scheme):
+    x = torch.randn(2, 12 * n * n, channels, device=device, requires_grad=True)
+    got, expected = halo.pad(x, width, scheme), halo.reference(x, width, scheme)
+    assert torch.equal(got, expected)
+    weight = torch.randn_like(got)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, weight)[0] for y in (got, expected)))
+
+
+@pytest.mark.parametrize("density", [0.01, 0.9])
+def test_sparse_apply_never_reads_unweighted_cells(device, density):
+    matrix = scipy.sparse.random_array((13, 301), density=density, rng=0).toarray()
+    matrix[:, 7] = matrix[5] = 0
+    x = torch.randn(2, 3, 301)
+    expected = x.double().numpy() @ matrix.T
+    x[..., 7] = torch.nan
+    got = sparse.Sparse(scipy.sparse.csr_array(matrix)).apply(x.to(device))
+    np.testing.assert_allclose(got.cpu(), expected, rtol=1e-7, atol=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("members", [1, 2, 7, 50, 300])
+def test_statistics(device, members):
+    x, truth = torch.randn(members, 3, 11), torch.randn(3, 11)
+    x[:, 1], truth[1] = x[:, 1].clamp(min=0), truth[1].clamp(min=0)  # Ties, as in ice.
+    x[-1, 0, 2] = truth[0, 4] = torch.nan
+    got, expected = statistics.statistics(x.to(device), ALL, truth.to(device)), statistics.reference(x, ALL, truth)
+    for name in ALL:
+        torch.testing.assert_close(got[name].cpu(), expected[name], equal_nan=True, rtol=1e-5, atol=3e-6, msg=name)
+
+
+def test_statistics_are_numpys_and_crps_is_its_integral():
+    random = np.random.default_rng(0)
+    x = (290 + 0.01 * random.standard_normal((50, 20_011))).astype(np.float32)
+    got = statistics.statistics(torch.tensor(x), ["std", "q10", "crps"], torch.tensor(290.0))
+    np.testing.assert_allclose(got["std"], x.astype(float).std(0, ddof=1), rtol=1e-5)
+    np.testing.assert_allclose(got["q10"], np.quantile(x.astype(float), 0.1, 0), rtol=1e-7)
+    z = np.linspace(289.9, 290.1, 200_001)
+    integral = np.trapezoid(((x[:, :1] <= z).mean(0) - (z >= 290)) ** 2, z)
+    assert float(got["crps"][0]) == pytest.approx(integral, rel=1e-3)
+
+
+def test_sorting_network_for_every_small_size():
+    for members in range(2, 70):
+        x = torch.randn(members, 200)
+        torch.testing.assert_close(statistics.statistics(x, ["crps"], x[0]), statistics.reference(x, ["crps"], x[0]))
+
+
+def with_biases(layer, device):
+    for parameter in layer.parameters():
+        if parameter.ndim == 1:
+            parameter.data.normal_()
+    return layer.to(device)
+
+
+@pytest.mark.parametrize(
+    ("n", "parts", "outputs", "dilation", "skip"),
+    [
+        (1, [3], 5, 1, False),
+        (4, [17, 9], 34, 2, True),
+        (2, [136], 136, 1, True),
+        (8, [5], 16, 3, False),
+        (1, [70], 200, 1, True),
+    ],
+)
+@torch.no_grad()
+def test_conv(device, n, parts, outputs, dilation, skip):
+    layer = with_biases(layers.Conv3x3(sum(parts), outputs, dilation, "karlbauer" if n == 8 else "isolatitude"), device)
+    x = [4 * torch.randn(2, 12 * n * n, channels, device=device) for channels in parts]
+    added = torch.randn(2, 12 * n * n, outputs, device=device) if skip else None
+    expected = layer.cpu().reference(*(part.cpu() for part in x), skip=added.cpu() if skip else None)
+    torch.testing.assert_close(layer.to(device)(*x, skip=added).cpu(), expected, rtol=0, atol=5e-5)  # Values reach 10.
+
+
+@pytest.mark.parametrize(
+    ("parts", "widths"), [([3], [5]), ([136, 136], [136]), ([34], [137, 34]), ([9, 8], [20, 200]), ([136], [544, 136])]
+)
+@pytest.mark.parametrize("precision", ["float32", "half"])
+@torch.no_grad()
+def test_pointwise(device, request, parts, widths, precision):
+    layer = with_biases(layers.Pointwise(sum(parts), *widths), device)
+    x = [torch.randn(2, 61, channels, device=device) for channels in parts]
+    expected = layer.reference(*x)
+    if precision == "half" and request.node.get_closest_marker("triton"):
+        layer.precision = torch.float16
+    elif precision == "half":
+        layers.set_precision(layer, "bfloat16", device)
+    tolerance = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}[
+        layer.precision
+    ]  # A few units of rounding.
+    torch.testing.assert_close(layer(*x).float(), expected, rtol=0, atol=tolerance)
+
+
+@torch.no_grad()
+def test_activation_over_its_whole_range(device):
+    layer = layers.Pointwise(1, 1, 1).to(device)
+    for weight in layer.weights:
+        weight.fill_(1)
+    x = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-1e30, 1e30, torch.nan])])[None, :, None]
+    expected = layers.capped_gelu(layers.capped_gelu(x.double())).float()
+    torch.testing.assert_close(layer(x.to(device)).cpu(), expected, rtol=5e-7, atol=4e-7, equal_nan=True)
+
+
+@torch.no_grad()
+def test_layers_notice_new_weights_and_wrong_shapes():
+    layer, x = layers.Conv3x3(3, 4), torch.randn(1, 48, 3)
+    layer(x)
+    layer.weight.mul_(2)
+    torch.testing.assert_close(layer(x), layer.reference(x))
+    with pytest.raises(ValueError, match="3 channels"):
+        layer(x, x)
+
+
+@pytest.mark.triton
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["sparse", "statistics", "norm"])
+def test_first_use_checks_pass(name):
+    pytest.importorskip("triton")
+    from esmkernels.gpu import selftest
+
+    selftest.require(name, GPU)
+    with pytest.raises(KernelError):
+        selftest.require_close(name, torch.tensor([1.0, torch.nan]), torch.ones(2), 1e-3)
+
+
+@pytest.mark.triton
+def test_kernels_compile_for_hopper_on_its_tensor_cores():
+    pytest.importorskip("triton")
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, ROOT / "run/compile_report.py", "--json", "--quick"],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    rows = json.loads(done.stdout)
+    assert {row["kernel"] for row in rows} == {"_apply", "_mix", "_reduce", "_norm", "_multiply", "_pair"}
+    for row in rows:
+        assert row["spilled"] == 0 and row["shared"] <= 227 * 1024, row
+        assert row["wgmma"] == (row["kernel"] in ("_multiply", "_pair")), row
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="it names x86 features")
+def test_cpu_kernels_on_avx2():
+    flags = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+avx"}
+    tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "numba"]
+    done = subprocess.run(tests, env=os.environ | flags, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_noise_depends_on_each_part_of_its_key_and_nothing_else():
+    draw = noise.normal((1, "a"), range(50), -5, (4000,))
+    assert torch.equal(draw[7:9], noise.normal((1, "a"), [7, 8], -5, (4000,)))
+    others = [
+        noise.normal(key, [0], time, (4000,))[0]
+        for key, time in [((1 + 2**32, "a"), -5), ((1, "b"), -5), ((1, "a"), -4)]
+    ]
+    assert abs(np.corrcoef([*draw, *others]) - np.eye(53)).max() < 0.08  # Five standard errors.
+    assert abs(draw.mean()) < 0.01 and abs(draw.std() - 1) < 0.01
+
+
+def test_nested_parallel_work_runs_once_and_errors_surface():
+    seen = []
+    threads.parallel(lambda i: threads.parallel(lambda j: seen.append((i, j)), 9), 7)
+    assert sorted(seen) == list(itertools.product(range(7), range(9)))
+    with pytest.raises(ZeroDivisionError):
+        threads.parallel(lambda k: 1 / (k - 5), 9)
+
+
+def test_a_buffer_is_recycled_only_when_no_view_of_it_is_left():
+    first = empty(123_457)
+    address, view = first.data_ptr(), first[5:9].numpy()
+    del first
+    second = empty(123_457)
+    assert second.data_ptr() != address
+    del view
+    assert empty(123_457).data_ptr() == address
