@@ -9,7 +9,7 @@ model:
   depth: [75, 150, 300]
   forcing: [ws10, t2m]
   seasons: 24
-  embedding: 8
+  embedding: 12
 train:
   directory: runs/train
   data: runs/training-data/history/training.zarr
@@ -23,6 +23,6 @@ train:
   balance_after: 2
   ema: 0.995
   stages:
-    - {epochs: 14, calls: 1, rate: 3e-3, recompute: false}
-    - {epochs: 4, calls: 4, rate: 1e-3, recompute: false, score: all}
-    - {epochs: 2, calls: 10, rate: 3e-4, recompute: false, score: all}
+    - {epochs: 26, calls: 1, rate: 4e-3, recompute: false}
+    - {epochs: 7, calls: 3, rate: 1.5e-3, recompute: false, score: all}
+    - {epochs: 2, calls: 10, rate: 4e-4, recompute: false, score: all}

@@ -8,7 +8,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import torch
@@ -48,7 +48,7 @@ def parallel(work: Callable[[int], object], count: int) -> None:
         finally:
             _idle.release()
 
-    helpers = []
+    helpers: list[Future[None]] = []
     while len(helpers) < count - 1 and _idle.acquire(blocking=False):
         helpers.append(_pool.submit(assist))
     try:

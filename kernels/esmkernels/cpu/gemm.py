@@ -11,6 +11,7 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.extending import intrinsic
 from torch import Tensor
 
 from esmkernels.cpu import simd
@@ -22,7 +23,6 @@ from esmkernels.cpu.simd import (
     absolute,
     fma,
     inlined,
-    intrinsic,
     kernel,
     maximum,
     minimum,

@@ -12,7 +12,7 @@ import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 FEATURES = (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
 LANES = 16 if "+avx512f" in FEATURES else 8
@@ -21,8 +21,6 @@ F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 Vector = Any  # What annotations call a value of the type below.
-
-intrinsic: Any = numba.extending.intrinsic  # Its type hints count the typing context as an argument.
 
 # Kernels allocate nothing, so they need no reference counting.
 kernel = numba.njit(nogil=True, cache=True, error_model="numpy", _nrt=False)

@@ -35,11 +35,13 @@ class Emulator(nn.Module):
 
     The buffers hold one row for each channel of the state and then of the forcing. `centre` is a mean or, with
     `seasons`, a map for each part of the year. `scale` is the spread about it, and `tendency` that of a call's change.
+    `floor` is the least value in the training data.
     """
 
     centre: Tensor
     scale: Tensor
     tendency: Tensor
+    floor: Tensor
     wet: Tensor
     constants: Tensor
     limits: Tensor
@@ -49,13 +51,14 @@ class Emulator(nn.Module):
         self.recipe, self.fields, self.forcing, self.grid = recipe, fields, forcing, named_grid(recipe.grid)
         self.channels, cells = sum(field.levels for field in fields), self.grid.cells
         rows = self.channels + sum(field.levels for field in forcing)
-        inputs = 2 * rows + 4 + recipe.embedding + (rows if recipe.seasons else 0)
+        inputs = 2 * rows + 4 + recipe.embedding + (rows + self.channels if recipe.seasons else 0)
         shape = recipe.widths, recipe.dilations or [], recipe.blocks, recipe.halo, recipe.noise
         self.network = UNet(inputs, 2 * self.channels, *shape)
         self.embedding = nn.Parameter(torch.zeros(recipe.embedding, cells))
         self.register_buffer("centre", torch.zeros(recipe.seasons or 1, rows, cells if recipe.seasons else 1))
         self.register_buffer("scale", torch.ones(rows, 1))
         self.register_buffer("tendency", torch.ones(self.channels, 1))
+        self.register_buffer("floor", torch.zeros(self.channels, 1))
         self.register_buffer("wet", torch.ones(self.channels, cells, dtype=torch.bool))
         self.register_buffer("constants", torch.zeros(2, cells))
         bounds = [field_of(field.name).bounds for field in fields for _ in range(field.levels)]
@@ -101,6 +104,8 @@ class Emulator(nn.Module):
             ((forcing - centre[:, 2:, split:]) / self.scale[split:]).flatten(1, 2),
             self.embedding.expand(batch, -1, -1),
         ]
+        if self.recipe.seasons:  # Anomalies hide how near the water is to freezing, or the ice to vanishing.
+            parts.append(2 * torch.exp((self.floor - state[:, 1]).clamp(max=0) / self.scale[:split]))
         change = transposed(self.network(transposed(torch.cat(parts, 1)), z)).view(state.shape)
         ahead = torch.addcmul(anomaly, change, self.tendency).add_(centre[:, 2:, :split])
         return self.fill(ahead.clamp(*self.limits))

@@ -65,17 +65,23 @@ class Learner:
             raise InputError(f"model.seasons: the training years are too few to fit {nodes} parts of the year.")
         centre = torch.linalg.solve(gram, moments.flatten(1)).view(moments.shape)
         emulator.centre[:] = centre if emulator.recipe.seasons else mean(centre)
-        spread, change = [], []
+        sums, counts = torch.zeros(2, *wet.shape).double(), [0, 0]
         recent: dict[int, Tensor] = {}
+        emulator.floor[:] = torch.inf
         for time, record in self._data.records():
-            anomaly = self._channels(record, time)[:, 0] - seasonal(emulator.centre, calendar.phase(time))
-            earlier = time - 2 * emulator.recipe.frame.seconds
-            spread.append(mean(anomaly.square().mean(0)))
-            if earlier in recent and recent[earlier].shape == anomaly.shape:
-                change.append(mean((anomaly - recent[earlier]).square().mean(0)))
-            recent = {t: x for t, x in recent.items() if earlier < t < time} | {time: anomaly}
-        for buffer, squares in ((emulator.scale, spread), (emulator.tendency, change)):
-            deviation = torch.stack(squares).double().mean(0).sqrt()[: len(buffer)]
+            values = self._channels(record, time)[:, 0]
+            emulator.floor[:] = emulator.floor.minimum(values[:, : emulator.channels].amin((0, 2))[:, None])
+            anomaly = values - seasonal(emulator.centre, calendar.phase(time))
+            earlier = recent.pop(time - 2 * emulator.recipe.frame.seconds, None)
+            for k, x in enumerate(
+                [anomaly] if earlier is None or len(earlier) != len(anomaly) else [anomaly, anomaly - earlier]
+            ):
+                sums[k] += x.square().mean(0)
+                counts[k] += 1
+            recent = {t: x for t, x in recent.items() if t == time - emulator.recipe.frame.seconds} | {time: anomaly}
+        for buffer, total, count in zip((emulator.scale, emulator.tendency), sums, counts):
+            # Cells count by their own variance, so that ice is scaled by how it varies where there is some.
+            deviation = (mean(total.square()) / mean(total) / count).sqrt()[: len(buffer)]
             buffer[:] = deviation.where(deviation > 0, 1)
 
     def _channels(self, values: dict[str, Tensor], time: int) -> Tensor:

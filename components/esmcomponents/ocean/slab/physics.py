@@ -87,11 +87,11 @@ def advance(
     cover = concentration(ice)
     water, skin = surface_fluxes(layers[0], ice, air, wind, light)
     basal = BASAL * cover * (layers[0] - FREEZING)
-    conductance = MIXING[0] + STIRRING * (1 - cover) * wind.square(), *MIXING[1:]
+    conductance: list[Tensor | float] = [MIXING[0] + STIRRING * (1 - cover) * wind.square(), *MIXING[1:]]
     down = [k * (upper - lower) for k, upper, lower in zip(conductance, layers, layers[1:])]
     relax = [(target - t) * (WATER * h / VENTILATION) for target, t, h in zip(reference, layers[1:], THICKNESS[1:])]
     heating = [(1 - cover) * (water + correction) - basal - down[0]]
-    heating += [above - below + extra for above, below, extra in zip(down, [*down[1:], 0.0], relax)]
+    heating += [above - below + extra for above, below, extra in zip(down, [*down[1:], torch.zeros_like(basal)], relax)]
     export = EXPORT * FUSION * ice.square()
     # Under ice the correction may only warm: cooling there would grow ice without end.
     under = correction.clamp(min=0)
