@@ -8,10 +8,11 @@ from esmdriver.errors import InputError, RunError, Stopped
 if TYPE_CHECKING:
     from esmdriver.analysis.results import Run, open_run
     from esmdriver.leg import run
+    from esmdriver.preparation.builder import prepare
     from esmdriver.summary import check
     from esmdriver.training.loop import train
 
-__all__ = ["InputError", "Run", "RunError", "Stopped", "check", "open_run", "run", "train"]
+__all__ = ["InputError", "Run", "RunError", "Stopped", "check", "open_run", "prepare", "run", "train"]
 
 # Imported on first use, so that `esmdriver --help` does not wait for torch.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "open_run": "analysis.results",
     "run": "leg",
     "check": "summary",
+    "prepare": "preparation.builder",
     "train": "training.loop",
 }
 

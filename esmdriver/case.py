@@ -1,26 +1,25 @@
 """A namelist made ready to run: components built, wired and checked, with nothing written yet."""
 
 import os
-from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 
 from esmdriver import registry
-from esmdriver.clock import Calendar
+from esmdriver.clock import Calendar, Schedule
 from esmdriver.component import Model, Setup
-from esmdriver.coupler.edits import Change
+from esmdriver.coupler.edits import Change, require_effect
 from esmdriver.coupler.initial import InitialState
 from esmdriver.coupler.links import intervals
 from esmdriver.coupler.reader import Reader
 from esmdriver.coupler.wiring import Wiring
 from esmdriver.ensemble import Ensemble
-from esmdriver.errors import InputError
+from esmdriver.errors import InputError, suggest
 from esmdriver.history.store import attributes_of
 from esmdriver.history.stream import Stream
 from esmdriver.namelist import schema, text
 from esmdriver.namelist.values import SourceSettings
-from esmdriver.rundir import RunDirectory
+from esmdriver.rundir import RunDirectory, require_same
 
 # The keys that may differ from leg to leg.
 FREE = (
@@ -31,6 +30,8 @@ FREE = (
     "compute.device",
     "compute.processes",
     "compute.walltime",
+    "compute.scheduler",
+    "prepare",
 )
 
 
@@ -47,8 +48,9 @@ def pick_device(name: str) -> torch.device:
 
 
 class Case:
-    def __init__(self, namelist: schema.Namelist, overrides: Iterable[str] = ()) -> None:
-        self.settings = settings = schema.load(namelist, overrides)
+    def __init__(self, settings: schema.CaseSettings, existing: bool = True) -> None:
+        """With `existing=False`, whatever is already in the run's directory and stores is of no concern."""
+        self.settings = settings
         self.directory = RunDirectory(settings.run.directory)
         self.setup = setup = Setup(
             Calendar(settings.run.calendar),
@@ -56,32 +58,43 @@ class Case:
             pick_device(settings.compute.device),
             settings.compute.precision,
         )
-        self._require_same_run()
+        if existing:
+            self._require_same_run()
+        else:
+            self.directory.provenance = {}
         self.ensemble = Ensemble(settings.ensemble.members)
-        self.sources: dict[str, Reader] = {}
         self.models: dict[str, Model] = {}
         self.numerics = dict(self.directory.provenance.get("numerics", {}))  # A run keeps those that it started with.
         for name, component in settings.components.items():
-            if isinstance(component, SourceSettings):
-                self.sources[name] = Reader(component, setup)
-                continue
-            precision = self.numerics.get(name, {}).get("precision", setup.precision)
-            model = self.models[name] = registry.component_class(component.type)(
-                component, replace(setup, precision=precision)
-            )
-            self.numerics.setdefault(name, {"precision": model.spec.precision, "batch": model.spec.batch})
+            if not isinstance(component, SourceSettings):
+                own = replace(setup, precision=self.numerics.get(name, {}).get("precision", setup.precision))
+                model = self.models[name] = registry.component_class(component.type)(component, own)
+                self.numerics.setdefault(name, {"precision": model.spec.precision, "batch": model.spec.batch})
         if not self.models:
             raise InputError("components: there is no model to run. Add one, such as 'ocean: {type: slab}'.")
         changes = [Change(k, edit, setup.calendar) for k, edit in enumerate(settings.edits)]
         forcing, initial = ([c for c in changes if c.edit.target == target] for target in ("forcing", "initial"))
         specs = {name: model.spec for name, model in self.models.items()}
+        needs = [
+            intervals(need, Schedule(setup.calendar, setup.start, spec.step), 0)
+            for spec in specs.values()
+            for need in spec.imports
+        ]
+        reading = replace(setup, first_need=min((min(times)[0] for times in needs), default=None))
+        self.sources = {
+            name: Reader(c, reading) for name, c in settings.components.items() if isinstance(c, SourceSettings)
+        }
         self.wiring = Wiring(specs, self.sources, forcing, setup, self.ensemble)
-        self.initial = {name: InitialState(name, spec, initial, setup, self.ensemble) for name, spec in specs.items()}
-        self._require_effect(changes)
+        self.initial = {
+            name: InitialState(name, spec, initial, setup, settings.ensemble, self.ensemble)
+            for name, spec in specs.items()
+        }
+        require_effect(changes, setup.start)
+        self._require_perturbable()
         self.streams = [
             Stream(name, stream, self.wiring, setup, self.ensemble) for name, stream in settings.history.items()
         ]
-        self.stores = {name: self._store(name, stream.path) for name, stream in settings.history.items()}
+        self.stores = {name: self._store(name, stream.path) for name, stream in settings.history.items() if existing}
         if len(set(self.stores.values())) < len(self.stores):
             raise InputError("history: two streams have the same path. Give each its own.")
         self.weights = {path: mark for spec in specs.values() for path, mark in spec.inputs.items()}
@@ -97,11 +110,7 @@ class Case:
             for link in self.initial[name].links:
                 link.gather(0)
             for link in self.wiring.source_links(name):
-                for interval in (
-                    max(intervals(link.need, link.steps, count - 1)),
-                    min(intervals(link.need, link.steps, 0)),
-                ):
-                    link.delivery.require_whole(link.feed.records(*interval)[-1])
+                link.delivery.probe(*max(intervals(link.need, link.steps, count - 1)))
 
     def _require_same_run(self) -> None:
         self.directory.require_free()
@@ -109,20 +118,20 @@ class Case:
             if "run" not in stored:
                 raise InputError(f"{self.directory.path} holds a training, not a run. Use a new directory.")
             before = schema.load(text.from_mapping(stored))
-            self.directory.require_same(before.resolved(), self.settings.resolved(), FREE)
+            require_same(self.directory.path, before.resolved(), self.settings.resolved(), FREE)
             if self.setup.stop < before.run.times[1]:
                 raise InputError(
                     f"run.stop is {self.settings.run.stop}, and the run in {self.directory.path} goes on to "
                     f"{before.run.stop}. A run can be extended but not shortened."
                 )
 
-    def _require_effect(self, changes: list[Change]) -> None:
-        for change in changes:
-            if idle := [name for name in change.edit.fields if name not in change.reached]:
-                what = "initial state" if change.edit.target == "initial" else "forcing from a source"
-                raise InputError(f"{change.label} would change nothing: {idle[0]} is no part of any model's {what}.")
-            if change.until <= self.setup.start:
-                raise InputError(f"{change.label} would change nothing: it ends before the run starts.")
+    def _require_perturbable(self) -> None:
+        starting = {link.need.name for state in self.initial.values() for link in state.links}
+        for number, entry in enumerate(self.settings.ensemble.perturb):
+            if idle := [name for name in entry.fields if name not in starting]:
+                raise InputError(
+                    f"ensemble.perturb.{number}: no model starts from {idle[0]}. {suggest(idle[0], starting)}"
+                )
 
     def _store(self, name: str, path: str | None) -> str:
         location = path or str(self.directory.path / "history" / f"{name}.zarr")

@@ -75,6 +75,12 @@ def run(namelist: Namelist, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def prepare(namelist: Namelist, overrides: Overrides = None) -> None:
+    """Builds a climatology, a forcing cache or a training set. The same command continues."""
+    print(f"Wrote {esmdriver.prepare(namelist, overrides or [])}")
+
+
+@app.command()
 def train(namelist: Namelist, overrides: Overrides = None) -> None:
     """Trains an emulator. The same command continues."""
     print(f"Wrote {esmdriver.train(namelist, overrides or [])}")

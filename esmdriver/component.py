@@ -31,6 +31,7 @@ class Setup:
     stop: int
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     precision: str = "auto"
+    first_need: int | None = None  # The first time that a model reads from a source, where that is not `start`.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Series:
     slack: int = 0  # For how long before the first instant, and after the last, their values hold.
     monthly: bool = False  # The records are means of calendar months.
     dated: bool = True  # False for a climatology.
+    cache: bool = False  # The records were made for one model, and may only be used just as they are.
     notes: tuple[str, ...] = ()  # How the data were understood, for `check`.
 
 

@@ -31,7 +31,7 @@ FIELDS = {
     for field in [
         Field("sst", "K", "sea_surface_temperature", "sea surface temperature", (260, 320), marine=True),
         Field("sic", "1", "sea_ice_area_fraction", "sea ice concentration", (0, 1.01), (0, 1), marine=True),
-        Field("sit", "m", "sea_ice_thickness", "sea ice volume per unit area", (0, 15), POSITIVE, marine=True),
+        Field("sit", "m", "sea_ice_thickness", "sea ice thickness", (0, 15), POSITIVE, marine=True),
         Field("ssh", "m", "sea_surface_height_above_geoid", "sea surface height", (-5, 5), marine=True),
         Field("thetao", "K", "sea_water_potential_temperature", "sea temperature", (260, 320), ANY, True, True),
         Field("so", "1e-3", "sea_water_salinity", "salinity", (1, 50), POSITIVE, True, True),
@@ -64,6 +64,8 @@ DERIVED = {
     "ws10": Derivation(("u10", "v10"), lambda u, v: (u * u).add_(v * v).sqrt_(), "speed of u10 and v10"),
     "sst": Derivation(("thetao",), lambda thetao: thetao[..., 0, :], "top level of thetao"),
 }
+
+VECTORS = {name: pair for pair in [("u10", "v10"), ("uo", "vo")] for name in pair}  # Eastward and northward.
 
 # Spellings in real files that UDUNITS does not know, or takes for something else.
 _SPELLINGS = {

@@ -12,7 +12,7 @@ from esmdriver.analysis.results import Run
 from esmdriver.case import Case
 from esmdriver.clock import DAY, YEAR
 from esmdriver.errors import RunError, Stopped
-from esmdriver.namelist.schema import Namelist
+from esmdriver.namelist.schema import Namelist, load
 from esmdriver.progress import progress
 from esmdriver.simulation import Simulation
 from esmdriver.stopping import Stopper
@@ -32,7 +32,7 @@ def run(namelist: Namelist, overrides: Iterable[str] = (), *, began: float | Non
     began, timers = began or time.monotonic(), Timers()
     with single_threaded(), torch.no_grad():
         with timers("setting up"):
-            case = Case(namelist, overrides)
+            case = Case(load(namelist, overrides))
             case.probe()
         stopper = Stopper(case.settings.compute.walltime, began)
         with case.directory.claimed(), stopper.listening(), closing(Simulation(case, timers)) as simulation:

@@ -48,8 +48,8 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def load(path: Path, members: range, device: torch.device) -> Snapshot:
-    """Reads some members, from whichever files hold them."""
+def load(path: Path, members: range, device: torch.device, prefix: str = "") -> Snapshot:
+    """Reads some members of the tensors whose keys have a prefix, from whichever files hold them."""
     manifest = read_manifest(path)
     parts: dict[str, list[Tensor]] = {}
     try:
@@ -60,7 +60,7 @@ def load(path: Path, members: range, device: torch.device) -> Snapshot:
                     raise Damaged(f"{name} does not match its checksum")
                 rows = slice(max(members.start - first, 0), min(members.stop, last) - first)
                 with safe_open(path / name, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118
+                    for key in (key for key in file.keys() if key.startswith(prefix)):  # noqa: SIM118
                         parts.setdefault(key, []).append(file.get_slice(key)[rows])
     except (OSError, SafetensorError) as error:
         raise Damaged(str(error)) from error

@@ -41,16 +41,6 @@ class RunDirectory:
         require_format(provenance.get("format"), FORMAT, path)
         return provenance
 
-    def require_same(self, before: Mapping[str, Any], now: Mapping[str, Any], free: Iterable[str]) -> None:
-        """Refuses a namelist that differs from the stored one in any key but the `free` ones."""
-        prefixes = tuple(f"{key}." for key in free)
-        changed = [(key, old, new) for key, old, new in _differences(before, now) if not f"{key}.".startswith(prefixes)]
-        if changed:
-            keys = "; ".join(f"{key} was {json.dumps(old)} and is now {json.dumps(new)}" for key, old, new in changed)
-            raise InputError(
-                f"{self.path} was started with another namelist: {keys}. Undo that, or use a new directory."
-            )
-
     def require_free(self) -> None:
         if not self.provenance and (taken := [name for name in OWNED if (self.path / name).exists()]):
             raise InputError(f"{self.path} holds a {taken[0]} but no run of ours. Use a new directory.")
@@ -98,6 +88,15 @@ class RunDirectory:
     def end_leg(self, outcome: str, **facts: Any) -> None:
         self.provenance["legs"][-1] |= {"ended": _now(), "outcome": outcome, **facts}
         files.write_json(self.path / "provenance.json", self.provenance)
+
+
+def require_same(path: Path, before: Mapping[str, Any], now: Mapping[str, Any], free: Iterable[str]) -> None:
+    """Refuses a namelist that differs from the stored one in any key but the `free` ones."""
+    prefixes = tuple(f"{key}." for key in free)
+    changed = [(key, old, new) for key, old, new in _differences(before, now) if not f"{key}.".startswith(prefixes)]
+    if changed:
+        keys = "; ".join(f"{key} was {json.dumps(old)} and is now {json.dumps(new)}" for key, old, new in changed)
+        raise InputError(f"{path} was started with another namelist: {keys}. Undo that, or use a new directory.")
 
 
 def describe_platform(device: torch.device) -> dict[str, str]:

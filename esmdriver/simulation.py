@@ -12,6 +12,7 @@ from esmdriver.health import require_sound
 from esmdriver.history.recorder import History
 from esmdriver.restart import Restarts
 from esmdriver.snapshot import Snapshot
+from esmdriver.sources.restarts import describe_fields
 from esmdriver.step import Step
 from esmdriver.timing import Timers
 
@@ -78,15 +79,19 @@ class Simulation:
         times, batch = (steps.tick(first), steps.tick(last)), case.numerics[name]["batch"]
         return Step(case.setup.calendar, *times, self._wanted[name], case.ensemble, batch, case.setup.device, key)
 
+    def _edges(self, name: str, index: int) -> list[int]:
+        """The times that bound a step's frames."""
+        steps, frames = self.case.wiring.steps[name], self.case.wiring.specs[name].frames
+        begin, end = steps.tick(index), steps.tick(index + 1)
+        return [begin + (end - begin) * k // frames for k in range(frames + 1)]
+
     def _accept(self, name: str, state: Tensors, frames: Tensors, step: Step, inputs: Tensors) -> None:
         """Takes a model's new state, and passes its frames on."""
-        spec, steps = self.case.wiring.specs[name], self.case.wiring.steps[name]
+        spec = self.case.wiring.specs[name]
         with self.timers("checking the state"):
             require_sound(name, spec, state, frames, step)
         self.states[name] = state
-        begin = step.start if step.end > step.start else steps.tick(-1)
-        edges = [begin + (step.end - begin) * k // spec.frames for k in range(spec.frames + 1)]
-        edges = edges if step.end > step.start else edges[-2:]
+        edges = self._edges(name, self.done[name]) if step.end > step.start else self._edges(name, -1)[-2:]
         with self.timers("history"):
             self.coupler.publish(name, frames, edges)
             self.history.take(name, frames, edges, inputs, self.done[name])
@@ -97,7 +102,11 @@ class Simulation:
                 facts={"steps": dict(self.done), "finished": self.finished, "forcing_until": self._consumed()}
             )
             snapshot.facts["aligned"] = all(self._clock(name) == self.time for name in self.done)
+            snapshot.facts["models"] = models = {}
             for name, state in self.states.items():
+                models[name] = describe_fields(
+                    self.case.wiring.specs[name], state, self._edges(name, self.done[name] - 1)
+                )
                 snapshot.tensors |= {f"state/{name}/{key}": tensor for key, tensor in state.items()}
             self.coupler.save(snapshot)
             self.history.save(snapshot)

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from esmdriver.case import Case
 from esmdriver.coupler.links import Link, SourceLink
 from esmdriver.history.layout import layout
-from esmdriver.namelist.schema import Namelist
+from esmdriver.namelist.schema import Namelist, load
 from esmkernels.threads import CORES, single_threaded
 
 
@@ -26,7 +26,7 @@ class Summary:
 def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
     """Raises `InputError` for whatever would keep `run` from starting, and writes nothing."""
     with single_threaded(), torch.no_grad():
-        case = Case(namelist, overrides)
+        case = Case(load(namelist, overrides))
         case.probe()
     run, notes, wiring = case.settings.run, [], []
     notes.append(

@@ -19,9 +19,9 @@ from scipy.ndimage import gaussian_filter
 
 from esmdriver.clock import DAY, Calendar
 from esmdriver.fields import FIELDS
+from esmdriver.grids.cf import space_arrays
 from esmdriver.grids.regrid import Regridder
 from esmdriver.grids.shapes import Grid, LatLon, named_grid
-from esmdriver.history.layout import space_arrays
 from esmdriver.sources.files import find
 from esmdriver.sources.header import read_header
 from esmdriver.sources.settings import FileSettings

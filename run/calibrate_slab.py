@@ -18,7 +18,8 @@ from esmcomponents.ocean.slab.weather import Weather
 from esmcomponents.seasons import Sun, neighbours, seasonal
 from esmdriver.clock import DAY, Calendar
 from esmdriver.component import Setup
-from esmdriver.coupler.reader import Delivery, Reader
+from esmdriver.coupler.delivery import Delivery
+from esmdriver.coupler.reader import Reader
 from esmdriver.fields import FIELDS
 from esmdriver.sources.files import find
 

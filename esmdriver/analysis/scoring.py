@@ -17,12 +17,13 @@ from esmdriver import files
 from esmdriver.analysis.results import Run
 from esmdriver.clock import DAY, Duration, Schedule
 from esmdriver.component import Setup
-from esmdriver.coupler.reader import Delivery, Reader
+from esmdriver.coupler.delivery import Delivery
+from esmdriver.coupler.reader import Reader
 from esmdriver.errors import InputError
 from esmdriver.fields import field_of
 from esmdriver.namelist import text
 from esmdriver.namelist.values import AnySource, Settings, validate
-from esmdriver.sources.archive import Archive, Records, dated_times
+from esmdriver.sources.archive import Archive
 from esmdriver.sources.settings import FileSettings
 from esmkernels.statistics import statistics
 
@@ -90,16 +91,14 @@ def _means(run: Run, stream: str, source: Any, years: tuple[int, int] | None) ->
             continue
         if feed.series.members > 1:
             raise InputError(f"{feed.series.origin} has several members. Pick one: --truth '{{path: ..., member: 0}}'.")
-        layouts = archive.layouts(field)
-        records = Records(archive, field, layouts, [dated_times(layout) for layout in layouts])
-        grid, depth, bounds = layouts[0].space.grid, layouts[0].depth, records.timeline.bounds.tolist()
+        records = archive.records(field)
+        assert records
+        grid, depth, bounds = records.layouts[0].space.grid, records.layouts[0].depth, records.timeline.bounds.tolist()
         if problem := feed.lack(before, bounds[-1][1]):
             raise InputError(f"The truth must cover the run, and the record before it for persistence: {problem}.")
         delivery = Delivery(feed, grid, np.zeros(grid.cells, bool), depth, before, start)
         # Cells where the truth has no data of its own are not scored.
-        area = run.open(stream, decode_times=False).wet_area.values.ravel() * (
-            delivery.placement.regridder.wet_area > 0
-        )
+        area = run.open(stream, decode_times=False).wet_area.values.ravel() * (delivery.placement.wet_share > 0)
         offsets, said = _other_years(delivery, calendar.date(start).year, (start, bounds[-1][1]), years)
         persistence, rows = delivery.read(before, start, smooth=False), []
         for k, (t0, t1) in enumerate(bounds):

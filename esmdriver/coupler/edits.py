@@ -55,6 +55,15 @@ class Change:
         return torch.where((weight == 0) | values.isnan(), values, blend)
 
 
+def require_effect(changes: Iterable[Change], start: int) -> None:
+    for change in changes:
+        if idle := [name for name in change.edit.fields if name not in change.reached]:
+            what = "initial state" if change.edit.target == "initial" else "forcing from a source"
+            raise InputError(f"{change.label} would change nothing: {idle[0]} is no part of any model's {what}.")
+        if change.until <= start:
+            raise InputError(f"{change.label} would change nothing: it ends before the run starts.")
+
+
 @cache
 def footprint(region: Region, grid: Grid) -> Tensor:
     """The region's weight in each cell: 0 outside the box, rising as sin^2 over `taper` degrees inside it."""

@@ -41,6 +41,10 @@ class Feed:
         self.depth = None if derive else self.series.depth
         self.notes = list(dict.fromkeys(note for series in ingredients for note in series.notes))
         self.hooks: list[Hook] = []
+        self.bilinear = False  # How it asks to be regridded.
+        self.partner: Callable[[], Feed | None] = lambda: None  # The other component of a vector.
+        self.sequel: tuple[Callable[[int, int], Tensor], int] | None = None  # What follows the last record, until when.
+        self.read = lru_cache(4)(self._read)  # Both components of a vector are read for each.
         self._ingredients, self._derive = ingredients, derive
         self._sample = lru_cache(8 if self.series.monthly else 2)(self._make_sample)
         self._month = lru_cache(3)(self._make_month)
@@ -52,6 +56,8 @@ class Feed:
         """The unbroken stretch of data that holds `time`."""
         bounds, slack = self.series.bounds, self.series.slack
         starts, ends = bounds[np.r_[0, self._gaps + 1], 0] - slack, bounds[np.r_[self._gaps, -1], 1] + slack
+        if self.sequel:
+            ends[-1] = self.sequel[1]
         k = int(np.searchsorted(starts, time, "right")) - 1
         return (int(starts[k]), int(ends[k])) if k >= 0 and time <= ends[k] else None
 
@@ -78,10 +84,18 @@ class Feed:
         """A record with no edits."""
         return self._sample(index, (0.0,) * len(self.hooks))
 
-    def read(self, t0: int, t1: int, smooth: bool = True) -> Tensor:
+    def _read(self, t0: int, t1: int, smooth: bool = True) -> Tensor:
         """The mean from t0 to t1, or the instant. `smooth=False` reads no month but those of the interval."""
         if problem := self.lack(t0, t1):
             raise InputError(f"{problem}.")
+        if self.sequel and t1 > (end := int(self.series.bounds[-1, 1])):
+            later = self.sequel[0](max(t0, end), t1)
+            later = later.expand(self.series.members, *later.shape[1:])
+            if t0 >= end:
+                return later
+            return timerule.combine(
+                [(self._read(t0, end, smooth), (end - t0) / (t1 - t0)), (later, (t1 - end) / (t1 - t0))]
+            )
         cuts = sorted({t0, t1, *(t for hook in self.hooks for t in hook.change.breaks(t0, t1) if t0 < t < t1)})
         pieces = list(itertools.pairwise(cuts)) or [(t0, t1)]
         strengths = [tuple(hook.change.strength((a + b) / 2) for hook in self.hooks) for a, b in pieces]

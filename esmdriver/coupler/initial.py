@@ -1,23 +1,41 @@
 """Initial states, read from sources and never from after the start."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from esmdriver.clock import Schedule
 from esmdriver.component import Import, Setup, Spec
+from esmdriver.coupler import perturb
 from esmdriver.coupler.edits import Change
 from esmdriver.coupler.links import SourceLink, intervals
 from esmdriver.coupler.reader import Reader
 from esmdriver.ensemble import Ensemble
 from esmdriver.errors import InputError
-from esmdriver.fields import field_of
+from esmdriver.fields import conversion, field_of
+from esmdriver.namelist.schema import EnsembleSettings
 
 
 class InitialState:
-    def __init__(self, name: str, spec: Spec, changes: Sequence[Change], setup: Setup, ensemble: Ensemble) -> None:
-        self._name, self._spec, self._changes, self._setup, self._ensemble = name, spec, changes, setup, ensemble
-        self.readers = [Reader(settings, setup) for settings in spec.initial_sources]
+    def __init__(
+        self,
+        name: str,
+        spec: Spec,
+        changes: Sequence[Change],
+        setup: Setup,
+        settings: EnsembleSettings,
+        ensemble: Ensemble,
+    ) -> None:
+        self._name, self._spec, self._changes, self._setup = name, spec, changes, setup
+        self._settings, self._ensemble = settings, ensemble
+        calendar, self._starts = setup.calendar, [setup.start]
+        for lagged in (entry for entry in settings.perturb if entry.every):
+            count = min(lagged.count or ensemble.size, ensemble.size)
+            self._starts = [calendar.add(setup.start, lagged.every, -k) for k in range(count) if lagged.every]
+        reach = replace(setup, start=self._starts[-1], first_need=setup.start)
+        self.readers = [Reader(source, reach) for source in spec.initial_sources]
         self.links = [self._link(need) for need in spec.initial]
 
     def _link(self, need: Import) -> SourceLink:
@@ -27,8 +45,8 @@ class InitialState:
         if feed is None:
             cure = "none of the sources under 'initial' has it" if self.readers else "it has no key 'initial'"
             raise InputError(f"components.{self._name} needs {need.name} to start from, and {cure}.")
-        steps = Schedule(calendar, start, self._spec.step)
-        for interval in intervals(need, steps, 0):
+        schedules = [Schedule(calendar, time, self._spec.step) for time in self._starts]
+        for interval in (interval for steps in schedules for interval in intervals(need, steps, 0)):
             if problem := feed.lack(*interval):
                 raise InputError(f"The initial state of {self._name} is incomplete: {problem}.")
             ends = feed.series.bounds[:, 1]
@@ -39,11 +57,33 @@ class InitialState:
                     f"start, {calendar.text(start)}. Start where a record ends, such as "
                     f"{calendar.text(before[-1] if len(before) else ends[0])}."
                 )
-        link = SourceLink(need, self._spec, steps, "initial", feed, self._ensemble)
+        link = SourceLink(need, self._spec, schedules[0], "initial", feed, self._ensemble)
         link.smooth = not feed.series.dated
         return link
 
     def read(self) -> dict[str, Tensor]:
         """Each field for each member of this process."""
-        fields = {link.need.name: link.gather(0).to(self._setup.device) for link in self.links}
-        return {name: x.expand(len(self._ensemble.members), *x.shape[1:]) for name, x in fields.items()}
+        return {link.need.name: self._perturbed(link, self._lagged(link)).to(self._setup.device) for link in self.links}
+
+    def _lagged(self, link: SourceLink) -> Tensor:
+        members = self._ensemble.members
+        lags = [member % len(self._starts) for member in members]
+        states = {}
+        for lag in sorted(set(lags), reverse=True):
+            state = link.gather(0, Schedule(self._setup.calendar, self._starts[lag], self._spec.step))
+            states[lag] = state.expand(len(members), *state.shape[1:])
+        return states[lags[0]] if len(states) == 1 else torch.stack([states[lag][k] for k, lag in enumerate(lags)])
+
+    def _perturbed(self, link: SourceLink, values: Tensor) -> Tensor:
+        """One pattern serves all of a field's frames and levels, which keeps its tendency and its stratification."""
+        name, spec = link.need.name, self._spec
+        scale, offset = conversion(link.field.units, link.need.units, name)
+        for number, entry in enumerate(self._settings.perturb):
+            if name in entry.fields:
+                key = self._settings.seed, self._setup.start, self._name, "perturb", number, name
+                pattern = perturb.pattern(entry, key, self._ensemble.members, spec.grid, spec.wet) * (
+                    entry.amplitude * scale
+                )
+                values = values + pattern.view(len(pattern), *[1] * (values.ndim - 2), -1)
+                values = values.clamp(*(bound * scale + offset for bound in link.field.bounds))
+        return values

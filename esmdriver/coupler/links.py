@@ -8,10 +8,10 @@ from torch import Tensor
 
 from esmdriver.clock import Schedule
 from esmdriver.component import Import, Spec
+from esmdriver.coupler.delivery import Delivery
 from esmdriver.coupler.feed import Feed
 from esmdriver.coupler.outlet import Outlet
 from esmdriver.coupler.placement import Placement
-from esmdriver.coupler.reader import Delivery
 from esmdriver.coupler.timerule import Frame, resample
 from esmdriver.ensemble import Ensemble
 from esmdriver.errors import InputError
@@ -43,8 +43,9 @@ class Link:
     def read(self, t0: int, t1: int) -> Tensor:
         raise NotImplementedError
 
-    def gather(self, index: int) -> Tensor:
-        return convert(torch.stack([self.read(*t) for t in intervals(self.need, self.steps, index)], 1), *self._units)
+    def gather(self, index: int, steps: Schedule | None = None) -> Tensor:
+        times = intervals(self.need, steps or self.steps, index)
+        return convert(torch.stack([self.read(*interval) for interval in times], 1), *self._units)
 
 
 class SourceLink(Link):
@@ -61,10 +62,27 @@ class SourceLink(Link):
                 f"{feed.series.origin} has {feed.series.members} members, and the run has {ensemble.size}. "
                 "Pick one for all with the source's key 'member', or run no more members than it has."
             )
+        if feed.series.cache and feed.series.grid != spec.grid:
+            raise InputError(
+                f"The cache {feed.series.origin} is for the grid {feed.series.grid}, not {spec.grid}. Prepare another."
+            )
         members = ensemble.members
         self._members = slice(members.start, members.stop) if feed.series.members > 1 else slice(1)
         self.delivery = Delivery(feed, spec.grid, spec.wet, need.depth, *first)
         self.notes += self.delivery.placement.notes + ["member by member"] * (feed.series.members > 1)
+
+    def require_cached(self, count: int) -> None:
+        """A cache gives the source's bits only for the very intervals that it was made for."""
+        series, text = self.feed.series, self.feed.calendar.text
+        if series.cache:
+            stored = set(map(tuple, series.bounds.tolist()))
+            for t0, t1 in (interval for index in range(count) for interval in intervals(self.need, self.steps, index)):
+                if (t0, t1) not in stored:
+                    raise InputError(
+                        f"The cache {series.origin} has no record of {self.need.name} from {text(t0)} to {text(t1)}: "
+                        "it was made for another step, or for a start that is not a whole number of steps away. "
+                        "Prepare another."
+                    )
 
     def read(self, t0: int, t1: int) -> Tensor:
         return self.delivery.read(t0, t1, self.smooth)[self._members]
@@ -78,8 +96,10 @@ class ModelLink(Link):
     """
 
     def __init__(self, need: Import, spec: Spec, steps: Schedule, provider: str, source: Spec, outlet: Outlet) -> None:
+        outlet = outlet if source.grid == spec.grid else outlet.for_regridding(source)
+        what = f"{need.name} of {provider}"
         self.placement = Placement(
-            source.grid, outlet.wet, outlet.depth, spec.grid, need.depth, f"{need.name} of {provider}"
+            source.grid, outlet.wet, outlet.depth, spec.grid, need.depth, what, component=outlet.component
         )
         super().__init__(need, outlet.field, steps, provider, ["derived"] * outlet.derived + self.placement.notes)
         self.outlet = outlet
@@ -95,9 +115,9 @@ class ModelLink(Link):
     def read(self, t0: int, t1: int) -> Tensor:
         return self.placement(resample(self.frames, t0, t1))
 
-    def gather(self, index: int) -> Tensor:
+    def gather(self, index: int, steps: Schedule | None = None) -> Tensor:
         if self.held is None:
-            values = super().gather(index)
+            values = super().gather(index, steps)
         else:
             values = convert(torch.stack([self.read(*self.extent(index))] * len(self.need.when), 1), *self._units)
         needed = self.extent(index + 1)[0]

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from esmdriver.component import Depth, Export, Spec, Tensors
 from esmdriver.coupler.timerule import Frame
-from esmdriver.fields import DERIVED, Field, conversion, convert, field_of
+from esmdriver.fields import DERIVED, VECTORS, Field, conversion, convert, field_of
 
 
 @dataclass(frozen=True)
@@ -17,15 +18,26 @@ class Outlet:
     conversions: tuple[tuple[float, float], ...]
     depth: Depth
     wet: np.ndarray
+    component: int | None = None  # Where the frames hold both parts of a vector, the one that is the field.
 
     @property
     def derived(self) -> bool:
-        return self.exports[0].name != self.field.name
+        return self.field.name not in [export.name for export in self.exports]
+
+    def for_regridding(self, spec: Spec) -> "Outlet":
+        """A vector's component is regridded together with the other one."""
+        name, others = self.field.name, outlets(spec)
+        if name not in VECTORS or not set(VECTORS[name]) <= set(others):
+            return self
+        east, north = (others[part] for part in VECTORS[name])
+        exports, conversions = east.exports + north.exports, east.conversions + north.conversions
+        return Outlet(self.field, exports, conversions, self.depth, east.wet & north.wet, VECTORS[name].index(name))
 
     def frames(self, exported: Tensors, edges: list[int]) -> list[Frame]:
         """The frames between the times in `edges`."""
         parts = [convert(exported[export.name], *units) for export, units in zip(self.exports, self.conversions)]
         values: Tensor = DERIVED[self.field.name].compute(*parts) if self.derived else parts[0]
+        values = values if self.component is None else torch.stack(parts, 2)
         starts = edges[:-1] if self.exports[0].mean else edges[1:]
         return [Frame(*frame) for frame in zip(starts, edges[1:], values.unbind(1))]
 

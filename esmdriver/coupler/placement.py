@@ -12,14 +12,28 @@ from esmdriver.grids.shapes import Grid
 
 
 class Placement:
-    """Regrids each level that is needed over its own wet cells, then interpolates linearly in depth."""
+    """Regrids each level that is needed over its own wet cells, then interpolates linearly in depth.
 
-    def __init__(self, source: Grid, wet: np.ndarray, levels: Depth, target: Grid, depth: Depth, what: str) -> None:
+    `bilinear` and `component` are as for `Regridder`.
+    """
+
+    def __init__(
+        self,
+        source: Grid,
+        wet: np.ndarray,
+        levels: Depth,
+        target: Grid,
+        depth: Depth,
+        what: str,
+        bilinear: bool = False,
+        component: int | None = None,
+    ) -> None:
         if (levels is None) != (depth is None):
             raise InputError(
                 f"{what} has {'no' if levels is None else 'a'} depth axis, unlike the field that is needed."
             )
-        self.notes = [] if source == target else [f"{source} to {target}"]
+        how = ", bilinear" * bilinear + ", as a vector" * (component is not None)
+        self.notes = [] if source == target else [f"{source} to {target}{how}"]
         self._weights = None
         if levels and depth and (levels != depth or not wet.any(1).all()):
             usable = np.flatnonzero(wet.any(1))
@@ -35,7 +49,10 @@ class Placement:
             self._levels, self._weights = usable[weights.any(0)].tolist(), weights[:, weights.any(0)]
             wet = wet[self._levels]
             self.notes.append(f"{len(levels)} to {len(depth)} levels")
-        self.regridder = Regridder(source, wet, target)
+        self.regridder = Regridder(source, wet, target, bilinear, component)
+        self.wet_share = self.regridder.wet_area / target.area  # Of each cell, on each level that is given out.
+        if self._weights is not None:
+            self.wet_share = np.stack([self.wet_share[row > 0].min(0) for row in self._weights])
 
     def __call__(self, values: Tensor) -> Tensor:
         if self._weights is None:

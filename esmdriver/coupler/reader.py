@@ -2,55 +2,103 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from esmdriver import registry
 from esmdriver.clock import DAY
-from esmdriver.component import Depth, Series, Setup, Source
+from esmdriver.component import Series, Setup, Source
+from esmdriver.coupler.delivery import Delivery
 from esmdriver.coupler.edits import Change, footprint
 from esmdriver.coupler.feed import Feed, Hook
-from esmdriver.coupler.placement import Placement
 from esmdriver.errors import InputError
-from esmdriver.fields import DERIVED, Field, field_of
-from esmdriver.grids.shapes import EARTH_RADIUS, Grid
+from esmdriver.fields import DERIVED, VECTORS, Field, field_of
 from esmdriver.namelist.values import SourceSettings
-
-MAX_FILL = 1500e3  # Metres over which an atmospheric field may be carried into a sea cell that it lacks.
 
 
 class Reader:
-    """A source, and behind it the chain of its fallbacks."""
+    """A source, with the one that fills in the fields it lacks and the one that takes over where it ends."""
 
     def __init__(self, settings: SourceSettings, setup: Setup) -> None:
         self.settings, self.setup = settings, setup
         self.source: Source = registry.component_class(settings.type)(settings, setup)
         self.fallback = Reader(settings.fallback, setup) if settings.fallback else None
+        self.beyond = Reader(settings.beyond, setup) if settings.beyond else None
+        self._others: list[Reader] = [reader for reader in (self.fallback, self.beyond) if reader]
+        self._feeds: dict[tuple[Field, tuple[Change, ...]], Feed | None] = {}
 
     @property
     def inputs(self) -> dict[str, str]:
-        return {**self.source.inputs, **(self.fallback.inputs if self.fallback else {})}
+        return {**self.source.inputs, **{path: mark for other in self._others for path, mark in other.inputs.items()}}
 
     def feed(self, field: Field, changes: Sequence[Change] = ()) -> Feed | None:
         """The field, stored or derived, with the edits that reach it."""
-        feed, names = None, [field.name]
+        key = field, tuple(changes)
+        if key not in self._feeds:
+            feed = self._own(field, changes)
+            if feed is None and self.fallback and (feed := self.fallback.feed(field, changes)):
+                feed.notes.insert(0, "fallback")
+            self._feeds[key] = feed
+        return self._feeds[key]
+
+    def _own(self, field: Field, changes: Sequence[Change]) -> Feed | None:
+        feed, names = None, []
         if self.settings.fields is None or field.name in self.settings.fields:
             if series := self.source.series(field):
-                feed, names = Feed(field, [series], None, self.setup.calendar), []
+                feed = Feed(field, [series], None, self.setup.calendar)
             elif derivation := DERIVED.get(field.name):
                 feed, names = self._derived(field), list(derivation.inputs)
         if feed is None:
-            feed = self.fallback.feed(field, changes) if self.fallback else None
-            if feed:
-                feed.notes.insert(0, "fallback")
-            return feed
+            return None
+        feed.bilinear = self.settings.regrid == "bilinear"
+        if field.name in VECTORS:
+            feed.partner = partial(self._partner, feed, changes)
         for change in changes:
-            for name in set(change.edit.fields) & {field.name, *names}:
-                feed.hooks.append(self._hook(change, feed, name, names.index(name) if name in names else None))
+            for name in change.edit.fields:
+                if feed.series.cache and (
+                    name == field.name or (field.name in DERIVED and name in DERIVED[field.name].inputs)
+                ):
+                    raise InputError(
+                        f"{change.label} cannot be applied to the cache {feed.series.origin}, whose {field.name} is "
+                        "already averaged and regridded. Put the edit in the namelist that `prepare` gets, or run "
+                        "from the source."
+                    )
+                if name in (field.name, *names):
+                    feed.hooks.append(self._hook(change, feed, name, names.index(name) if name in names else None))
+        if self.beyond:
+            self._continue(feed, self.beyond, changes)
         return feed
+
+    def _partner(self, feed: Feed, changes: Sequence[Change]) -> Feed | None:
+        """The vector's other component, if it is at hand on the same grid and levels."""
+        partner = self.feed(
+            field_of(next(name for name in VECTORS[feed.field.name] if name != feed.field.name)), changes
+        )
+        fits = partner and (partner.series.grid, partner.depth, partner.series.members) == (
+            feed.series.grid,
+            feed.depth,
+            feed.series.members,
+        )
+        return partner if fits else None
+
+    def _continue(self, feed: Feed, beyond: "Reader", changes: Sequence[Change]) -> None:
+        grid, end, name = feed.series.grid, int(feed.series.bounds[-1, 1]), feed.field.name
+        if (sequel := beyond.feed(feed.field, changes)) is None:
+            raise InputError(f"The source under 'beyond' has no {name}, to follow {feed.series.origin}.")
+        if span := sequel.span(end):
+            feed.sequel = (
+                Delivery(
+                    sequel,
+                    grid,
+                    feed.record(len(feed.series.bounds) - 1).isfinite().reshape(-1, grid.cells)[0].numpy(),
+                    feed.depth,
+                    end,
+                ).read,
+                span[1],
+            )
+            feed.notes.append(f"after {self.setup.calendar.text(end)}, {sequel.series.origin}")
 
     def _derived(self, field: Field) -> Feed | None:
         derivation = DERIVED[field.name]
@@ -84,7 +132,8 @@ class Reader:
         feed.notes.append(change.label)
         if edit.replace is None:
             return Hook(change, ingredient, None)
-        other = Reader(edit.replace, self.setup).feed(field_of(name, feed.field.units))
+        self._others.append(Reader(edit.replace, self.setup))
+        other = self._others[-1].feed(field_of(name, feed.field.units))
         if other is None:
             raise InputError(f"{change.label}: the source under 'replace' has no {name}.")
         first, last = max(change.begin, self.setup.start), min(change.until, self.setup.stop)
@@ -112,51 +161,3 @@ def _on_common_records(ingredients: list[Series], field: Field) -> list[Series]:
         return replace(series, bounds=series.bounds[pick], load=lambda record: series.load(int(pick[record])))
 
     return [subset(series, pick) for series, pick in zip(ingredients, picks)]
-
-
-class Delivery:
-    """A feed on another grid and other levels, with a value in every cell.
-
-    The source's land is where its record at `first` is NaN. A NaN anywhere else is an error.
-    """
-
-    def __init__(
-        self, feed: Feed, grid: Grid, needed: np.ndarray, depth: Depth, first: int, last: int | None = None
-    ) -> None:
-        self.feed, self.grid = feed, grid
-        series, name = feed.series, feed.field.name
-        self._record = feed.records(first, first + 1 if last is None else last)[0]
-        if not self.wet.any():
-            raise InputError(f"{series.origin} has only missing values for {name} at {feed.calendar.text(first)}.")
-        self.placement = Placement(series.grid, self.wet, feed.depth, grid, depth, f"{name} in {series.origin}")
-        regridder = self.placement.regridder
-        far = regridder.distance.reshape(-1, grid.cells)[0] * EARTH_RADIUS > MAX_FILL
-        lacking = needed & (~regridder.reached | (far & (not feed.field.marine)))
-        if lacking.any():
-            raise InputError(
-                f"{series.origin} does not cover {lacking.sum()} of the {needed.sum()} cells where {name} is needed, "
-                f"for example at {grid.place(int(lacking.argmax()))}. Supply data for the whole ocean."
-            )
-
-    @cached_property
-    def wet(self) -> np.ndarray:
-        return self.feed.record(self._record).isfinite().all(0).numpy()
-
-    def read(self, t0: int, t1: int, smooth: bool = True) -> Tensor:
-        values = self.placement(self.feed.read(t0, t1, smooth))
-        if not values.sum().isfinite():
-            for record in self.feed.records(t0, t1):
-                self.require_whole(record)
-            date = self.feed.calendar.text(t0)
-            raise InputError(f"{self.feed.field.name} from {self.feed.series.origin} is not finite at {date}.")
-        return values
-
-    def require_whole(self, record: int) -> None:
-        feed = self.feed
-        holes = (~feed.record(record).isfinite().all(0).numpy() & self.wet).reshape(-1, feed.series.grid.cells).any(0)
-        if holes.any():
-            raise InputError(
-                f"{feed.series.origin} has missing values in {feed.field.name} at "
-                f"{feed.calendar.text(feed.series.bounds[record, 0])}, for example at "
-                f"{feed.series.grid.place(int(holes.argmax()))}. Repair that record, or download it again."
-            )

@@ -31,6 +31,9 @@ class Wiring:
         self._hold_cycles()
         self.counts = self._counts(setup.stop)
         self._require_forcing()
+        for name, count in self.counts.items():
+            for link in self.source_links(name):
+                link.require_cached(count)
 
     def _link(self, name: str, need: Import) -> Link:
         """A model's export beats a source's. Any other tie is an error."""
@@ -113,4 +116,5 @@ class Wiring:
         steps = self.steps[name]
         reached = bisect_left(range(1, self.counts[name] + 1), True, key=lambda n: bool(self._lack(steps.tick(n))))
         cure = f"The last stop that can be reached is {self._setup.calendar.text(steps.tick(reached))}."
-        raise InputError(f"{problem}. {cure if reached else 'Not even one step can be taken.'}")
+        cure = cure if reached else "Not even one step can be taken."
+        raise InputError(f"{problem}. {cure} To go on with other data, give the source 'beyond: climatology'.")

@@ -3,10 +3,10 @@
 from functools import lru_cache
 
 import numpy as np
-from scipy.sparse import csr_array, kron
+from scipy.sparse import csr_array, hstack, kron
 
 from esmdriver.cache import Arrays, cached
-from esmdriver.grids.shapes import Grid, Healpix, LatLon
+from esmdriver.grids.shapes import Grid, Healpix, LatLon, Mapped, Reduced
 from esmkernels import healpix
 
 SLIVER = 1e-9  # Overlaps below this share of a cell are round-off.
@@ -15,6 +15,13 @@ SLIVER = 1e-9  # Overlaps below this share of a cell are round-off.
 @lru_cache(16)
 def overlap(target: Grid, source: Grid) -> csr_array:
     """[target cell, source cell]: the shared area on the unit sphere."""
+    if isinstance(source, Mapped):
+        return overlap(target, source.via) @ source.weights
+    if isinstance(source, Reduced):
+        pieces, columns = zip(*source.parts())
+        return csr_array(
+            hstack([overlap(target, piece) for piece in pieces], "csc")[:, np.argsort(np.concatenate(columns))]
+        )
     if isinstance(target, Healpix) and isinstance(source, Healpix):
         fine = np.arange(max(target.cells, source.cells))
         cells = fine // (len(fine) // target.cells), fine // (len(fine) // source.cells)
@@ -66,6 +73,8 @@ def _healpix_with_latlon(pixels: Healpix, boxes: LatLon) -> Arrays:
     entries: list[tuple[np.ndarray, ...]] = []
     for ring in range(1, 4 * nside):
         row = np.flatnonzero((rows[:, 0] > ring - 1) & (rows[:, 1] < ring + 1))
+        if not len(row):
+            continue
         cell, size = by_ring[starts[ring] : starts[ring + 1]], healpix.ring_size(nside, np.array(ring))
         i, column = _pairs(turns[cell, None] + np.array([-0.5, 0.5]) / size, columns)
         cell = cell[i]

@@ -3,10 +3,12 @@
 import hashlib
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from esmkernels import healpix
 
@@ -127,6 +129,33 @@ class LatLon(Grid):
     @cached_property
     def area(self) -> np.ndarray:
         return np.outer(np.diff(np.sin(np.radians(self.rows.bounds))), np.diff(np.radians(self.columns.bounds))).ravel()
+
+
+class Reduced(Grid):
+    """A reduced Gaussian grid: each row has its own number of equal cells, the first centred on longitude 0."""
+
+    def __init__(self, rows: Axis, counts: np.ndarray) -> None:
+        self.rows, self.counts, self.shape = rows, counts, (int(counts.sum()),)
+        self.key, self.name = digest(rows.bounds, counts), f"reduced Gaussian with {len(counts)} rows"
+        self.lat = np.repeat(rows.centres, counts)
+        self.lon = np.concatenate([np.arange(count) * 360 / count for count in counts])
+        self.area = np.repeat(2 * np.pi * np.diff(np.sin(np.radians(rows.bounds)))[:, 0] / counts, counts)
+
+    def parts(self) -> Iterator[tuple[LatLon, np.ndarray]]:
+        """The rows of each length as a lat-lon grid, with the cells that they are."""
+        for count in np.unique(self.counts).tolist():
+            rows, columns = self.counts == count, regular_axis(-180 / count, 360 - 180 / count, count)
+            part = LatLon(Axis(self.rows.centres[rows], self.rows.bounds[rows]), columns)
+            yield part, np.flatnonzero(np.repeat(rows, self.counts))
+
+
+class Mapped(Grid):
+    """Any cells, known by the user's weights `[cell of via, cell]` onto a grid of another kind."""
+
+    def __init__(self, lat: np.ndarray, lon: np.ndarray, via: Grid, weights: csr_array) -> None:
+        self.lat, self.lon, self.via, self.shape = lat, lon, via, (len(lat),)
+        self.weights, self.area = weights, via.area @ weights
+        self.key, self.name = digest(weights.data, weights.indices) + via.key, f"{len(lat)} cells, through {via}"
 
 
 @cache

@@ -1,12 +1,13 @@
 """The arrays of a store, with their CF metadata and their chunks."""
 
 import math
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from esmdriver.grids.shapes import EARTH_RADIUS, Grid, Healpix, LatLon
+from esmdriver.grids import cf
+from esmdriver.grids.cf import Array
+from esmdriver.grids.shapes import EARTH_RADIUS
 from esmdriver.history.stream import Stream, Track
 
 CHUNK_BYTES = 1 << 18  # Records smaller than this share a chunk.
@@ -16,76 +17,25 @@ _TIME_METHODS = {"mean": "mean", "instant": "point", "min": "minimum", "max": "m
 _MEMBER_METHODS = {"mean": "mean", "std": "standard_deviation", "min": "minimum", "max": "maximum"}
 
 
-@dataclass(frozen=True)
-class Array:
-    dims: tuple[str, ...]
-    shape: tuple[int, ...]
-    attrs: dict[str, Any] = field(default_factory=dict)
-    values: np.ndarray | None = None  # Coordinates have them from the start.
-    chunks: tuple[int, ...] | None = None
-    shards: tuple[int, ...] | None = None
-
-    @property
-    def bytes(self) -> int:
-        return 4 * math.prod(self.shape)
-
-
-def _fixed(dims: tuple[str, ...], values: Any, **attrs: Any) -> Array:
-    return Array(dims, np.shape(values), attrs, np.asarray(values))
-
-
-def space_arrays(grid: Grid) -> dict[str, Array]:
-    north = {"standard_name": "latitude", "units": "degrees_north"}
-    east = {"standard_name": "longitude", "units": "degrees_east"}
-    if isinstance(grid, LatLon):
-        return {
-            "lat": _fixed(("lat",), grid.rows.centres, **north, axis="Y", bounds="lat_bnds"),
-            "lon": _fixed(("lon",), grid.columns.centres, **east, axis="X", bounds="lon_bnds"),
-            "lat_bnds": _fixed(("lat", "bnds"), grid.rows.bounds),
-            "lon_bnds": _fixed(("lon", "bnds"), grid.columns.bounds),
-        }
-    assert isinstance(grid, Healpix)
-    mapping = {
-        "indexing_scheme": "nested",
-        "refinement_level": grid.nside.bit_length() - 1,
-        "earth_radius": EARTH_RADIUS,
-    }
-    for_cdo = {"healpix_order": "nested", "healpix_nside": grid.nside}
-    return {
-        "cell": _fixed(("cell",), np.arange(grid.cells, dtype=np.int32), standard_name="healpix_index", units="1"),
-        "lat": _fixed(("cell",), grid.lat, **north),
-        "lon": _fixed(("cell",), grid.lon, **east),
-        "crs": _fixed((), np.int32(0), grid_mapping_name="healpix", **mapping, **for_cdo),
-    }
-
-
 def layout(stream: Stream) -> dict[str, Array]:
-    calendar, start = stream.setup.calendar, stream.setup.start
-    seconds = (stream.bounds - start).astype(float)
-    timing = {"units": f"seconds since {calendar.date(start).isoformat(' ')}", "calendar": calendar.name}
-    bounded = {} if stream.settings.time == "instant" else {"bounds": "time_bnds"}
-    arrays = {"time": _fixed(("time",), seconds.sum(1) // 2, standard_name="time", axis="T", **timing, **bounded)}
-    if bounded:
-        arrays["time_bnds"] = _fixed(("time", "bnds"), seconds)
+    bounds, space = stream.bounds, cf.space_axes(stream.grid)
+    instants = stream.settings.time == "instant"
+    arrays = cf.time_arrays(
+        "time", stream.setup.calendar, stream.setup.start, bounds.sum(1) // 2, None if instants else bounds
+    )
     if any(track.members for track in stream.tracks):
-        members = np.arange(stream.ensemble.size, dtype=np.int32)
-        arrays["member"] = _fixed(("member",), members, standard_name="realization", units="1")
-    space = ("lat", "lon") if isinstance(stream.grid, LatLon) else ("cell",)
-    depths = list(dict.fromkeys(track.depth for track in stream.tracks if track.depth))
-    names = {depth: f"depth_{k + 1}" if k else "depth" for k, depth in enumerate(depths)}
-    for depth, name in names.items():
-        arrays[name] = _fixed(
-            (name,), np.array(depth, float), standard_name="depth", units="m", positive="down", axis="Z"
-        )
+        arrays["member"] = cf.member_array(stream.ensemble.size)
+    depths = cf.axis_names("depth", (track.depth for track in stream.tracks if track.depth))
+    arrays |= {name: cf.depth_array(name, depth) for depth, name in depths.items()}
     areas = [track.wet_area.reshape(-1, stream.grid.cells)[0] for track in stream.tracks if track.wet_area is not None]
     if areas:
         sea = min(areas, key=np.sum).reshape(stream.grid.shape) * EARTH_RADIUS**2
-        arrays |= space_arrays(stream.grid) | {
-            "wet_area": _fixed(space, sea, long_name="sea area in the cell", units="m2")
-        }
+        arrays |= cf.space_arrays(stream.grid)
+        arrays["wet_area"] = cf.fixed(tuple(space), sea, long_name="sea area in the cell", units="m2")
     for track in stream.tracks:
-        axes = {names[track.depth]: len(track.depth)} if track.depth else {}
-        axes |= {} if track.wet_area is None else dict(zip(space, stream.grid.shape))
+        axes = ({depths[track.depth]: len(track.depth)} if track.depth else {}) | (
+            {} if track.wet_area is None else space
+        )
         for name, statistic in track.arrays.items():
             sizes = {"time": stream.records, **({} if statistic else {"member": stream.ensemble.size}), **axes}
             attrs = _attributes(stream, track, statistic)
@@ -101,10 +51,7 @@ def _attributes(stream: Stream, track: Track, statistic: str | None) -> dict[str
         attrs["cell_methods"] += f" realization: {_MEMBER_METHODS[statistic]}"
     if about.standard_name and statistic in (None, "mean"):
         attrs["standard_name"] = about.standard_name
-    if track.wet_area is not None:
-        healpix = isinstance(stream.grid, Healpix)
-        attrs |= {"grid_mapping": "crs", "coordinates": "lat lon wet_area"} if healpix else {"coordinates": "wet_area"}
-    return attrs
+    return attrs | ({} if track.wet_area is None else cf.space_attributes(stream.grid, "wet_area"))
 
 
 def _chunking(sizes: dict[str, int]) -> tuple[tuple[int, ...], tuple[int, ...] | None]:

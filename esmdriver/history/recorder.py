@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from esmdriver.background import Background, to_host
@@ -53,7 +54,9 @@ class History:
             if isinstance(source, Outlet):
                 frames = source.frames(exported, edges)
             elif inputs:
-                received = zip(intervals(source.need, source.steps, index), inputs[source.need.name].unbind(1))
+                parts = [inputs[name] for name in track.imports]
+                values = parts[0] if len(parts) == 1 else torch.stack(torch.broadcast_tensors(*parts), 2)
+                received = zip(intervals(source.need, source.steps, index), values.unbind(1))
                 frames = [Frame(*times, values) for times, values in sorted(received, key=lambda pair: pair[0])]
             else:
                 continue

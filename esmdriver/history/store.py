@@ -11,8 +11,8 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 
 from esmdriver import files
 from esmdriver.errors import InputError, require_format
+from esmdriver.grids.cf import Array
 from esmdriver.history import FORMAT
-from esmdriver.history.layout import Array
 
 CODECS = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), Crc32cCodec()
 
@@ -34,8 +34,8 @@ class Store:
         self._pending: dict[str, tuple[int, list[np.ndarray]]] = {}
         self._dirty: set[str] = set()
 
-    def open(self, attrs: Mapping[str, Any], kept: Mapping[str, int]) -> None:
-        """Lays the store out to the run's stop, and clears all but the first `kept` records of each array."""
+    def open(self, attrs: Mapping[str, Any], kept: Mapping[str, int] | None) -> None:
+        """Lays the store out. With `kept`, clears all but that many first records of each array."""
         self._group = zarr.open_group(self.location, mode="a", zarr_format=3, use_consolidated=False)
         require_format(self._group.attrs.get("esmdriver_format", 0), FORMAT, self.location)
         self._group.update_attributes({**attrs, "Conventions": "CF-1.13", "esmdriver_format": FORMAT})
@@ -43,10 +43,10 @@ class Store:
         for name, plan in self._layout.items():
             array = self._group.get(name)
             if not isinstance(array, zarr.Array):
-                if kept.get(name):
+                if kept and kept.get(name):
                     raise InputError(f"{self.location} has lost the array {name}. Put it back, or start a new run.")
                 array = self._create(name, plan)
-            elif "time" in plan.dims:
+            elif kept is not None and "time" in plan.dims:
                 count = kept.get(name, 0)
                 whole = min(array.shape[0], -(-count // array.chunks[0]) * array.chunks[0])
                 array.resize((whole, *plan.shape[1:]))

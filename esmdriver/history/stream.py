@@ -15,7 +15,7 @@ from esmdriver.coupler.outlet import Outlet
 from esmdriver.coupler.wiring import Wiring
 from esmdriver.ensemble import Ensemble
 from esmdriver.errors import InputError, suggest
-from esmdriver.fields import Field
+from esmdriver.fields import VECTORS, Field
 from esmdriver.grids.regrid import Regridder
 from esmdriver.grids.shapes import named_grid
 from esmdriver.history.indices import INDICES
@@ -38,6 +38,7 @@ class Track:
     members: bool
     statistics: tuple[str, ...]
     reduction: Reduction
+    imports: tuple[str, ...]  # What it takes of a step's inputs, if its source is an import: one field, or a vector.
 
     @property
     def arrays(self) -> dict[str, str | None]:
@@ -95,11 +96,18 @@ class Stream:
 
     def _variable(self, name: str) -> Track:
         source, settings = self._source(name, "variables"), self.settings
+        native, component = self.grid == self.spec.grid, None
+        imports: tuple[str, ...] = (name,)
+        if isinstance(source, Outlet) and not native:
+            source = source.for_regridding(self.spec)
+            component = source.component
+        elif not native and name in VECTORS and set(VECTORS[name]) <= {need.name for need in self.spec.imports}:
+            imports, component = VECTORS[name], VECTORS[name].index(name)
         field, depth, wet = self._describe(source)
-        regridder = None if self.grid == self.spec.grid else Regridder(self.spec.grid, wet, self.grid)
+        regridder = None if native else Regridder(self.spec.grid, wet, self.grid, component=component)
         area, transform = regridder.wet_area if regridder else wet * self.grid.area, regridder or torch.as_tensor
         wanted = tuple(settings.statistics or ())
-        return Track(field, source, depth, area, transform, settings.members, wanted, self._reduction())
+        return Track(field, source, depth, area, transform, settings.members, wanted, self._reduction(), imports)
 
     def _index(self, name: str) -> Track:
         if name not in INDICES:
@@ -109,7 +117,17 @@ class Stream:
         field, _, wet = self._describe(source)
         units = field.units if index.threshold is None else index.field.units
         operator = index.operator(self.spec.grid, wet)
-        return Track(replace(index.field, units=units), source, None, None, operator, True, (), self._reduction())
+        return Track(
+            replace(index.field, units=units),
+            source,
+            None,
+            None,
+            operator,
+            True,
+            (),
+            self._reduction(),
+            (index.source,),
+        )
 
     def _reduction(self) -> Reduction:
         return Reduction(self.settings.time, self.windows, self.setup.start)

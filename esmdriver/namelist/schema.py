@@ -63,9 +63,35 @@ class RunSettings(Period):
     description: str | None = None
 
 
+class Perturbation(Settings):
+    type: Literal["white", "perlin", "lagged"]
+    fields: Several[str] = []
+    amplitude: float = Field(0, ge=0)
+    scale: float = Field(2000, ge=10)
+    every: Span | None = None
+    count: int | None = Field(None, ge=1)
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.type == "lagged" and (not self.every or self.fields or self.amplitude):
+            raise ValueError("a lagged start takes 'every' and perhaps 'count', and applies to all fields")
+        if self.type != "lagged" and (
+            not self.fields or "amplitude" not in self.model_fields_set or self.every or self.count
+        ):
+            raise ValueError("noise takes 'fields' and 'amplitude', and Perlin noise perhaps 'scale'")
+        return self
+
+
 class EnsembleSettings(Settings):
     members: int = Field(1, ge=1, le=MAX_MEMBERS)
     seed: int = Field(0, ge=0)
+    perturb: Several[Perturbation] = []
+
+    @model_validator(mode="after")
+    def _one_lag(self) -> Self:
+        if sum(entry.type == "lagged" for entry in self.perturb) > 1:
+            raise ValueError("only one perturbation may be 'lagged'")
+        return self
 
 
 class Region(Settings):
@@ -137,8 +163,13 @@ class RestartSettings(Settings):
 class ComputeSettings(Settings):
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")
     precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    processes: int = Field(1, ge=1, le=1)
+    processes: int | None = Field(None, ge=1, le=4096)
     walltime: Span | None = None
+    scheduler: str | None = None
+
+
+class CacheSettings(Settings):
+    output: LocalPath
 
 
 class CaseSettings(Settings):
@@ -149,6 +180,7 @@ class CaseSettings(Settings):
     history: Named[StreamSettings] = {}
     restart: RestartSettings = RestartSettings()
     compute: ComputeSettings = ComputeSettings()
+    prepare: CacheSettings | None = None
 
     @model_validator(mode="after")
     def _default_statistics(self) -> Self:

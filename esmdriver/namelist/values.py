@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -162,6 +162,8 @@ class ComponentSettings(Settings):
 class SourceSettings(ComponentSettings):
     fields: Several[str] | None = None
     fallback: "AnySource | None" = None
+    beyond: "AnySource | None" = None
+    regrid: Literal["conservative", "bilinear"] = "conservative"
 
 
 def _component(given: Any, info: ValidationInfo) -> ComponentSettings:

@@ -1,68 +1,183 @@
-"""From paths, globs and URLs to open datasets."""
+"""From paths, globs and URLs to files that open as datasets: NetCDF, Zarr, GRIB, those in a ZIP, and restarts."""
 
 import glob
+import hashlib
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import shutil
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import IO, Any, TypeVar
 
 import fsspec
 import xarray as xr
+from tenacity import Retrying, retry_if_not_exception_type, stop_after_attempt, wait_exponential
 
 from esmdriver import registry
+from esmdriver.cache import cache_directory
 from esmdriver.errors import InputError
+from esmdriver.files import replacing
+
+ATTEMPTS = 5
+PATIENCE = wait_exponential(0.25)  # Seconds, doubling.
+
+# Packing and fill values are decoded, and times stay numbers.
+_LAZILY: dict[str, Any] = {"decode_times": False, "decode_timedelta": False, "cache": False}
+_STORE_MARKERS = ("zarr.json", ".zgroup", ".zmetadata")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class File:
-    location: str
-    mark: str  # Changes when the content does.
-    zarr: bool
+    location: str  # Names it in messages.
+    mark: str  # Changes when the content does. Empty where nothing cheap would.
+    open: Callable[[], xr.Dataset] = field(compare=False)
 
-    def open(self) -> xr.Dataset:
-        """Lazily. Packing and fill values are decoded, and times stay numbers."""
-        options: dict = {"decode_times": False, "decode_timedelta": False, "cache": False, "chunks": None}
-        with self.reading():
-            if self.zarr:
-                return xr.open_dataset(self.location, engine="zarr", consolidated=False, **options)
-            with open(self.location, "rb") as file:
-                classic = file.read(4) in (b"CDF\x01", b"CDF\x02")
-            # The netCDF library reads the missing end of a truncated classic file as zeros. SciPy refuses it.
-            return xr.open_dataset(self.location, engine="scipy" if classic else "netcdf4", **options)
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:  # Each format's library has errors of its own.
-            raise InputError(
-                f"Cannot read {self.location}: {str(error).strip().splitlines()[0] if str(error) else repr(error)}. "
-                "It must be a whole NetCDF file or Zarr store; if it is a download, fetch it again."
-            ) from error
+    def attempt(self, read: Callable[[], T]) -> T:
+        return attempt(self.location, read)
 
 
-def find(locations: Sequence[str]) -> list[File]:
-    files = [file for location in locations for file in _expand(registry.locate(location))]
+def attempt(location: str, read: Callable[[], T]) -> T:
+    """Turns any library's failure into one error. A remote read is tried again first."""
+    tries, final = ATTEMPTS if "://" in location else 1, (InputError, ImportError, KeyboardInterrupt)
+    retrying = Retrying(
+        stop=stop_after_attempt(tries), wait=PATIENCE, retry=retry_if_not_exception_type(final), reraise=True
+    )
+    try:
+        return retrying(read)
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or repr(error)
+        cure = "It must be a whole NetCDF, GRIB or ZIP file or a Zarr store; if it is a download, fetch it again."
+        cure = f"That was the last of {tries} attempts." if tries > 1 else cure
+        raise InputError(
+            f"Cannot read {location}: {cause}. {'' if isinstance(error, ImportError) else cure}"
+        ) from error
+
+
+def find(locations: Sequence[str], options: Mapping[str, Any] | None = None) -> list[File]:
+    """`options` are fsspec's, for URLs."""
+    files = []
+    for location in map(registry.locate, locations):
+        found = attempt(location, partial(_remote, location, options or {})) if "://" in location else _local(location)
+        if not found:
+            raise InputError(f"No file matches {location}. Paths are relative to the namelist that holds them.")
+        files += found
     return list({file.location: file for file in files}.values())
 
 
-def _expand(location: str) -> list[File]:
-    if "://" in location:
-        filesystem, path = fsspec.url_to_fs(location)
-        return [File(filesystem.unstrip_protocol(path), "", True)]
+def _local(location: str) -> list[File]:
     # What exists is a name, whatever characters it has. The rest may be a pattern.
     root = next(folder for folder in (Path(location), *Path(location).parents) if os.path.exists(folder))
-    pattern = glob.escape(str(root)) + location.removeprefix(str(root))
-    paths = sorted(map(Path, glob.glob(pattern, recursive=True)))
-    if not paths:
-        raise InputError(f"No file matches {location}. Paths are relative to the namelist that holds them.")
-    files = []
-    for path in paths:
-        if path.is_dir() and not any((path / name).exists() for name in ("zarr.json", ".zgroup")):
-            raise InputError(f"{path} is a directory but not a Zarr store. For the files in it, write {path}/*.nc.")
+    paths = sorted(glob.glob(glob.escape(str(root)) + location.removeprefix(str(root)), recursive=True))
+    return [file for path in paths for file in attempt(path, partial(_at, Path(path)))]
+
+
+def _at(path: Path) -> list[File]:
+    if not path.is_dir():
         status = path.stat()
-        files.append(File(str(path), "" if path.is_dir() else f"{status.st_size}@{status.st_mtime_ns}", path.is_dir()))
+        return list(_by_content(str(path), f"{status.st_size}@{status.st_mtime_ns}", path))
+    if any((path / name).exists() for name in _STORE_MARKERS):
+        return [File(str(path), "", partial(xr.open_dataset, path, engine="zarr", consolidated=False, **_LAZILY))]
+    from esmdriver import restart
+    from esmdriver.sources.restarts import open_restart
+
+    if (path / restart.MANIFEST).exists():
+        return [File(str(path), "", partial(open_restart, path))]
+    if saved := restart.listed(path / "restart"):
+        raise InputError(f"{path} is a run. Name one of its history stores or restarts, such as {saved[-1]}.")
+    raise InputError(f"{path} is a directory but not a Zarr store. For the files in it, write {path}/*.nc.")
+
+
+def _by_content(location: str, mark: str, path: Path) -> Iterator[File]:
+    """Goes by the first bytes, because the CDS delivers ZIPs under the name that was asked for, such as data.nc."""
+    with path.open("rb") as stream:
+        magic = stream.read(4)
+    if magic == b"PK\x03\x04":
+        with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                name = Path(entry.filename)
+                if name.suffix.startswith((".nc", ".grib", ".grb", ".h5")) and not name.name.startswith("."):
+                    inner, stamp = f"{location}/{entry.filename}", f"{entry.file_size}#{entry.CRC}"
+                    yield from _by_content(inner, stamp, _copy(inner + stamp, partial(archive.open, entry)))
+    elif magic == b"GRIB":
+        yield from _grib(location, mark, path)
+    else:
+        # The netCDF library reads the missing end of a truncated classic file as zeros. SciPy refuses it.
+        engine = "scipy" if magic in (b"CDF\x01", b"CDF\x02") else "netcdf4"
+        yield File(location, mark, partial(xr.open_dataset, path, engine=engine, **_LAZILY))
+
+
+def _copy(key: str, source: Callable[[], IO[bytes]]) -> Path:
+    """A local copy in the cache, for the libraries that read only plain files."""
+    path = cache_directory() / "unpacked" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    if not path.exists():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot unpack into {path.parent}: {error.strerror}. Set ESMDRIVER_CACHE.") from None
+        with replacing(path) as aside, source() as stream, aside.open("wb") as copy:
+            shutil.copyfileobj(stream, copy, 1 << 22)
+    return path
+
+
+def _grib(location: str, mark: str, path: Path) -> Iterator[File]:
+    """One dataset for each parameter, since analyses and accumulations do not share axes."""
+    try:
+        from cfgrib import dataset, messages
+    except ImportError:
+        raise InputError(f"{location} is GRIB, which needs the extra 'grib': pip install cfgrib eccodes.") from None
+    folder = cache_directory() / "grib-index"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        index = (
+            str(folder / hashlib.sha256(f"{path}{mark}".encode()).hexdigest()[:32])
+            .replace("{", "{{")
+            .replace("}", "}}")
+        )
+        index += ".{short_hash}"
+    except OSError:
+        index = ""
+    keys = dataset.open_fileindex(messages.FileStream(str(path), errors="raise"), index, ["shortName", "typeOfLevel"])
+    for name, level in sorted(dict(keys.field_ids_index)):
+        wanted = {"indexpath": index, "errors": "raise", "filter_by_keys": {"shortName": name, "typeOfLevel": level}}
+        opener = partial(xr.open_dataset, path, engine="cfgrib", backend_kwargs=wanted, **_LAZILY)
+        yield File(f"{location} ({name}, {level})", mark, opener)
+
+
+def _remote(url: str, options: Mapping[str, Any]) -> list[File]:
+    filesystem, pattern = fsspec.url_to_fs(url, **options)
+    files = []
+    for path in sorted(filesystem.glob(pattern)) if "*" in pattern or "[" in pattern else [pattern.rstrip("/")]:
+        location = url.replace(pattern, path) if "::" in url else filesystem.unstrip_protocol(path)
+        if ".zarr" in path.rpartition("/")[2] or any(filesystem.exists(f"{path}/{name}") for name in _STORE_MARKERS):
+            files.append(File(location, "", partial(_open_remote_store, location, options)))
+            continue
+        info = filesystem.info(path)
+        version = next(
+            (info[key] for key in ("ETag", "etag", "LastModified", "mtime", "Last-Modified") if info.get(key)), ""
+        )
+        mark, stream = f"{info['size']}@{version}" if version else "", partial(filesystem.open, path)
+        magic = filesystem.cat_file(path, 0, 4)[:4]
+        if magic == b"\x89HDF":  # This can be read in ranges. The rest is downloaded.
+            opener = partial(
+                lambda stream: xr.open_dataset(stream(), engine="h5netcdf", phony_dims="sort", **_LAZILY), stream
+            )
+            files.append(File(location, mark, opener))
+        else:
+            files += [
+                replace(file, mark=mark)
+                for file in _by_content(location, mark, _copy(f"{location}{info['size']}{version}", stream))
+            ]
     return files
+
+
+def _open_remote_store(url: str, options: Mapping[str, Any]) -> xr.Dataset:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Failed to open Zarr store with consolidated metadata")
+        return xr.open_dataset(url, engine="zarr", storage_options=dict(options) or None, **_LAZILY)

@@ -1,10 +1,13 @@
 """What a file holds, short of its fields' values. It is cached on disk, so that an archive is indexed only once."""
 
 import json
+import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from esmdriver.cache import Arrays, cached
 from esmdriver.sources.files import File
@@ -44,7 +47,8 @@ class Header:
 
 
 def read_header(file: File) -> Header:
-    arrays = cached("header-1", f"{file.location} {file.mark}", lambda: _scan(file)) if file.mark else _scan(file)
+    scan = partial(file.attempt, partial(_scan, file))
+    arrays = cached("header-1", f"{file.location} {file.mark}", scan) if file.mark else scan()
     attrs, entries = json.loads(arrays["text"].tobytes())
     variables = {
         name: Variable(name, tuple(dims), tuple(shape), attributes, tuple(chunks), arrays.get(f"values{k}"))
@@ -53,12 +57,18 @@ def read_header(file: File) -> Header:
     return Header(file, attrs, variables)
 
 
+def _is_place(variable: xr.Variable) -> bool:
+    return bool(re.fullmatch(r"degrees?_?(n|e|north|east)", str(variable.attrs.get("units", "")).lower()))
+
+
 def _scan(file: File) -> Arrays:
     arrays, entries = {}, []
-    with file.open() as dataset, file.reading():
+    with file.open() as dataset:
         bounds = {variable.attrs.get("bounds") for variable in dataset.variables.values()}
         for k, (name, variable) in enumerate(dataset.variables.items()):
-            small = variable.ndim <= 1 or (variable.ndim == 2 and (name in bounds or name in dataset.coords))
+            small = variable.ndim <= 1 or (
+                variable.ndim == 2 and (name in bounds or name in dataset.coords or _is_place(variable))
+            )
             if small and variable.dtype.kind in "iuf":
                 arrays[f"values{k}"] = variable.values
             chunks = variable.encoding.get("chunksizes") or variable.encoding.get("chunks") or [1] * variable.ndim

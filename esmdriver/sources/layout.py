@@ -10,7 +10,8 @@ import xarray as xr
 
 from esmdriver.component import Depth
 from esmdriver.errors import InputError
-from esmdriver.fields import Field, conversion
+from esmdriver.fields import VECTORS, Field, conversion
+from esmdriver.grids.shapes import Mapped
 from esmdriver.sources import names
 from esmdriver.sources.header import Header, Variable
 from esmdriver.sources.settings import FileSettings
@@ -36,6 +37,16 @@ class Layout:
         self.sizes = dict(zip(variable.dims, variable.shape))
         self.time = names.coordinate(header, variable, "time")
         self.time_dims = self.time.dims if self.time else ()
+        if self.time and self.time.name == "dayofyear" and "hour" in self.sizes:  # WeatherBench's climatology.
+            self.time_dims = ("dayofyear", "hour")
+        if (
+            isinstance(self.space.grid, Mapped)
+            and field.name in VECTORS
+            and "ward" not in variable.text("standard_name")
+        ):
+            raise InputError(
+                f"{self.what} is on a curvilinear grid, and is not marked as eastward or northward. Rotate it first."
+            )
         self._picks: dict[str, int] = {}
         self._member = self._find_members(settings.member)
         self._level, self.depth, self._level_order = self._find_levels(field)
@@ -67,12 +78,18 @@ class Layout:
         order = slice(None) if (np.diff(metres) > 0).all() else np.argsort(metres)
         return next(iter(depth.dims), None), tuple(np.round(metres[order], 4).tolist()), order
 
-    def reader(self, dataset: Callable[[], xr.Dataset]) -> Callable[[int], Slab]:
-        """Gives a function that reads the slab around a record."""
+    def reader(self, dataset: Callable[[], xr.Dataset]) -> Callable[[int, int], Slab]:
+        """Gives a function that reads a record, given how far on it is from the one before.
+
+        Records that are read in a row come in slabs. A probe, or a date picked here and there, comes alone.
+        """
         kept = [*self.time_dims, self._member, self._level, *self.space.dims, *self._picks, "expver"]
         for dim, size in self.sizes.items():
             if dim not in kept and size > 1:
-                raise InputError(f"{self.what} has an axis '{dim}' of {size} that is not a time, member or depth.")
+                cure = " For forecasts, use 'type: forecast'." if dim in names.LEADS else ""
+                raise InputError(
+                    f"{self.what} has an axis '{dim}' of {size} that is not a time, member or depth.{cure}"
+                )
         picks = {dim: 0 for dim in self.sizes if dim not in kept} | self._picks
         shape = self.members, len(self.depth or [0]), *(self.sizes[dim] for dim in self.space.dims)
         lengths = [self.sizes[dim] for dim in self.time_dims] or [1]
@@ -80,12 +97,12 @@ class Layout:
         size = 4 * math.prod(shape)
         length = max(1, min(chunk * max(1, SLAB_BYTES // (size * chunk)), MAX_SLAB_BYTES // size))
 
-        def read(record: int) -> Slab:
+        def read(record: int, stride: int) -> Slab:
+            alone = not 0 < stride <= chunk
             *outer, inner = (int(index) for index in np.unravel_index(record, lengths))
-            first = inner - inner % length
-            where = picks | dict(zip(self.time_dims, [*outer, slice(first, first + length)]))
-            with self.header.file.reading():
-                part = dataset().variables[self.variable.name].isel(where).load()
+            first = inner if alone else inner - inner % length
+            where = picks | dict(zip(self.time_dims, [*outer, slice(first, first + (1 if alone else length))]))
+            part = self.header.file.attempt(lambda: dataset().variables[self.variable.name].isel(where).load())
             order = [dim for dim in ("expver", *self.time_dims, self._member, self._level) if dim in part.dims]
             values = part.transpose(*order, *self.space.dims).values
             if "expver" in order:  # Each version of ERA5 is NaN where another holds the data.

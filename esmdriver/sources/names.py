@@ -17,8 +17,8 @@ ALIASES = {
     "sic": "sic siconc ci ice icec aice sea_ice_cover sea_ice_fraction",
     "sit": "sit sivol sithick icetk",
     "ssh": "ssh zos",
-    "thetao": "thetao votemper",
-    "so": "so vosaline",
+    "thetao": "thetao votemper temp",
+    "so": "so vosaline salt",
     "uo": "uo vozocrtx",
     "vo": "vo vomecrty",
     "u10": "u10 10u u10m uas ugrd10m 10m_u_component_of_wind",
@@ -34,7 +34,16 @@ ALIASES = {
     "aloft": "u v t ua va ta ws u100 v100 si100 u10n v10n tasmax tasmin mx2t mn2t temperature wind_speed "
     "u_component_of_wind v_component_of_wind 100m_u_component_of_wind 100m_v_component_of_wind",
 }
+# WeatherBench 2 keeps ECMWF's long names and units, and often drops the attribute that says so.
+IMPLIED_UNITS = {
+    **dict.fromkeys(["10m_u_component_of_wind", "10m_v_component_of_wind", "10m_wind_speed"], "m s-1"),
+    "2m_temperature": "K",
+    "mean_sea_level_pressure": "Pa",
+    "geopotential": "m2 s-2",
+    "mean_top_net_long_wave_radiation_flux": "W m-2",
+}
 _ALIASES = {key: names.split() for key, names in ALIASES.items()}
+LEADS = ("prediction_timedelta", "step", "lead_time")
 _HEIGHTS = {"t2m": 2, "u10": 10, "v10": 10, "ws10": 10}
 _COMPASS = {"lat": ("north", "n"), "lon": ("east", "e")}
 _STANDARD = {"lat": "latitude", "lon": "longitude", "member": "realization", "pressure": "air_pressure"}
@@ -82,6 +91,8 @@ def identify(header: Header, field: Field) -> Variable | None:
     maps = [variable for variable in header.variables.values() if variable.dims and not is_a(variable, "time")]
     exact = [variable for variable in maps if variable.name == field.name]
     named = [variable for variable in maps if known_as(variable, field.name)]
+    if field.layered:  # Names such as `temp` mean other things where there is no depth.
+        named = [variable for variable in named if coordinate(header, variable, "depth")]
     if field.name == "olr":
         named = named or sorted((v for v in maps if known_as(v, "net_longwave")), key=lambda v: v.name)[:1]
     if field.name == "z1000":

@@ -12,6 +12,17 @@ class VariableSettings(Settings):
     units: str | None = None
 
 
+def _typed(value: Any) -> Any:
+    """fsspec's options have no schema here, so what reads as a boolean or a whole number is one."""
+    if isinstance(value, dict):
+        return {str(key): _typed(item) for key, item in value.items()}
+    return (
+        {"true": True, "false": False}.get(value.lower(), int(value) if value.isdecimal() else str(value))
+        if isinstance(value, str)
+        else value
+    )
+
+
 def _named(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
 
@@ -35,4 +46,6 @@ class FileSettings(SourceSettings):
     member: int | None = Field(None, ge=0)
     mask: MaskSettings | None = None
     order: Literal["nested", "ring", "faces"] | None = None
+    weights: Location | None = None
+    storage: dict[str, Annotated[Any, BeforeValidator(_typed)]] = {}
     gustiness: float | None = Field(None, ge=0)

@@ -21,7 +21,7 @@ class Meaning:
 
 def of(layout: Layout, field: Field, given: str | None) -> Meaning:
     variable, what = layout.variable, layout.what
-    units = given or variable.text("units")
+    units = given or variable.text("units") or names.IMPLIED_UNITS.get(variable.name)
     if not units:
         raise InputError(f"{what} has no units. {_cure(field, variable.name)}")
     unit = unit_of(units, what)
@@ -40,12 +40,12 @@ def of(layout: Layout, field: Field, given: str | None) -> Meaning:
     return Meaning(units, scale, offset, accumulated, tuple(notes))
 
 
-def require_plausible(values: Tensor, field: Field, meaning: Meaning, what: str) -> None:
-    """Catches units that contradict the values."""
+def plausible(values: Tensor, field: Field, meaning: Meaning, what: str) -> bool:
+    """Raises if the units contradict the values. False if there are no values to judge by."""
     sample = values.flatten()[:: 1 + values.numel() // 100_000 | 1]
     sample = sample[sample.isfinite()]
     if not len(sample):
-        return
+        return False
     low, high = field.typical
     typical = float(sample.max() if field.name == "sic" else sample.median())
     if not low <= typical <= high or (field.name == "sic" and meaning.scale < 1 and 0 < typical <= 0.0101):
@@ -56,6 +56,7 @@ def require_plausible(values: Tensor, field: Field, meaning: Meaning, what: str)
         )
     if field.standard_name and float(sample.abs().max()) > 100 * max(abs(low), high):
         raise InputError(f"{what} holds values of {float(sample.abs().max()):.4g}. Declare them as its _FillValue.")
+    return True
 
 
 def _cure(field: Field, name: str) -> str:

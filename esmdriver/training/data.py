@@ -13,7 +13,7 @@ from esmdriver.component import Depth
 from esmdriver.errors import InputError
 from esmdriver.fields import field_of
 from esmdriver.grids.shapes import named_grid
-from esmdriver.sources.archive import Archive, Records, dated_times
+from esmdriver.sources.archive import Archive
 from esmdriver.sources.files import find
 from esmdriver.sources.settings import FileSettings
 
@@ -34,7 +34,8 @@ class Batch:
 
 
 class TrainingSet:
-    def __init__(self, locations: Sequence[str], years: tuple[int, int]) -> None:
+    def __init__(self, locations: Sequence[str], years: tuple[int, int], cache: int = CACHE_BYTES) -> None:
+        self._cache = cache
         self.archives = [Archive(FileSettings(type="replay", path=[file.location])) for file in find(locations)]
         self.years, self.calendar = years, Calendar()
         self._ends: list[np.ndarray] = []  # For each store, the times of its whole records.
@@ -63,7 +64,7 @@ class TrainingSet:
             return {name: x.expand(self._members[store], *x.shape[1:]) for name, x in values.items()}
 
         levels = sum(len(column.stored.depth or [0]) for column in lead.values())
-        self._load = lru_cache(CACHE_BYTES // (4 * max(self._members) * levels * named_grid(grid).cells))(load)
+        self._load = lru_cache(self._cache // (4 * max(self._members) * levels * named_grid(grid).cells))(load)
         return {name: column.stored for name, column in lead.items()}
 
     def _within(self, store: int, years: tuple[int, int]) -> np.ndarray:
@@ -106,10 +107,10 @@ class _Column:
     def __init__(self, archive: Archive, name: str, grid: str, frame: Duration, depth: Sequence[float] | None) -> None:
         own = archive.headers[0].variables.get(name)
         field = field_of(name, own.text("units") if own else "1")
-        if own is None or not (layouts := archive.layouts(field)):
+        if own is None or not (records := archive.records(field)):
             raise InputError(f"{archive.origin} has no {name}. Its stream needs that variable, and 'members: true'.")
-        self.records = Records(archive, field, layouts, [dated_times(layout) for layout in layouts])
-        layout, (starts, ends) = layouts[0], self.records.timeline.bounds.T
+        self.records = records
+        layout, (starts, ends) = records.layouts[0], self.records.timeline.bounds.T
         if layout.space.grid != named_grid(grid):
             raise InputError(f"{archive.origin} is on the grid {layout.space.grid}, and the model is on {grid}.")
         if len(ends) < 2 or ends[1] - ends[0] != frame.seconds:

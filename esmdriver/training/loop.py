@@ -3,23 +3,25 @@
 import logging
 import time
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from esmdriver import files, registry, weights
 from esmdriver.case import pick_device
-from esmdriver.errors import RunError, Stopped
+from esmdriver.errors import InputError, RunError, Stopped
 from esmdriver.namelist.schema import Namelist
 from esmdriver.progress import progress
-from esmdriver.rundir import RunDirectory
+from esmdriver.rundir import RunDirectory, require_same
 from esmdriver.stopping import Stopper
 from esmdriver.training import schema
+from esmdriver.training.calibration import calibrate
 from esmdriver.training.data import TrainingSet
 from esmdriver.training.trainer import Trainer
 from esmkernels.threads import single_threaded
 
-FREE = ("train.directory", "train.about", "compute")
+FREE = ("train.directory", "train.about", "prepare", "compute")
 
 log = logging.getLogger("esmdriver")
 
@@ -27,18 +29,20 @@ log = logging.getLogger("esmdriver")
 def train(namelist: Namelist, overrides: Iterable[str] = ()) -> Path:
     """Trains the namelist's model, or continues to, and returns the path of its weights."""
     began, settings = time.monotonic(), schema.load(namelist, overrides)
+    if settings.model is None or settings.train is None:
+        raise InputError("A namelist for training needs the sections 'model' and 'train'.")
     directory, device = RunDirectory(settings.train.directory), pick_device(settings.compute.device)
     directory.require_free()
     if stored := directory.provenance.get("namelist"):
-        directory.require_same(
-            schema.load(stored).resolved() if "train" in stored else stored, settings.resolved(), FREE
+        require_same(
+            directory.path, schema.load(stored).resolved() if "train" in stored else stored, settings.resolved(), FREE
         )
     with single_threaded(), torch.random.fork_rng([]), torch.enable_grad():
         torch.default_generator.manual_seed(settings.train.seed)
         data = TrainingSet(settings.train.data, settings.train.years.train)
         learner = registry.component_class(settings.model.type).Learner(settings.model, data)
         trainer, checkpoint = Trainer(learner, data, settings.train, device), directory.path / "checkpoint.safetensors"
-        trainer.start(checkpoint)
+        trainer.start(checkpoint, partial(calibrate, learner, data, settings))
         stopper = Stopper(settings.compute.walltime, began)
         with directory.claimed(), stopper.listening():
             directory.begin_leg(settings.resolved(), device)
@@ -81,6 +85,7 @@ def _epochs(trainer: Trainer, checkpoint: Path, stopper: Stopper) -> None:
 
 def _card(settings: schema.TrainingSettings, data: TrainingSet, trainer: Trainer) -> tuple[str, dict]:
     """What the weights say of their training: the user's words, or else what the data say of themselves."""
+    assert settings.model and settings.train
     train = settings.train
     origins = {Path(archive.origin).name: archive.headers[0].attrs.get("comment", "") for archive in data.archives}
     said = " ".join(dict.fromkeys(origins.values())).strip()

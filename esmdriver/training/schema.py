@@ -7,8 +7,9 @@ from pydantic import Field, PlainSerializer, PlainValidator, ValidationInfo, Wit
 
 from esmdriver import registry
 from esmdriver.namelist import text
-from esmdriver.namelist.schema import ComputeSettings, Namelist
+from esmdriver.namelist.schema import ComputeSettings, Namelist, calendar_in
 from esmdriver.namelist.values import ComponentSettings, LocalPath, Location, Settings, Several, validate
+from esmdriver.preparation.schema import PrepareSettings
 
 
 class Stage(Settings):
@@ -56,11 +57,20 @@ def _recipe(given: Any, info: ValidationInfo) -> ComponentSettings:
     return component.Recipe.model_validate(given, context=info.context)
 
 
+AnyRecipe = Annotated[
+    ComponentSettings, PlainValidator(_recipe), PlainSerializer(Settings.resolved), WithJsonSchema({})
+]
+
+
 class TrainingSettings(Settings):
-    model: Annotated[ComponentSettings, PlainValidator(_recipe), PlainSerializer(Settings.resolved), WithJsonSchema({})]
-    train: TrainSettings
+    """`train` needs `model` and `train`. `prepare` needs its own section, and mostly `model`."""
+
+    model: AnyRecipe | None = None
+    prepare: PrepareSettings | None = None
+    train: TrainSettings | None = None
     compute: ComputeSettings = ComputeSettings()
 
 
 def load(namelist: Namelist, overrides: Iterable[str] = ()) -> TrainingSettings:
-    return validate(TrainingSettings, text.read(namelist, overrides))
+    tree = text.read(namelist, overrides)
+    return validate(TrainingSettings, tree, calendar_in(tree, "prepare"))

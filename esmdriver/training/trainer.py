@@ -33,7 +33,7 @@ class Learner(Protocol):
         """The records in one sample."""
 
     def calibrate(self) -> None:
-        """Takes normalisation and masks from the data, before the first step."""
+        """Fills the module's buffers, such as normalisation and masks, from the data."""
 
     def loss(self, batch: Batch, stage: Stage, noise: Callable[..., Tensor]) -> Tensor:
         """Each term's mean over the batch. `noise(*shape)` gives standard normal `(sample, *shape)`."""
@@ -70,7 +70,7 @@ class Trainer:
         self.curve: list[dict[str, Any]] = []
         self.balance = torch.ones(len(learner.terms))
 
-    def start(self, checkpoint: Path) -> None:
+    def start(self, checkpoint: Path, calibrate: Callable[[], None]) -> None:
         stored = None
         if checkpoint.exists():
             tensors, card, _ = weights.read(str(checkpoint))
@@ -78,8 +78,7 @@ class Trainer:
             self.done, self.running, self.curve = card["done"], card["running"], card["curve"]
             self.learner.module.load_state_dict(stored.under("module/"))
         else:
-            with torch.no_grad():
-                self.learner.calibrate()
+            calibrate()
         self.optimiser = Optimiser(self.learner.module.to(self._device), self._settings)
         if stored:
             self.optimiser.restore(stored.under("optimiser/"))

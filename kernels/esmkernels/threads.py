@@ -15,8 +15,15 @@ import torch
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-_idle = threading.Semaphore(CORES - 1)
+_idle, _limit = threading.Semaphore(CORES - 1), CORES
 _pool = ThreadPoolExecutor(2 * CORES, "esmkernels")
+
+
+def limit_cores(count: int) -> None:
+    """For a process that shares its machine with others of its kind. Call it while no work is running."""
+    global _idle, _limit
+    if count != _limit:
+        _idle, _limit = threading.Semaphore(count - 1), count
 
 
 @contextmanager

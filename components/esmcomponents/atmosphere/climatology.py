@@ -1,5 +1,7 @@
 """`climatology`: one year of monthly, daily or finer fields, repeated."""
 
+from dataclasses import replace
+
 import numpy as np
 from pydantic import Field as Key
 
@@ -8,8 +10,9 @@ from esmdriver.component import Series, Setup
 from esmdriver.errors import InputError
 from esmdriver.fields import Field
 from esmdriver.namelist.values import Location, Several
-from esmdriver.sources.archive import Archive, Records, Times, dated_times
+from esmdriver.sources.archive import Archive
 from esmdriver.sources.layout import Layout
+from esmdriver.sources.records import Times, dated_times
 from esmdriver.sources.settings import FileSettings
 from esmdriver.sources.timeline import align
 
@@ -27,16 +30,28 @@ class Climatology:
             self._archive.origin = "the embedded climatology"
 
     def series(self, field: Field) -> Series | None:
-        if not (layouts := self._archive.layouts(field)):
+        if not (records := self._archive.records(field, _times)):
             return None
-        records = Records(self._archive, field, layouts, [_times(layout) for layout in layouts])
-        line = records.timeline
+        line, calendar = records.timeline, self._setup.calendar
         first, last = (line.calendar.month(time) for time in (line.bounds[0].sum() // 2, line.bounds[-1].sum() // 2))
         if last - first != 11:
             raise InputError(
                 f"{self._archive.origin} holds {last - first + 1} months of {field.name}, and a climatology holds 12. "
-                "To use the dates of a file, use 'type: replay'."
+                "`esmdriver prepare` makes one; to use the dates of a file, use 'type: replay'."
             )
+        time = records.layouts[0].time
+        if time and time.name == "dayofyear" and line.calendar.name == "all_leap":
+            # Day 60 is 29 February in a leap year and 1 March in any other, so lay out one year of each kind.
+            common = line.bounds[:, 0] < 365 * DAY
+            bounds = np.concatenate([line.bounds[common] + 365 * DAY, line.bounds + 730 * DAY])
+            line = replace(line, calendar=Calendar(), bounds=bounds, records=np.r_[line.records[common], line.records])
+
+            def source_month(month: int) -> int:
+                january = month - month % 12
+                leap = calendar.month_start(january + 12) - calendar.month_start(january) == 366 * DAY
+                return 12 * (1971 + leap) + month % 12
+
+            return records.series(align(line, self._setup, source_month), dated=False)
         return records.series(align(line, self._setup, lambda month: first + (month - first) % 12), dated=False)
 
 
@@ -54,4 +69,6 @@ def _times(layout: Layout) -> Times:
         calendar, bounds = Calendar(name), DAY * ((numbers - numbers.min())[:, None] + [0, 1])
     else:
         raise InputError(f"{layout.what} has {len(numbers)} undated records, which are neither months nor days.")
+    if layout.time_dims[-1:] == ("hour",):
+        return calendar, (bounds[:, :1] + 3600 * layout.header.variables["hour"].flat.astype(int)).ravel(), None
     return calendar, bounds[:, 0], bounds

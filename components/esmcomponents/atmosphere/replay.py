@@ -9,7 +9,7 @@ from esmdriver.clock import Duration
 from esmdriver.component import Series, Setup
 from esmdriver.fields import Field
 from esmdriver.namelist.values import Offset
-from esmdriver.sources.archive import Archive, Records, dated_times
+from esmdriver.sources.archive import Archive
 from esmdriver.sources.settings import FileSettings
 from esmdriver.sources.timeline import align
 
@@ -31,9 +31,8 @@ class Replay:
         self.inputs = self._archive.inputs
 
     def series(self, field: Field) -> Series | None:
-        if not (layouts := self._archive.layouts(field)):
+        if not (records := self._archive.records(field)):
             return None
-        records = Records(self._archive, field, layouts, [dated_times(layout) for layout in layouts])
         cycle, shift = self._settings.cycle, self._settings.shift
         setup = replace(self._setup, start=self._setup.start - shift.seconds, stop=self._setup.stop - shift.seconds)
         line = align(records.timeline, setup, self._source_month if cycle or shift.months else None)

@@ -29,6 +29,7 @@ class Learner:
         stored = data.select([*recipe.fields, *recipe.forcing], recipe.grid, recipe.frame, recipe.depth)
         variables = {name: Variable(name, entry.units, entry.mean, entry.depth) for name, entry in stored.items()}
         self.module = Emulator(recipe, [variables[n] for n in recipe.fields], [variables[n] for n in recipe.forcing])
+        torch.nn.init.zeros_(self.module.network.head.weights[0])  # Training starts from persistence.
         self.terms = [f"{v.name}@{z:g}" if v.depth else v.name for v in self.module.fields for z in v.depth or [0]]
         self._data, self._sun = data, Sun(self.module.grid, data.calendar)
         self._score: PatchEnergyScore | None = None
@@ -39,7 +40,6 @@ class Learner:
     def calibrate(self) -> None:
         emulator, calendar = self.module, self._data.calendar
         set_constants(emulator)
-        torch.nn.init.zeros_(emulator.network.head.weights[0])
         _, first = next(self._data.records())
         emulator.wet[:] = emulator.pack(first, emulator.fields)[:, 0].isfinite().all(0)
         if not emulator.wet.any(1).all():

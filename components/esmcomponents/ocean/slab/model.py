@@ -58,12 +58,11 @@ class Slab:
 
     def initialize(self, initial: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         def start(given: Tensors) -> dict[str, Tensor]:
-            sst, volume = physics.settle(given["sst"].double(), given["sit"].double())
-            state = {"temperature": torch.cat([sst, given["thetao"][:, 0]], 1), "ice": volume[:, 0]}
+            sst, ice = physics.settle(given["sst"].double(), given["sit"].double())
             still = torch.zeros_like(given["sst"][:, 0])
-            return state | _frames(state, still, still, step.wanted)
+            return _results(torch.cat([sst, given["thetao"][:, 0]], 1), ice[:, 0], still, still, step.wanted)
 
-        return _split(step.map(start, initial) | {"weather": step.noise("weather", *Weather.shape)})
+        return _split(step.map(start, initial) | {"state/weather": step.noise("weather", *Weather.shape)})
 
     def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         count = math.ceil((step.end - step.start) / DAY)
@@ -73,7 +72,7 @@ class Slab:
         corrections = [seasonal(self._correction, step.calendar.phase(time)) for time in middles]
 
         def march(state: Tensors, inputs: Tensors) -> dict[str, Tensor]:
-            temperature, ice, weather = state["temperature"], state["ice"], state["weather"]
+            temperature, ice, weather = state["thetao"][:, 0], state["sit"][:, 0], state["weather"]
             surface = dynamics = torch.zeros(1, device=step.device)
             for noise, sun, correction in zip(inputs["noise"].unbind(1), suns, corrections):
                 weather = Weather.evolve(weather, noise, seconds)
@@ -82,14 +81,17 @@ class Slab:
                     temperature, ice, air, wind, sun, correction, self._reference, seconds
                 )
                 surface, dynamics = surface + fluxes[0], dynamics + fluxes[1]
-            new = {"temperature": temperature, "ice": ice, "weather": weather}
-            return new | _frames(new, surface / count, dynamics / count, step.wanted)
+            return _results(temperature, ice, surface / count, dynamics / count, step.wanted) | {
+                "state/weather": weather
+            }
 
         return _split(step.map(march, state, {**inputs, "noise": step.noise("weather", count, *Weather.shape)}))
 
 
-def _frames(state: Tensors, surface: Tensor, dynamics: Tensor, wanted: frozenset[str]) -> dict[str, Tensor]:
-    temperature, ice = state["temperature"], state["ice"]
+def _results(
+    temperature: Tensor, ice: Tensor, surface: Tensor, dynamics: Tensor, wanted: frozenset[str]
+) -> dict[str, Tensor]:
+    """The state and the frames in one mapping. The state has its fields' names, so other runs can start from it."""
     makers = {
         "sst": lambda: temperature[:, 0],
         "thetao": lambda: temperature,
@@ -99,8 +101,9 @@ def _frames(state: Tensors, surface: Tensor, dynamics: Tensor, wanted: frozenset
         "hfds": lambda: surface,
         "hfcorr": lambda: dynamics,
     }
-    return {name: makers[name]().float()[:, None] for name in wanted}
+    state = {"state/thetao": temperature[:, None], "state/sit": ice[:, None]}
+    return state | {name: makers[name]().float()[:, None] for name in wanted}
 
 
 def _split(result: dict[str, Tensor]) -> tuple[Tensors, Tensors]:
-    return {name: result.pop(name) for name in ("temperature", "ice", "weather")}, result
+    return {name: result.pop(f"state/{name}") for name in ("thetao", "sit", "weather")}, result

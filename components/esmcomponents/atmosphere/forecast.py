@@ -1,0 +1,191 @@
+"""`forecast`: one forecast out of many, from OneForecast, PnP-Corrector or a store with start and lead axes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+import xarray as xr
+from pydantic import BeforeValidator
+from pydantic import Field as Key
+
+from esmdriver.clock import DAY, Calendar, Duration
+from esmdriver.component import Series, Setup
+from esmdriver.errors import InputError
+from esmdriver.fields import FIELDS, Field, conversion
+from esmdriver.grids.shapes import LatLon, named_grid
+from esmdriver.namelist import values
+from esmdriver.namelist.schema import Latitude, Longitude
+from esmdriver.sources import files, names, timeline
+from esmdriver.sources.archive import Archive
+from esmdriver.sources.header import Header, read_header
+from esmdriver.sources.settings import FileSettings
+
+CHANNELS = {"z1000": 12, "u10": 65, "v10": 66, "t2m": 67, "msl": 68}
+CADENCES = {69: DAY // 4, 162: DAY, 166: DAY}  # By the number of channels: OneForecast, and PnP-Corrector.
+
+
+class Starts(values.Settings):
+    """Dates, or the first of a regular series."""
+
+    dates: list[values.Date] | None = None
+    first: values.Date | None = Key(None, alias="from")
+    to: values.Date | None = None
+    every: values.Span | None = None
+
+
+class Corners(values.Settings):
+    """The centres of the first and last row and column, as the file has them."""
+
+    lat: tuple[Latitude, Latitude]
+    lon: tuple[Longitude, Longitude] | None = None
+
+
+def _starts(given: Any) -> Any:
+    return {"dates": given if isinstance(given, list) else [given]} if isinstance(given, str | list) else given
+
+
+def _corners(given: Any) -> Any:
+    if not isinstance(given, str):
+        return given
+    if not isinstance(grid := named_grid(given), LatLon):
+        raise ValueError("these files are on lat-lon grids")
+    return {"lat": grid.rows.centres[[-1, 0]].tolist()}
+
+
+@dataclass(frozen=True)
+class Issue:
+    """One forecast in one file."""
+
+    header: Header
+    index: int
+    calendar: Calendar
+    start: int
+    leads: np.ndarray
+
+
+class Forecast:
+    class Settings(FileSettings):
+        starts: Annotated[Starts, BeforeValidator(_starts)] | None = None
+        first_lead: values.Offset | None = None
+        grid: Annotated[Corners, BeforeValidator(_corners)] | None = None
+
+    def __init__(self, settings: Settings, setup: Setup) -> None:
+        self._settings, self._setup = settings, setup
+        headers = [read_header(file) for file in files.find(settings.path, settings.storage)]
+        self.inputs = {header.file.location: header.file.mark for header in headers}
+        bare = [header for header in headers if "predicted" in header.variables]
+        issues = [
+            *self._bare_issues(bare),
+            *(issue for h in headers if "predicted" not in h.variables for issue in _labelled_issues(h)),
+        ]
+        date = setup.calendar.text(setup.start if setup.first_need is None else setup.first_need)
+        try:
+            covering = [x for x in issues if x.start + x.leads[0] <= x.calendar.parse(date) <= x.start + x.leads[-1]]
+        except ValueError:
+            covering = []
+        if not covering:
+            first, last = min(issues, key=lambda x: x.start), max(issues, key=lambda x: x.start)
+            raise InputError(
+                f"No forecast in {settings.path[0]} covers {date}, when forcing is first needed. They start from "
+                f"{first.calendar.text(first.start)} to {last.calendar.text(last.start)}, with leads from "
+                f"{Duration(0, int(last.leads[0]))} to {Duration(0, int(last.leads[-1]))}."
+            )
+        latest = max(covering, key=lambda issue: issue.start)
+        self._note = f"the forecast of {latest.calendar.text(latest.start)}"
+        self._note += f", whose first lead is {Duration(0, int(latest.leads[0]))}"
+        if bare and settings.grid:
+            self._note += f", with rows from {settings.grid.lat[0]:g} to {settings.grid.lat[1]:g}"
+        chosen = [issue for issue in covering if issue.start == latest.start]
+        views = [files.File(issue.header.file.location, "", partial(self._view, issue)) for issue in chosen]
+        self._archive = Archive(settings, views)
+
+    def _bare_issues(self, headers: list[Header]) -> Iterator[Issue]:
+        """`starts` runs through the files in the order of `path`, and of their names within a glob."""
+        settings, calendar = self._settings, self._setup.calendar
+        if not headers:
+            return
+        if settings.starts is None or settings.first_lead is None or settings.grid is None:
+            raise InputError(
+                f"{headers[0].file.location} holds no times or coordinates. "
+                "Give the source 'starts' (the forecasts' dates), "
+                "'first_lead' (0h if the first lead is the analysis) and 'grid' (such as {lat: [90, -88.5]}, or 1.5deg "
+                "for rows that are cell centres)."
+            )
+        for header in headers:
+            shape = header.variables["predicted"].shape
+            if len(shape) != 5 or shape[2] not in CADENCES:
+                raise InputError(
+                    f"'predicted' in {header.file.location} has the shape {shape}, "
+                    "not (start, lead, channel, row, column) "
+                    "with OneForecast's 69 channels or PnP-Corrector's 162 or 166."
+                )
+        places = [(header, k) for header in headers for k in range(header.variables["predicted"].shape[0])]
+        starts = settings.starts
+        times = [calendar.parse(date) for date in starts.dates or []]
+        if starts.first and starts.every and not starts.dates:
+            times = [calendar.add(calendar.parse(starts.first), starts.every, k) for k in range(len(places))]
+        if len(times) != len(places) or (starts.to and calendar.parse(starts.to) != times[-1]):
+            raise InputError(
+                f"'starts' must give {len(places)} dates, one for each forecast: a list, or 'from' and 'every'."
+            )
+        for (header, index), time in zip(places, times):
+            _, leads, channels, *_ = header.variables["predicted"].shape
+            yield Issue(
+                header, index, calendar, time, settings.first_lead.seconds + CADENCES[channels] * np.arange(leads)
+            )
+
+    def _view(self, issue: Issue) -> xr.Dataset:
+        """One forecast as a plain CF dataset, still unread."""
+        dataset, corners = issue.header.file.open(), self._settings.grid
+        timing = {"units": "seconds since 1970-01-01", "calendar": issue.calendar.name}
+        if "predicted" in dataset and corners:
+            fields = {}
+            for name, channel in CHANNELS.items():
+                field = fields[name] = dataset.variables["predicted"][issue.index, :, channel]
+                field.dims, field.attrs, field.encoding = ("step", "lat", "lon"), {"units": FIELDS[name].units}, {}
+            _, rows, columns = field.shape
+            west, east = corners.lon or (0, 360 - 360 / columns)
+            lon = np.linspace(west, east, columns)
+            dataset, lead = xr.Dataset(fields, {"lat": np.linspace(*corners.lat, rows), "lon": lon}), "step"
+        else:
+            start, lead = _axes(issue.header)
+            dims, dataset = dataset[start].dims, dataset.drop_vars([start, "valid_time", "time"], errors="ignore")
+            dataset = dataset.isel(dict.fromkeys(dims, issue.index))
+        return dataset.assign_coords(valid_time=(lead, issue.start + issue.leads, timing))
+
+    def series(self, field: Field) -> Series | None:
+        if not (records := self._archive.records(field)):
+            return None
+        if records.accumulated:
+            raise InputError(
+                f"{records.layouts[0].what} is accumulated over a period that is not stated. Use a mean rate."
+            )
+        line = timeline.align(records.timeline, self._setup)
+        longest = int(np.diff(records.stamps).max(initial=0))  # Leads often thin out.
+        return records.series(replace(line, cadence=max(line.cadence, longest), note=f"{line.note}; {self._note}"))
+
+
+def _axes(header: Header) -> tuple[str, str]:
+    """The coordinates of the start and of the lead."""
+    coordinates = [c for c in header.variables.values() if c.values is not None and len(c.dims) <= 1]
+    leads = [
+        c for c in coordinates if c.dims and (c.name in names.LEADS or c.text("standard_name") == "forecast_period")
+    ]
+    starts = [c for c in coordinates if " since " in c.text("units") and leads and c.dims != leads[0].dims]
+    if not starts:
+        raise InputError(
+            f"{header.file.location} has neither a dataset 'predicted' nor a start time and a lead axis "
+            f"({', '.join(names.LEADS)}). For data with one time axis, use 'type: replay'."
+        )
+    return starts[0].name, leads[0].name
+
+
+def _labelled_issues(header: Header) -> Iterator[Issue]:
+    start, lead = (header.variables[name] for name in _axes(header))
+    calendar, times = timeline.decode(start, start.flat, header.file.location)
+    if not lead.text("units"):
+        raise InputError(f"The lead axis {lead.name} in {header.file.location} has no units.")
+    leads = np.rint(lead.flat * conversion(lead.text("units"), "s", lead.name)[0]).astype(np.int64)
+    return (Issue(header, index, calendar, time, leads) for index, time in enumerate(times.tolist()))

@@ -1,0 +1,87 @@
+"""Arrays as a CF store holds them, and a grid's coordinates in that form."""
+
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from esmdriver.clock import Calendar
+from esmdriver.grids.shapes import EARTH_RADIUS, Grid, Healpix, LatLon
+
+
+@dataclass(frozen=True)
+class Array:
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    values: np.ndarray | None = None  # Coordinates have them from the start.
+    chunks: tuple[int, ...] | None = None
+    shards: tuple[int, ...] | None = None
+
+    @property
+    def bytes(self) -> int:
+        return 4 * math.prod(self.shape)
+
+
+def fixed(dims: tuple[str, ...], values: Any, **attrs: Any) -> Array:
+    return Array(dims, np.shape(values), attrs, np.asarray(values))
+
+
+def space_arrays(grid: Grid) -> dict[str, Array]:
+    north = {"standard_name": "latitude", "units": "degrees_north"}
+    east = {"standard_name": "longitude", "units": "degrees_east"}
+    if isinstance(grid, LatLon):
+        return {
+            "lat": fixed(("lat",), grid.rows.centres, **north, axis="Y", bounds="lat_bnds"),
+            "lon": fixed(("lon",), grid.columns.centres, **east, axis="X", bounds="lon_bnds"),
+            "lat_bnds": fixed(("lat", "bnds"), grid.rows.bounds),
+            "lon_bnds": fixed(("lon", "bnds"), grid.columns.bounds),
+        }
+    assert isinstance(grid, Healpix)
+    mapping = {
+        "indexing_scheme": "nested",
+        "refinement_level": grid.nside.bit_length() - 1,
+        "earth_radius": EARTH_RADIUS,
+    }
+    for_cdo = {"healpix_order": "nested", "healpix_nside": grid.nside}
+    return {
+        "cell": fixed(("cell",), np.arange(grid.cells, dtype=np.int32), standard_name="healpix_index", units="1"),
+        "lat": fixed(("cell",), grid.lat, **north),
+        "lon": fixed(("cell",), grid.lon, **east),
+        "crs": fixed((), np.int32(0), grid_mapping_name="healpix", **mapping, **for_cdo),
+    }
+
+
+def space_axes(grid: Grid) -> dict[str, int]:
+    return dict(zip(("lat", "lon") if isinstance(grid, LatLon) else ("cell",), grid.shape))
+
+
+def space_attributes(grid: Grid, *coordinates: str) -> dict[str, str]:
+    """What ties a variable to its grid, and to any other auxiliary coordinates."""
+    if isinstance(grid, Healpix):
+        return {"grid_mapping": "crs", "coordinates": " ".join(["lat", "lon", *coordinates])}
+    return {"coordinates": " ".join(coordinates)} if coordinates else {}
+
+
+def time_arrays(
+    name: str, calendar: Calendar, origin: int, stamps: np.ndarray, bounds: np.ndarray | None
+) -> dict[str, Array]:
+    attrs = {"units": f"seconds since {calendar.date(origin).isoformat(' ')}", "calendar": calendar.name, "axis": "T"}
+    attrs |= {} if bounds is None else {"bounds": f"{name}_bnds"}
+    arrays = {name: fixed((name,), (stamps - origin).astype(float), standard_name="time", **attrs)}
+    return arrays | ({} if bounds is None else {f"{name}_bnds": fixed((name, "bnds"), (bounds - origin).astype(float))})
+
+
+def member_array(size: int) -> Array:
+    return fixed(("member",), np.arange(size, dtype=np.int32), standard_name="realization", units="1")
+
+
+def depth_array(name: str, depth: tuple[float, ...]) -> Array:
+    return fixed((name,), np.array(depth, float), standard_name="depth", units="m", positive="down", axis="Z")
+
+
+def axis_names(base: str, kinds: Iterable[Hashable]) -> dict[Any, str]:
+    """`depth`, `depth_2` and so on, for the distinct ones."""
+    return {kind: f"{base}_{k + 1}" if k else base for k, kind in enumerate(dict.fromkeys(kinds))}

@@ -1,0 +1,192 @@
+"""Writes a product to Zarr in tasks on dask. A record is one chunk, so whatever a killed build wrote is whole."""
+
+import fcntl
+import json
+import logging
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+
+import torch
+import zarr
+
+from esmdriver import files
+from esmdriver.errors import InputError, RunError
+from esmdriver.grids import cf
+from esmdriver.history.store import Store, attributes_of
+from esmdriver.namelist import schema, text
+from esmdriver.namelist.schema import CaseSettings, ComputeSettings
+from esmdriver.namelist.values import validate
+from esmdriver.preparation.products import Product, build
+from esmdriver.progress import progress
+from esmdriver.rundir import require_same
+from esmdriver.training.calibration import store_calibration
+from esmdriver.training.schema import TrainingSettings
+from esmkernels.threads import CORES, limit_cores, single_threaded
+
+FREE = ("compute", "train", "history", "restart", "run.directory", "run.description", "ensemble", "prepare.output")
+
+log = logging.getLogger("esmdriver")
+
+
+def prepare(namelist: schema.Namelist, overrides: Iterable[str] = ()) -> Path:
+    """Builds what the namelist's section `prepare` describes, or goes on with it, and returns the store's path."""
+    settings = _load(text.read(namelist, overrides))
+    if settings.prepare is None:
+        raise InputError(
+            "The namelist has no section 'prepare'. For a run's forcing cache, add 'prepare: {output: PATH}'."
+        )
+    path, resolved = Path(settings.prepare.output), settings.resolved()
+    with single_threaded(), torch.no_grad():
+        product = build(settings)
+        with _claimed(path):
+            store = _open(path, product, resolved)
+            tasks = [(k, block) for k, column in enumerate(product.columns) for block in column.blocks]
+            missing = [
+                (k, block)
+                for k, block in tasks
+                if not all(_chunk(path, product, k, record).exists() for record in block)
+            ]
+            log.info("Preparing a %s in %s: %d of %d tasks are left.", product.kind, path, len(missing), len(tasks))
+            with progress(0, len(missing), lambda done, _: f"task {done} of {len(missing)}") as bar:
+                for done, _ in enumerate(
+                    _compute(sorted(missing, key=lambda task: task[1].start), resolved, settings.compute), 1
+                ):
+                    bar(done)
+            store.commit(product.calendar.text(max(column.bounds[-1, 1] for column in product.columns)))
+            if isinstance(settings, TrainingSettings) and product.kind == "training":
+                store_calibration(settings, path)
+    return path
+
+
+def _load(tree: text.Section) -> CaseSettings | TrainingSettings:
+    if "components" in tree:
+        return validate(CaseSettings, tree, schema.calendar_in(tree, "run"))
+    return validate(TrainingSettings, tree, schema.calendar_in(tree, "prepare"))
+
+
+@contextmanager
+def _claimed(path: Path) -> Iterator[None]:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(f"Cannot write to {path}: {error.strerror}.") from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another process is preparing {path}. Wait for it, or stop it.") from None
+        yield
+    except OSError as error:
+        raise RunError(f"Writing {path} failed: {error}. Once that is mended, the same command continues.") from error
+    finally:
+        os.close(descriptor)
+
+
+def _open(path: Path, product: Product, resolved: dict) -> Store:
+    before, sources = attributes_of(str(path)) or {}, files.checksum_of(product.inputs)
+    if "esmdriver_namelist" in before:
+        stored = _load(text.from_mapping(json.loads(before["esmdriver_namelist"])))
+        require_same(path, stored.resolved(), resolved, FREE)
+        if before["esmdriver_inputs"] != sources:
+            raise InputError(f"The files that {path} is made from have changed. Remove it, or use a new output.")
+    elif before or any(entry.name != "zarr.json" for entry in path.iterdir()):
+        raise InputError(f"{path} holds something that `prepare` did not make. Use a new output.")
+    origin, arrays = min(int(column.bounds[0, 0]) for column in product.columns), cf.space_arrays(product.grid)
+    times = cf.axis_names("time", (column.bounds.tobytes() for column in product.columns))
+    depths = cf.axis_names("depth", (column.depth for column in product.columns if column.depth))
+    for column in product.columns:
+        field, time, bounds = column.field, times[column.bounds.tobytes()], column.bounds
+        # Instants and means can share an axis that is stamped at the ends.
+        stamps = bounds.sum(1) // 2 if product.kind == "climatology" else bounds[:, 1]
+        arrays |= cf.time_arrays(
+            time, product.calendar, origin, stamps, bounds if bounds[0, 0] < bounds[0, 1] else None
+        )
+        sizes = {time: len(bounds)}
+        if column.members > 1:
+            sizes["member"], arrays["member"] = column.members, cf.member_array(column.members)
+        if column.depth:
+            sizes[depths[column.depth]] = len(column.depth)
+            arrays[depths[column.depth]] = cf.depth_array(depths[column.depth], column.depth)
+        sizes |= cf.space_axes(product.grid)
+        attrs = {
+            "units": field.units,
+            "long_name": field.long_name,
+            "cell_methods": f"time: {'mean' if column.mean else 'point'}",
+        }
+        attrs |= cf.space_attributes(product.grid) | (
+            {"standard_name": field.standard_name} if field.standard_name else {}
+        )
+        shape = tuple(sizes.values())
+        arrays[field.name] = cf.Array(tuple(sizes), shape, attrs, None, (1, *shape[1:]))
+    attrs = {"comment": product.comment, "esmdriver_kind": product.kind, "esmdriver_inputs": sources}
+    attrs |= {"esmdriver_namelist": json.dumps(resolved), "complete_until": before.get("complete_until", "0001-01-01")}
+    store = Store(str(path), arrays)
+    store.open(attrs, None)
+    store.commit(attrs["complete_until"])
+    return store
+
+
+def _chunk(path: Path, product: Product, number: int, record: int) -> Path:
+    column = product.columns[number]
+    axes = (column.members > 1) + bool(column.depth) + len(product.grid.shape)
+    return path.joinpath(column.field.name, "c", str(record), *"0" * axes)
+
+
+def _compute(tasks: list[tuple[int, range]], resolved: dict, compute: ComputeSettings) -> Iterator[None]:
+    """Yields as each task ends. Only a few are ever in flight."""
+    from distributed import Client, LocalCluster, as_completed
+
+    if not tasks:
+        return
+    workers, namelist, waiting = min(compute.processes or CORES, len(tasks)), json.dumps(resolved), iter(tasks)
+    quiet = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None, "silence_logs": logging.CRITICAL, "memory_limit": 0}
+    with ExitStack() as stack:
+        cluster = compute.scheduler or stack.enter_context(
+            LocalCluster(n_workers=workers, threads_per_worker=1, processes=workers > 1, **quiet)
+        )
+        try:
+            client = stack.enter_context(Client(cluster, set_as_default=False))
+        except (OSError, ValueError) as error:
+            raise InputError(f"compute.scheduler: {error}.") from None
+        cores = 1 if compute.scheduler or workers > 1 else None
+
+        def submit(task: tuple[int, range]) -> object:
+            return client.submit(_work, namelist, *task, cores, pure=False)
+
+        running = as_completed(map(submit, islice(waiting, 4 * max(workers, len(client.nthreads())))), loop=client.loop)
+        for future in running:
+            if problem := future.result():
+                raise problem
+            running.update(map(submit, islice(waiting, 1)))
+            yield
+
+
+@lru_cache(4)
+def _product(namelist: str, _thread: int) -> tuple[Path, Product]:
+    """A worker's thread builds its readers once."""
+    settings = _load(text.from_mapping(json.loads(namelist)))
+    assert settings.prepare
+    return Path(settings.prepare.output), build(settings)
+
+
+def _work(namelist: str, number: int, block: range, cores: int | None) -> Exception | None:
+    """Hands an expected failure back, so that the worker logs no traceback."""
+    if cores:
+        limit_cores(cores)
+    try:
+        with single_threaded(), torch.no_grad():
+            path, product = _product(namelist, threading.get_ident())
+            column = product.columns[number]
+            array = zarr.open_array(path / column.field.name, mode="r+").with_config({"write_empty_chunks": True})
+            for record, values in zip(block, column.make(block)):
+                array[record] = values.numpy().reshape(array.shape[1:])
+                files.sync(_chunk(path, product, number, record))
+    except (RunError, OSError) as error:
+        return error
+    return None

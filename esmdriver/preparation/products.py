@@ -1,0 +1,198 @@
+"""What `prepare` can make. A product is a set of variables on one grid, each a function of its record's number."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from esmdriver.case import Case
+from esmdriver.clock import DAY, Calendar, Schedule
+from esmdriver.component import Depth, Setup
+from esmdriver.coupler.delivery import Delivery
+from esmdriver.coupler.edits import Change, require_effect
+from esmdriver.coupler.feed import Feed
+from esmdriver.coupler.links import intervals
+from esmdriver.coupler.reader import Reader
+from esmdriver.errors import InputError
+from esmdriver.fields import FIELDS, Field, field_of
+from esmdriver.grids.shapes import Grid, Healpix, LatLon, named_grid
+from esmdriver.namelist.schema import CaseSettings
+from esmdriver.preparation.schema import PrepareSettings
+from esmdriver.training.schema import TrainingSettings
+
+BLOCK = 16  # Records in a task.
+
+
+@dataclass(frozen=True)
+class Column:
+    field: Field
+    depth: Depth
+    members: int
+    bounds: np.ndarray  # [record, 2]
+    mean: bool
+    make: Callable[[range], Iterator[Tensor]]  # Some records, each as (member, [depth,] cell).
+    blocks: list[range]
+
+
+@dataclass(frozen=True)
+class Product:
+    kind: str
+    comment: str
+    calendar: Calendar
+    grid: Grid
+    columns: list[Column]
+    inputs: dict[str, str]
+
+
+def build(settings: CaseSettings | TrainingSettings) -> Product:
+    if isinstance(settings, CaseSettings):
+        return _cache_of_run(settings)
+    assert settings.prepare
+    if settings.prepare.climatology:
+        return _climatology(settings.prepare)
+    if settings.model is None:
+        raise InputError(
+            "prepare needs a 'model' to make a training set or cache for, or 'climatology: daily' or 'monthly'."
+        )
+    return _for_model(settings.prepare, settings.model)
+
+
+def _column(
+    delivery: Delivery, depth: Depth, bounds: Sequence[Sequence[int]], mean: bool, masked: bool = False
+) -> Column:
+    feed, times = delivery.feed, np.array(bounds)
+    if problem := feed.lack(times[0, 0 if mean else 1], times[-1, 1]):
+        raise InputError(f"{problem}. Prepare only the dates that the data cover.")
+    delivery.probe(times[-1, 0 if mean else 1], times[-1, 1])
+    land = torch.tensor(delivery.placement.wet_share < 0.5 if masked else False)
+
+    def make(records: range) -> Iterator[Tensor]:
+        # A state is read as an initial state is, with nothing from later months.
+        smooth = not (masked and feed.series.dated)
+        return (
+            delivery.read(t0 if mean else t1, t1, smooth).masked_fill(land, torch.nan)
+            for t0, t1 in times[records].tolist()
+        )
+
+    blocks = [range(first, min(first + BLOCK, len(times))) for first in range(0, len(times), BLOCK)]
+    return Column(feed.field, depth, feed.series.members, times, mean, make, blocks)
+
+
+def _cache_of_run(settings: CaseSettings) -> Product:
+    case = Case(settings, existing=False)
+    links = {name: found for name in case.models if (found := case.wiring.source_links(name))}
+    if len(links) != 1:
+        raise InputError(f"A cache serves one model, and {len(links)} of this run's take forcing from a source.")
+    (name, forcing), columns = links.popitem(), []
+    for link in forcing:
+        times = sorted(
+            {
+                interval
+                for index in range(case.wiring.counts[name])
+                for interval in intervals(link.need, link.steps, index)
+            }
+        )
+        columns.append(_column(link.delivery, link.need.depth, times, times[0][0] < times[0][1]))
+    inputs = {path: mark for reader in case.sources.values() for path, mark in reader.inputs.items()}
+    return Product(
+        "cache", f"Forcing as {name} receives it.", case.setup.calendar, case.wiring.specs[name].grid, columns, inputs
+    )
+
+
+def _forcing(prepare: PrepareSettings, setup: Setup, names: Sequence[str] | None) -> tuple[Reader, list[Feed]]:
+    """With no names, every atmospheric field that the source has."""
+    reader, changes = (
+        Reader(prepare.forcing, setup),
+        [Change(k, edit, setup.calendar) for k, edit in enumerate(prepare.edits)],
+    )
+    forcing = [change for change in changes if change.edit.target == "forcing"]
+    feeds = {
+        name: reader.feed(field_of(name), forcing)
+        for name in names or [f.name for f in FIELDS.values() if not f.marine]
+    }
+    if (names and (missing := [name for name in names if not feeds[name]])) or not any(feeds.values()):
+        raise InputError(
+            f"prepare.forcing has no {missing[0] if names else 'known field'}. "
+            "Name it under 'variables', or give a 'fallback'."
+        )
+    require_effect(changes, setup.start)
+    return reader, [feed for feed in feeds.values() if feed]
+
+
+def _for_model(prepare: PrepareSettings, model: Any) -> Product:
+    """A trainable model's recipe has a `grid`, a `frame`, `fields`, `depth` and `forcing`."""
+    setup, grid = Setup(Calendar(prepare.calendar), *prepare.times), named_grid(model.grid)
+    frames = Schedule(setup.calendar, setup.start, model.frame)
+    bounds = [(frames.tick(k), frames.tick(k + 1)) for k in range(frames.index(setup.stop))]
+    if not bounds:
+        raise InputError(f"prepare: there is no whole frame of {model.frame} between start and stop.")
+    readers, columns, mean = [Reader(source, setup) for source in prepare.states], [], prepare.time == "mean"
+    for name in model.fields if readers else []:
+        if not (feed := next((feed for reader in readers if (feed := reader.feed(field_of(name)))), None)):
+            raise InputError(f"None of the sources under prepare.states has {name}.")
+        depth = feed.depth and tuple(model.depth or feed.depth)
+        delivery = Delivery(feed, grid, np.zeros(grid.cells, bool), depth, bounds[0][not mean], bounds[0][1])
+        columns.append(_column(delivery, depth, bounds, mean, masked=feed.field.marine))
+    sea = np.any([next(column.make(range(1))).isfinite().reshape(-1, grid.cells)[0].numpy() for column in columns], 0)
+    reader, feeds = _forcing(prepare, setup, model.forcing)
+    needed = sea if columns else np.ones(grid.cells, bool)
+    columns += [
+        _column(Delivery(feed, grid, needed, feed.depth, *bounds[0]), feed.depth, bounds, True) for feed in feeds
+    ]
+    origins = ", ".join(
+        dict.fromkeys(
+            reader.settings.resolved().get("path", ["?"])[0].rpartition("/")[2] for reader in [*readers, reader]
+        )
+    )
+    inputs = {path: mark for source in [*readers, reader] for path, mark in source.inputs.items()}
+    return Product(
+        "training" if readers else "cache", f"Prepared from {origins}.", setup.calendar, grid, columns, inputs
+    )
+
+
+def _climatology(prepare: PrepareSettings) -> Product:
+    """Each day or month is the mean over the years that hold all of it. A daily one has no 29 February."""
+    setup = Setup(calendar := Calendar(prepare.calendar), *prepare.times)
+    reader, feeds = _forcing(prepare, setup, prepare.fields)
+    grid = named_grid(prepare.grid) if prepare.grid else feeds[0].series.grid
+    if not prepare.grid and (not isinstance(grid, LatLon | Healpix) or any(feed.series.grid != grid for feed in feeds)):
+        raise InputError("prepare.grid is needed, because the fields are not all on one lat-lon or HEALPix grid.")
+    own, daily = Calendar("360_day" if calendar.name == "360_day" else "noleap"), prepare.climatology == "daily"
+    edges = [own.month_start(month) for month in range(12 * 2001, 12 * 2002 + 1)]
+    slots = [[(t, t + DAY) for t in range(a, b, DAY)] if daily else [(a, b)] for a, b in itertools.pairwise(edges)]
+    firsts = np.cumsum([0, *map(len, slots)]).tolist()
+    blocks = {range(first, last): month for month, (first, last) in enumerate(itertools.pairwise(firsts))}
+    years = range(calendar.date(setup.start).year, calendar.date(setup.stop).year + 1)
+
+    def occurrences(block: range) -> Iterator[tuple[int, int, int]]:
+        """Each slot of a month in each year, in time order."""
+        for month in (12 * year + blocks[block] for year in years):
+            start, end = calendar.month_start(month), calendar.month_start(month + 1)
+            for k in range(len(block)):
+                t0, t1 = (start + k * DAY, start + (k + 1) * DAY) if daily else (start, end)
+                if setup.start <= t0 and t1 <= setup.stop:
+                    yield k, t0, t1
+
+    if any(len({k for k, *_ in occurrences(block)}) < len(block) for block in blocks):
+        raise InputError(f"prepare: a climatology needs a whole year, and {prepare.start} to {prepare.stop} is less.")
+
+    def column(feed: Feed) -> Column:
+        delivery = Delivery(feed, grid, np.zeros(grid.cells, bool), feed.depth, setup.start)
+        base = _column(delivery, feed.depth, [(setup.start, setup.stop)], True)
+        outside = torch.tensor(delivery.placement.wet_share <= 0)
+
+        def make(block: range) -> Iterator[Tensor]:
+            sums: dict[int, Tensor] = {}
+            counts = [0] * len(block)
+            for k, t0, t1 in occurrences(block):
+                sums[k], counts[k] = delivery.read(t0, t1).double() + sums.get(k, 0), counts[k] + 1
+            return ((sums[k] / count).float().masked_fill(outside, torch.nan) for k, count in enumerate(counts))
+
+        return replace(base, bounds=np.concatenate(slots), make=make, blocks=list(blocks))
+
+    comment = f"The {prepare.climatology} climatology of {feeds[0].series.origin}, {prepare.start} to {prepare.stop}."
+    return Product("climatology", comment, own, grid, [column(feed) for feed in feeds], reader.inputs)
