@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from esmdriver.analysis.results import Run, open_run
     from esmdriver.leg import run
     from esmdriver.preparation.builder import prepare
+    from esmdriver.standing import status
     from esmdriver.summary import check
     from esmdriver.training.loop import train
 
-__all__ = ["InputError", "Run", "RunError", "Stopped", "check", "open_run", "prepare", "run", "train"]
+__all__ = ["InputError", "Run", "RunError", "Stopped", "check", "open_run", "prepare", "run", "status", "train"]
 
 # Imported on first use, so that `esmdriver --help` does not wait for torch.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "run": "leg",
     "check": "summary",
     "prepare": "preparation.builder",
+    "status": "standing",
     "train": "training.loop",
 }
 

@@ -1,14 +1,26 @@
 """Work that goes on beside the time loop."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from esmdriver.errors import RunError
 from esmdriver.timing import Timers
+
+
+@contextmanager
+def reported(part: str) -> Iterator[None]:
+    """Each store's library has errors of its own. They all become one message."""
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:
+        raise RunError(f"{part.capitalize()} failed: {error}. Once that is mended, run the same command.") from error
 
 
 class Background:
@@ -29,14 +41,8 @@ class Background:
         def run() -> None:
             if before:
                 before.result()
-            try:
-                with self._timers(self._part, background=True):
-                    job()
-            except OSError as error:
-                raise RunError(
-                    f"{self._part.capitalize()} failed: {error}. Once that is mended, the same command continues "
-                    "from the last restart."
-                ) from error
+            with self._timers(self._part, background=True), reported(self._part):
+                job()
 
         self._jobs.append((self._thread.submit(run), cost))
         self._load += cost
@@ -57,15 +63,15 @@ class Background:
 
 
 def to_host(tensor: Tensor) -> Callable[[], Tensor]:
-    """Starts a copy off the device, and gives the function that waits for it."""
+    """Gives the function with which another thread copies a tensor off its device, beside the device's other work."""
     if not tensor.is_cuda:
         return lambda: tensor
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
-    copied = torch.cuda.Event()
-    copied.record()
+    made = torch.cuda.Event()
+    made.record()
 
-    def finish() -> Tensor:
-        copied.synchronize()
-        return host
+    def copy() -> Tensor:
+        with torch.cuda.stream(stream := torch.cuda.Stream(tensor.device)):
+            stream.wait_event(made)
+            return tensor.cpu()
 
-    return finish
+    return copy

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -20,6 +21,8 @@ from esmdriver.history.stream import Stream
 from esmdriver.namelist import schema, text
 from esmdriver.namelist.values import SourceSettings
 from esmdriver.rundir import RunDirectory, require_same
+from esmdriver.sources.files import attempt
+from esmdriver.team import Team
 
 # The keys that may differ from leg to leg.
 FREE = (
@@ -35,34 +38,36 @@ FREE = (
 )
 
 
-def pick_device(name: str) -> torch.device:
+def pick_device(name: str, team: Team) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
+    # A launcher may show each process only its own GPU.
+    own = torch.cuda.device_count() == 1 and (team.size == 1 or "SLURM_STEP_ID" in os.environ)
+    index = int(name.partition(":")[2] or 0) + (0 if own else team.local_rank)
     if index >= torch.cuda.device_count():
         raise InputError(
-            f"compute.device is {name}, and torch sees {torch.cuda.device_count()} GPUs. Use 'auto' or 'cpu'."
+            f"compute.device is {name}, and torch sees {torch.cuda.device_count()} GPUs. "
+            "Each process needs one of its own; or use 'cpu'."
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
 class Case:
-    def __init__(self, settings: schema.CaseSettings, existing: bool = True) -> None:
+    def __init__(self, settings: schema.CaseSettings, team: Team, existing: bool = True) -> None:
         """With `existing=False`, whatever is already in the run's directory and stores is of no concern."""
-        self.settings = settings
+        self.settings, self.team = settings, team
         self.directory = RunDirectory(settings.run.directory)
         self.setup = setup = Setup(
             Calendar(settings.run.calendar),
             *settings.run.times,
-            pick_device(settings.compute.device),
+            pick_device(settings.compute.device, team),
             settings.compute.precision,
         )
         if existing:
             self._require_same_run()
         else:
             self.directory.provenance = {}
-        self.ensemble = Ensemble(settings.ensemble.members)
         self.models: dict[str, Model] = {}
         self.numerics = dict(self.directory.provenance.get("numerics", {}))  # A run keeps those that it started with.
         for name, component in settings.components.items():
@@ -72,6 +77,9 @@ class Case:
                 self.numerics.setdefault(name, {"precision": model.spec.precision, "batch": model.spec.batch})
         if not self.models:
             raise InputError("components: there is no model to run. Add one, such as 'ocean: {type: slab}'.")
+        self.ensemble = Ensemble(
+            settings.ensemble.members, max(entry["batch"] for entry in self.numerics.values()), team
+        )
         changes = [Change(k, edit, setup.calendar) for k, edit in enumerate(settings.edits)]
         forcing, initial = ([c for c in changes if c.edit.target == target] for target in ("forcing", "initial"))
         specs = {name: model.spec for name, model in self.models.items()}
@@ -99,7 +107,12 @@ class Case:
             raise InputError("history: two streams have the same path. Give each its own.")
         self.weights = {path: mark for spec in specs.values() for path, mark in spec.inputs.items()}
         readers = [*self.sources.values(), *(reader for state in self.initial.values() for reader in state.readers)]
-        self.inputs = {path: mark for reader in readers for path, mark in reader.inputs.items()}
+        self.inputs = {
+            path: mark
+            for reader in readers
+            for path, mark in reader.inputs.items()
+            if not path.startswith(registry.BUILTIN)
+        }
         for path, mark in self.directory.provenance.get("weights", {}).items():
             if self.weights.get(path) != mark:
                 raise InputError(f"{path} has changed since the run started. Put it back, or use a new directory.")
@@ -136,7 +149,11 @@ class Case:
     def _store(self, name: str, path: str | None) -> str:
         location = path or str(self.directory.path / "history" / f"{name}.zarr")
         if path:
-            attrs = attributes_of(location) if "://" in location or os.path.isdir(location) else None
+            attrs = (
+                attempt(location, partial(attributes_of, location))
+                if "://" in location or os.path.isdir(location)
+                else None
+            )
             foreign = attrs and attrs.get("run_id") != self.directory.provenance.get("id", "")
             if foreign or (
                 attrs is None and os.path.exists(location) and (os.path.isfile(location) or os.listdir(location))

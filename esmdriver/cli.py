@@ -75,6 +75,46 @@ def run(namelist: Namelist, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def status(run: RunPath, as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False) -> None:
+    """Shows progress, speed, restarts, time by part, and why the last leg ended."""
+    import json
+
+    from esmdriver import standing
+
+    facts = standing.status(run)
+    print(json.dumps(facts, indent=1) if as_json else "\n".join(standing.lines(facts)))
+
+
+@app.command()
+def verify(namelist: Namelist, overrides: Overrides = None) -> None:
+    """Tests on a short stretch that restarts and the number of processes change no bit of this case."""
+    from esmdriver import verification
+
+    differences = []
+    for test, difference in verification.verify(namelist, overrides or []):
+        print(f"FAIL {test}: {difference}" if difference else f"PASS {test}", flush=True)
+        differences += [difference] if difference else []
+    if differences:
+        raise esmdriver.RunError(f"This case is not exact. The first difference is {differences[0]}.")
+
+
+@app.command()
+def submit(
+    namelist: Namelist,
+    options: Annotated[list[str] | None, typer.Argument(metavar="[-- SBATCH OPTIONS]", show_default=False)] = None,
+    overrides: Overrides = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Writes the job script and submits nothing.")] = False,
+) -> None:
+    """Runs a case under Slurm, job after job, until it is done."""
+    from esmdriver import jobs
+
+    script, edited = jobs.write_job(namelist, overrides or [], options or [])
+    print(f"Kept your edits to {script}" if edited else f"Wrote {script}")
+    if not dry_run:
+        print(f"Submitted job {jobs.submit(script)}")
+
+
+@app.command()
 def prepare(namelist: Namelist, overrides: Overrides = None) -> None:
     """Builds a climatology, a forcing cache or a training set. The same command continues."""
     print(f"Wrote {esmdriver.prepare(namelist, overrides or [])}")

@@ -1,13 +1,34 @@
-"""Writing files so that a kill or a power cut leaves the old content or the new, never a mixture."""
+"""Writing files so that a kill or a power cut leaves the old content or the new, and a flaky network does no harm."""
 
 import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
+
+from esmdriver.errors import InputError
+
+ATTEMPTS = 5
+PATIENCE = wait_exponential(0.25)  # Seconds, doubling.
+
+T = TypeVar("T")
+
+
+def persist(location: str, action: Callable[[], T]) -> T:
+    """Tries again if `location` is a URL, since networks fail now and then."""
+    passing = retry_if_exception(
+        lambda error: isinstance(error, Exception) and not isinstance(error, InputError | ImportError)
+    )
+    return (
+        Retrying(stop=stop_after_attempt(ATTEMPTS), wait=PATIENCE, retry=passing, reraise=True)(action)
+        if "://" in location
+        else action()
+    )
 
 
 def sync(path: Path) -> None:

@@ -3,19 +3,22 @@
 import logging
 import time
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from importlib.metadata import version
 
 import torch
 
+from esmdriver import continuity
 from esmdriver.analysis.results import Run
 from esmdriver.case import Case
 from esmdriver.clock import DAY, YEAR
 from esmdriver.errors import RunError, Stopped
-from esmdriver.namelist.schema import Namelist, load
+from esmdriver.launch import team_for
+from esmdriver.namelist.schema import CaseSettings, Namelist, load
 from esmdriver.progress import progress
 from esmdriver.simulation import Simulation
 from esmdriver.stopping import Stopper
+from esmdriver.team import Team
 from esmdriver.timing import Timers
 from esmkernels.backends import KernelError
 from esmkernels.threads import single_threaded
@@ -29,44 +32,81 @@ def run(namelist: Namelist, overrides: Iterable[str] = (), *, began: float | Non
     Raises `InputError` for a wrong namelist or input, `Stopped` if the run stopped early with a restart, and `RunError`
     if it failed. The wall time counts from `began`, a reading of `time.monotonic()`, or else from this call.
     """
-    began, timers = began or time.monotonic(), Timers()
-    with single_threaded(), torch.no_grad():
+    began, settings = began or time.monotonic(), load(namelist, overrides)
+    stopper = Stopper(settings.compute.walltime, began)
+    with stopper.listening(), team_for(settings) as team:
+        take_part(settings, team, stopper)
+    return Run(settings.run.directory)
+
+
+def take_part(settings: CaseSettings, team: Team, stopper: Stopper) -> None:
+    """What each process does. Only the leader keeps the lock, the log and the provenance."""
+    timers = Timers()
+    with single_threaded(), torch.no_grad(), ExitStack() as stack:
+        if not team.leads:
+            log.disabled = True
+            stack.callback(setattr, log, "disabled", False)
         with timers("setting up"):
-            case = Case(load(namelist, overrides))
-            case.probe()
-        stopper = Stopper(case.settings.compute.walltime, began)
-        with case.directory.claimed(), stopper.listening(), closing(Simulation(case, timers)) as simulation:
-            _leg(case, simulation, stopper)
-    return Run(case.directory.path)
+            with team.together():
+                case = Case(settings, team)
+                if team.leads:
+                    case.probe()
+                    stopper.mind_slurm()
+            with team.together():
+                if team.leads:
+                    stack.enter_context(case.directory.claimed())
+            simulation = stack.enter_context(closing(Simulation(case, timers)))
+            fresh = not simulation.resume()
+            with team.together():
+                needed = team.leads and _begin(case, simulation)
+        if team.share(needed):
+            _leg(case, simulation, stopper, fresh)
 
 
-def _leg(case: Case, simulation: Simulation, stopper: Stopper) -> None:
-    setup, directory, timers = case.setup, case.directory, simulation.timers
-    text = setup.calendar.text
-    with timers("setting up"):
-        if snapshot := simulation.restarts.load_latest(setup.device):
-            simulation.restore(snapshot)
+def _begin(case: Case, simulation: Simulation) -> bool:
+    """Records the leg, unless there is nothing left to do."""
+    setup, directory, text = case.setup, case.directory, case.setup.calendar.text
     if simulation.finished == setup.stop and directory.provenance["legs"][-1]["outcome"] == "finished":
         log.info("The run in %s is already complete to %s.", directory.path, text(setup.stop))
-        return
-    about = {name: model.spec.about for name, model in case.models.items()}
+        return False
+    changed = continuity.changed_inputs(case, simulation.consumed)
+    about, processes = {name: model.spec.about for name, model in case.models.items()}, case.team.size
     facts = {"about": about, "numerics": case.numerics, "weights": case.weights, "inputs": case.inputs}
-    directory.begin_leg(case.settings.resolved(), setup.device, **facts)
-    first, stepping = min(simulation.time, setup.stop), time.monotonic()
-    log.info("Running %d members from %s to %s on %s.", case.ensemble.size, text(first), text(setup.stop), setup.device)
+    leg = {"processes": processes, "start": text(min(simulation.time, setup.stop)), "changed_inputs": changed}
+    directory.begin_leg(case.settings.resolved(), setup.device, leg, **facts, samples=continuity.sample_forcing(case))
+    where = f"{setup.device.type}, in {processes} processes" if processes > 1 else setup.device
+    log.info("Running %d members from %s to %s on %s.", case.ensemble.size, leg["start"], text(setup.stop), where)
     for name, words in about.items():
         log.info("%s, in %s: %s", name, case.numerics[name]["precision"], words)
-    outcome = "killed"
+    if changed:
+        log.warning("These inputs have changed since the last leg: %s.", ", ".join(changed))
+    return True
+
+
+def _leg(case: Case, simulation: Simulation, stopper: Stopper, fresh: bool) -> None:
+    setup, timers, text = case.setup, simulation.timers, case.setup.calendar.text
+    first, began, outcome = min(simulation.time, setup.stop), time.monotonic(), "interrupted"
+
+    def standing() -> dict:
+        now = min(simulation.time, setup.stop)
+        speed = (now - first) / YEAR * DAY / (time.monotonic() - began)
+        return {"end": text(now), "years_per_day": speed, "seconds": dict(timers.seconds)}
+
+    def describe(now: float, rate: float) -> str:
+        return f"{text(int(now))}, {rate * DAY / YEAR:,.0f} years a day"
+
+    case.directory.news = standing
     try:
-        _prepare(case, simulation, fresh=snapshot is None)
-        del snapshot
-        with progress(
-            first, setup.stop, lambda now, rate: f"{text(int(now))}, {rate * DAY / YEAR:,.0f} years a day"
-        ) as bar:
-            reason = simulation.run(lambda: stopper.reason(2 * simulation.restarts.seconds + 1), bar)
+        _prepare(case, simulation, fresh)
+        stopper.start()
+        with progress(first, setup.stop, describe, case.team.leads) as bar:
+            reason = simulation.run(lambda: _reason(simulation, stopper), bar)
         with timers("waiting for output"):
             simulation.restarts.wait()
         outcome = f"stopped by {reason}" if reason else "finished"
+    except KernelError as error:
+        outcome = f"failed: {error}"
+        raise RunError(f"{error} Please report this; 'compute.device: cpu' avoids it.") from error
     except RunError as error:
         with suppress(RunError):
             simulation.restarts.wait()
@@ -75,22 +115,30 @@ def _leg(case: Case, simulation: Simulation, stopper: Stopper) -> None:
         outcome = f"failed: {error}"
         log.debug("%s", error)
         raise
-    except KernelError as error:
-        outcome = f"failed: {error}"
-        raise RunError(f"{error} Please report this; 'compute.device: cpu' avoids it.") from error
     except Exception as error:
         outcome = f"failed: {error!r}"
         log.debug("The run failed.", exc_info=True)
         raise
     finally:
-        last, seconds = min(simulation.time, setup.stop), time.monotonic() - stepping
-        speed = (last - first) / YEAR * DAY / seconds
-        with suppress(OSError):  # A full disk must not hide the error that it caused.
-            directory.end_leg(outcome, start=text(first), end=text(last), years_per_day=speed, seconds=timers.seconds)
-    log.info("Reached %s in %.1f s: %s simulated years a day.", text(last), seconds, f"{speed:,.0f}")
+        facts = standing()
+        if case.team.leads:
+            with suppress(OSError):  # A full disk must not hide the error that it caused.
+                case.directory.end_leg(outcome, **facts)
+    log.info(
+        "Reached %s in %.1f s: %s simulated years a day.",
+        facts["end"],
+        time.monotonic() - began,
+        f"{facts['years_per_day']:,.0f}",
+    )
     log.debug("Time by part:\n%s", "\n".join(timers.table()))
     if reason:
-        raise Stopped(f"Stopped by {reason} at {text(last)}, with a restart. Run the same command to continue.")
+        raise Stopped(f"Stopped by {reason} at {facts['end']}, with a restart. Run the same command to continue.")
+
+
+def _reason(simulation: Simulation, stopper: Stopper) -> str | None:
+    """Any process's reason to stop is everyone's. After a failed write, the save that follows raises its error."""
+    own = "a failed write" if simulation.history.failing else stopper.reason(2 * simulation.restarts.seconds + 1)
+    return simulation.case.team.first(own)
 
 
 def _prepare(case: Case, simulation: Simulation, fresh: bool) -> None:
@@ -98,9 +146,11 @@ def _prepare(case: Case, simulation: Simulation, fresh: bool) -> None:
         for name, count in simulation.done.items():
             simulation.coupler.prefetch(name, count)
         run = case.settings.run
-        attrs = {"source": f"esmdriver {version('esmdriver')}", "run_id": case.directory.provenance["id"]}
+        attrs = {"source": f"esmdriver {version('esmdriver')}", "run_id": case.directory.provenance.get("id")}
         attrs |= {"start": run.start, **({"summary": run.description} if run.description else {})}
         simulation.history.open(attrs)
     if fresh:
-        simulation.initialize({name: state.read() for name, state in case.initial.items()})
+        with case.team.together():
+            initial = {name: state.read() for name, state in case.initial.items()}
+        simulation.initialize(initial)
         simulation.save()

@@ -16,12 +16,14 @@ LOG_EVERY = 30  # Seconds.
 
 
 @contextmanager
-def progress(first: float, last: float, describe: Callable[[float, float], str]) -> Iterator[Callable[[float], None]]:
+def progress(
+    first: float, last: float, describe: Callable[[float, float], str], visible: bool = True
+) -> Iterator[Callable[[float], None]]:
     """Gives a function to call with each new position. `describe` words a position and the rate per second."""
     columns = BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
     began = logged = shown = time.monotonic()
     with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4
+        *columns, console=console, transient=True, disable=not (visible and console.is_terminal), refresh_per_second=4
     ) as bar:
         task = bar.add_task("starting", total=last - first)
 

@@ -16,8 +16,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from esmdriver import files
-from esmdriver.background import Background, to_host
+from esmdriver.background import Background, reported, to_host
 from esmdriver.clock import Calendar
+from esmdriver.ensemble import Ensemble
 from esmdriver.errors import InputError, require_format
 from esmdriver.snapshot import Snapshot
 from esmdriver.timing import Timers
@@ -70,26 +71,31 @@ def load(path: Path, members: range, device: torch.device, prefix: str = "") -> 
 class Restarts:
     """Saves in the background, one restart at a time."""
 
-    def __init__(self, folder: Path, calendar: Calendar, members: range, keep: int, timers: Timers) -> None:
-        self._folder, self._calendar, self._members, self._keep = folder, calendar, members, keep
+    def __init__(self, folder: Path, calendar: Calendar, ensemble: Ensemble, keep: int, timers: Timers) -> None:
+        self._folder, self._calendar, self._members, self._keep = folder, calendar, ensemble.members, keep
+        self._team = ensemble.team.line()
         self._saver = Background("writing restarts", timers, 1)
         self.latest: str | None = None  # The date of the last one that was saved or loaded.
-        self.seconds = 0.0  # The longest that a save has taken.
+        self.seconds = 0.0  # The longest that a save has taken, or is expected to.
 
     def load_latest(self, device: torch.device) -> Snapshot | None:
         """The newest whole restart. Damaged ones after it are reported and set aside."""
-        damaged = {}
-        for path in reversed(listed(self._folder)):
-            try:
-                snapshot = load(path, self._members, device)
-            except Damaged as error:
-                damaged[path] = f"The restart {path} is damaged: {error}."
+        damaged, team = {}, self._team
+        for path in reversed(team.share(listed(self._folder))):
+            began, problem = monotonic(), None
+            with team.together():
+                try:
+                    snapshot = load(path, self._members, device)
+                except Damaged as error:
+                    problem = f"The restart {path} is damaged: {error}."
+            if problem := team.first(problem):
+                damaged[path] = problem
                 continue
-            for other, message in damaged.items():
+            for other, message in damaged.items() if team.leads else ():
                 log.warning("%s Going back to %s.", message, path.name)
                 shutil.rmtree(aside := other.with_name(f"damaged-{other.name}"), ignore_errors=True)
                 other.rename(aside)
-            self.latest = read_manifest(path)["time"]
+            self.latest, self.seconds = read_manifest(path)["time"], 3 * (monotonic() - began)
             return snapshot
         if damaged:
             raise InputError(f"{damaged.popitem()[1]} No whole one is left. Put one back, or start a new run.")
@@ -108,25 +114,26 @@ class Restarts:
         # Models whose clocks differ may step many times while the time that all have reached stands still.
         suffix = "" if facts["aligned"] else f"+{sum(facts['steps'].values()):09d}"
         path = self._folder / (self._calendar.date(time).isoformat().replace(":", "") + suffix)
-        path.mkdir(parents=True, exist_ok=True)
         # A new name, so that an earlier restart of this date stays whole until this one is.
         name = f"members-{self._members.start:05d}-{uuid.uuid4().hex[:8]}.safetensors"
-        with files.replacing(path / name) as aside:
-            try:
-                save_file(_separate({key: fetch() for key, fetch in tensors.items()}), aside)
-            except SafetensorError as error:
-                raise OSError(f"{path / name}: {error}") from error
-            entry = {"members": [self._members.start, self._members.stop], "sha256": files.checksum(aside)}
-        history.result()
-        manifest = {"format": FORMAT, "time": self._calendar.text(time), "calendar": self._calendar.name}
-        manifest |= {"files": {name: entry}, "facts": facts}
-        files.write_json(path / MANIFEST, manifest | {"checksum": files.checksum_of(manifest)})
-        files.sync(self._folder)
-        files.sync(self._folder.parent)
-        self.latest = self._calendar.text(time)
+        with self._team.together():
+            history.result()
+            with reported("writing restarts"):
+                path.mkdir(parents=True, exist_ok=True)
+                with files.replacing(path / name) as aside:
+                    save_file(_separate({key: fetch() for key, fetch in tensors.items()}), aside)
+                    entry = {"members": [self._members.start, self._members.stop], "sha256": files.checksum(aside)}
+        entries = dict(self._team.gather((name, entry)))
+        with self._team.together(), reported("writing restarts"):
+            if self._team.leads:
+                manifest = {"format": FORMAT, "time": self._calendar.text(time), "calendar": self._calendar.name}
+                manifest |= {"files": entries, "facts": facts}
+                files.write_json(path / MANIFEST, manifest | {"checksum": files.checksum_of(manifest)})
+                files.sync(self._folder)
+                files.sync(self._folder.parent)
+                self._prune(path, {*entries, MANIFEST})
+        self.latest, self.seconds = self._calendar.text(time), max(self.seconds, monotonic() - began)
         log.debug("Saved the restart of %s.", self.latest)
-        self._prune(path, {name, MANIFEST})
-        self.seconds = max(self.seconds, monotonic() - began)
 
     def _prune(self, newest: Path, names: set[str]) -> None:
         """Keeps the start's restart and the newest few, and removes what killed legs left."""
@@ -149,11 +156,8 @@ def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors takes only contiguous tensors that share no memory."""
     seen, out = set(), {}
     for key, tensor in tensors.items():
-        shared = (
-            address := tensor.untyped_storage().data_ptr()
-        ) in seen or tensor.nbytes != tensor.untyped_storage().nbytes()
-        out[key] = (
-            tensor.clone(memory_format=torch.contiguous_format) if shared or not tensor.is_contiguous() else tensor
-        )
-        seen.add(address)
+        storage = tensor.untyped_storage()
+        alone = storage.data_ptr() not in seen and tensor.nbytes == storage.nbytes() and tensor.is_contiguous()
+        out[key] = tensor if alone else tensor.clone(memory_format=torch.contiguous_format)
+        seen.add(storage.data_ptr())
     return out

@@ -1,12 +1,12 @@
 """A directory that one run or training owns: its lock, its namelist, its provenance and its log."""
 
-import fcntl
+import errno
 import json
 import logging
 import platform
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -16,7 +16,8 @@ import torch
 import yaml
 
 from esmdriver import files
-from esmdriver.errors import InputError, require_format
+from esmdriver.errors import InputError, RunError, require_format
+from esmdriver.lock import locked
 
 FORMAT = 1
 OWNED = ("namelist.yaml", "history", "restart", "run.log", "weights.safetensors", "checkpoint.safetensors")
@@ -28,6 +29,7 @@ class RunDirectory:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.provenance = self._read()
+        self.news: Callable[[], Any] = dict  # How the work stands, for others to see while it goes on.
 
     def _read(self) -> dict[str, Any]:
         """Empty where nothing has started."""
@@ -47,20 +49,13 @@ class RunDirectory:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Holds the lock, which the system releases when a process dies, and copies the log to `run.log`."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a")
-        except OSError as error:
-            raise InputError(f"Cannot write to the directory {self.path}: {error.strerror}.") from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"Another process is running in {self.path}. Wait for it, or stop it.") from None
+        """Holds the lock, and copies the log to `run.log`."""
+        with _writing(self.path), locked(self.path, lambda: self.news()):
             if self._read() != self.provenance:
                 raise InputError(f"Another process has just run in {self.path}. Run the command again.")
-            handler = logging.FileHandler(self.path / "run.log", encoding="utf-8", delay=True)
+            for leftover in self.path.glob(".partial-*"):
+                leftover.unlink(missing_ok=True)
+            handler = _Log(self.path / "run.log", encoding="utf-8", delay=True)
             handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
             level = log.level
             log.addHandler(handler)
@@ -70,15 +65,19 @@ class RunDirectory:
             finally:
                 log.removeHandler(handler)
                 log.setLevel(level)
-                handler.close()
+                with suppress(OSError):
+                    handler.close()
 
-    def begin_leg(self, namelist: Mapping[str, Any], device: torch.device, **facts: Any) -> None:
+    def begin_leg(
+        self, namelist: Mapping[str, Any], device: torch.device, own: Mapping[str, Any], **facts: Any
+    ) -> None:
         legs = self.provenance.get("legs", [])
-        leg = {"began": _now(), "host": platform.node(), "platform": describe_platform(device), "outcome": None}
+        leg = {"began": _now(), "host": platform.node(), "platform": describe_platform(device), "outcome": None, **own}
         identity = self.provenance.get("id") or uuid.uuid4().hex
         self.provenance |= {"format": FORMAT, "id": identity, "namelist": namelist, **facts, "legs": [*legs, leg]}
-        files.write_json(self.path / "provenance.json", self.provenance)
-        files.write_text(self.path / "namelist.yaml", yaml.safe_dump(namelist, sort_keys=False, allow_unicode=True))
+        with _writing(self.path):
+            files.write_json(self.path / "provenance.json", self.provenance)
+            files.write_text(self.path / "namelist.yaml", yaml.safe_dump(namelist, sort_keys=False, allow_unicode=True))
         if legs and (changes := list(_differences(legs[-1]["platform"], leg["platform"]))):
             listed = ", ".join(f"{key} {old} to {new}" for key, old, new in changes)
             log.warning(
@@ -88,6 +87,21 @@ class RunDirectory:
     def end_leg(self, outcome: str, **facts: Any) -> None:
         self.provenance["legs"][-1] |= {"ended": _now(), "outcome": outcome, **facts}
         files.write_json(self.path / "provenance.json", self.provenance)
+
+
+class _Log(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported by the writes that matter."""
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO):
+            raise
+        raise RunError(f"Writing in {path} failed: {error}. Once that is mended, run the same command.") from error
 
 
 def require_same(path: Path, before: Mapping[str, Any], now: Mapping[str, Any], free: Iterable[str]) -> None:

@@ -1,6 +1,6 @@
 """The time loop, and the models' states that it carries."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 
 from esmdriver.case import Case
@@ -21,9 +21,9 @@ class Simulation:
     def __init__(self, case: Case, timers: Timers) -> None:
         self.case, self.timers = case, timers
         setup, keep = case.setup, case.settings.restart.keep
-        self.coupler = Coupler(case.wiring, setup.device, timers)
-        self.history = History(case.streams, case.stores, timers)
-        self.restarts = Restarts(case.directory.path / "restart", setup.calendar, case.ensemble.members, keep, timers)
+        self.coupler = Coupler(case.wiring, setup.device, case.team, timers)
+        self.history = History(case.streams, case.stores, case.team.line(), timers)
+        self.restarts = Restarts(case.directory.path / "restart", setup.calendar, case.ensemble, keep, timers)
         self.states: dict[str, Tensors] = {}
         self.done = dict.fromkeys(case.models, 0)  # Steps.
         self.finished: int | None = None  # The stop up to which all output was written.
@@ -68,7 +68,7 @@ class Simulation:
         self.save()
         return None
 
-    def initialize(self, initial: dict[str, Tensors]) -> None:
+    def initialize(self, initial: Mapping[str, Tensors]) -> None:
         for name, model in self.case.models.items():
             step = self._step(name, 0, 0)
             self._accept(name, *model.initialize(initial[name], step), step, {})
@@ -88,7 +88,7 @@ class Simulation:
     def _accept(self, name: str, state: Tensors, frames: Tensors, step: Step, inputs: Tensors) -> None:
         """Takes a model's new state, and passes its frames on."""
         spec = self.case.wiring.specs[name]
-        with self.timers("checking the state"):
+        with self.timers("checking the state"), self.case.team.together():
             require_sound(name, spec, state, frames, step)
         self.states[name] = state
         edges = self._edges(name, self.done[name]) if step.end > step.start else self._edges(name, -1)[-2:]
@@ -99,7 +99,7 @@ class Simulation:
     def save(self) -> None:
         with self.timers("restarts"):
             snapshot = Snapshot(
-                facts={"steps": dict(self.done), "finished": self.finished, "forcing_until": self._consumed()}
+                facts={"steps": dict(self.done), "finished": self.finished, "forcing_until": self.consumed}
             )
             snapshot.facts["aligned"] = all(self._clock(name) == self.time for name in self.done)
             snapshot.facts["models"] = models = {}
@@ -112,7 +112,8 @@ class Simulation:
             self.history.save(snapshot)
             self.restarts.save(self.time, snapshot, self.history.commit(self.finished == self.case.setup.stop))
 
-    def _consumed(self) -> int:
+    @property
+    def consumed(self) -> int:
         """The latest time at which forcing has entered a state."""
         wiring = self.case.wiring
         reads = [
@@ -123,12 +124,16 @@ class Simulation:
         ]
         return max([self.case.setup.start, *reads])
 
-    def restore(self, snapshot: Snapshot) -> None:
+    def resume(self) -> bool:
+        """Takes up the latest restart, if there is one."""
+        if not (snapshot := self.restarts.load_latest(self.case.setup.device)):
+            return False
         self.done = {name: snapshot.facts["steps"][name] for name in self.done}
         self.finished = snapshot.facts["finished"]
         self.states = {name: snapshot.under(f"state/{name}/") for name in self.done}
         self.coupler.restore(snapshot)
         self.history.restore(snapshot)
+        return True
 
     def close(self) -> None:
         with closing(self.restarts), closing(self.history):

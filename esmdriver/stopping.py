@@ -1,28 +1,60 @@
-"""Reasons to stop early: a signal, or the wall time."""
+"""Reasons to stop early: a signal, the wall time, the end of a Slurm allocation, or the loss of `torchrun`."""
 
+import os
+import re
 import signal
+import subprocess
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 from esmdriver.clock import Duration
 
 SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT
+SLURM_MARGIN = 20  # Seconds for the job script to submit its successor.
+
+_PARENT = os.getppid()
+
+
+def allocation_left() -> float:
+    """The seconds that remain of this process's Slurm job."""
+    if "SLURM_JOB_END_TIME" in os.environ:
+        return int(os.environ["SLURM_JOB_END_TIME"]) - time.time()
+    if job := os.environ.get("SLURM_JOB_ID"):  # Slurm sets the above from version 23.02.
+        with suppress(OSError, subprocess.SubprocessError):
+            left = subprocess.run(
+                ["squeue", "-h", "-j", job, "-o", "%L"], capture_output=True, text=True, timeout=20
+            ).stdout
+            if re.fullmatch(r"[\d:-]+", left.strip()):
+                return sum(
+                    int(part) * unit for part, unit in zip(re.split("[:-]", left.strip())[::-1], (1, 60, 3600, 86400))
+                )
+    return float("inf")
 
 
 class Stopper:
     def __init__(self, walltime: Duration | None, began: float) -> None:
-        self._deadline = began + walltime.nominal if walltime else float("inf")
+        self._deadlines = {"the wall time": began + walltime.nominal} if walltime else {}
         self._signal: str | None = None
+        self.start()
+
+    def start(self) -> None:
+        """Call when stepping begins."""
         self._last, self._longest = time.monotonic(), 0.0
+
+    def mind_slurm(self) -> None:
+        self._deadlines["the end of the Slurm allocation"] = time.monotonic() + allocation_left() - SLURM_MARGIN
 
     def reason(self, reserve: float = 0) -> str | None:
         """Call between steps. It leaves time for two more of the longest so far, and `reserve` seconds."""
         now = time.monotonic()
         self._last, self._longest = now, max(self._longest, now - self._last)
-        return self._signal or ("the wall time" if now + 2 * self._longest + reserve > self._deadline else None)
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _PARENT:
+            return "the end of torchrun"  # SIGUSR1 kills it, and is not passed on.
+        due = (name for name, deadline in self._deadlines.items() if now + 2 * self._longest + reserve > deadline)
+        return self._signal or next(due, None)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -35,7 +67,6 @@ class Stopper:
 
         main = threading.current_thread() is threading.main_thread()
         before = {number: signal.signal(number, note) for number in SIGNALS if main}
-        self._last = time.monotonic()
         try:
             yield
         finally:

@@ -1,6 +1,8 @@
 import os
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -68,11 +70,23 @@ def command(*words):
 
 def cli(*words, code=0, env=None, **options):
     done = subprocess.run(
-        command(*words), capture_output=True, text=True, env=os.environ | (env or {}), timeout=600, **options
+        command(*words), capture_output=True, text=True, env=os.environ | (env or {}), timeout=200, **options
     )
     assert done.returncode == code, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def assert_same(first, second):

@@ -44,7 +44,7 @@ def test_a_wrong_namelist_gives_one_line_and_writes_nothing():
 
 def test_the_demo_from_a_wheel_outside_the_checkout():
     ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "runs")
-    for name in ("kernels", "esmdriver", "components", "namelists"):
+    for name in ("kernels", "esmdriver", "components", "namelists", "run"):
         shutil.copytree(ROOT / name, Path("source", name), ignore=ignored)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, "source")

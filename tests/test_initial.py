@@ -3,6 +3,9 @@ import pytest
 
 import esmdriver
 from esmdriver import InputError
+from esmdriver.case import Case
+from esmdriver.namelist.schema import load
+from esmdriver.team import Team
 from helpers import case, dataset, days, stream
 
 DEMO = {"type": "dlesym", "weights": "builtin:dlesym-demo"}
@@ -51,10 +54,7 @@ def test_another_runs_restart(ocean):
     second = case(
         ocean | {"initial": {"path": "first/restart/2001-01-17T000000"}}, "climatology", start="2001-01-17", members=3
     )
-    from esmdriver.case import Case
-    from esmdriver.namelist.schema import load
-
-    state = Case(load(second)).initial["ocean"].read()["sst"].cpu().numpy()
+    state = Case(load(second), Team()).initial["ocean"].read()["sst"].cpu().numpy()
     if ocean is DEMO:  # Both of its frames, member by member.
         last = first["out"].sst[-2:].transpose("member", ...).values
         np.testing.assert_array_equal(state[np.isfinite(last)], last[np.isfinite(last)])

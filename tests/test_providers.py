@@ -14,10 +14,9 @@ import xarray as xr
 from tenacity import wait_none
 
 import esmdriver
-from esmdriver import InputError
+from esmdriver import InputError, files
 from esmdriver.coupler.delivery import Delivery
 from esmdriver.grids.shapes import named_grid
-from esmdriver.sources import files
 from helpers import Probe, case, dataset, days, stream
 
 LAT, LON = np.arange(90.0, -91, -30), np.arange(0.0, 360, 30)

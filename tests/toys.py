@@ -50,6 +50,9 @@ class Bucket(Toy):
         action, _, day = os.environ.get("TOY", "").partition("@")
         if action == "slow":
             time.sleep(float(day))
+        elif action == "remember":  # State that the driver does not know of.
+            self.calls = getattr(self, "calls", 0) + 1
+            level = level + self.calls
         elif day and step.start - self.origin == int(day) * DAY:
             if action == "nan":
                 level[[k for k, member in enumerate(step.members) if member == 1], 3] = torch.nan

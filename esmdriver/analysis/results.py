@@ -36,9 +36,9 @@ class Run(Mapping[str, xr.Dataset]):
     def open(self, stream: str, decode_times: bool = True) -> xr.Dataset:
         location = self.location(stream)
         try:
-            raw = xr.open_zarr(location, decode_times=False, decode_timedelta=False, consolidated=False)
-        except FileNotFoundError:
-            raise InputError(f"The stream '{stream}' has not been written to {location}.") from None
+            raw = xr.open_zarr(location, decode_times=False, decode_timedelta=False, consolidated=True)
+        except (FileNotFoundError, ValueError):
+            raise InputError(f"The stream '{stream}' has not been written to {location} yet.") from None
         require_format(raw.attrs["esmdriver_format"], FORMAT, location)
         ends = raw["time_bnds"].values[:, 1] if "time_bnds" in raw else raw["time"].values
         until = self.calendar.parse(raw.attrs["complete_until"]) - self.calendar.parse(raw.attrs["start"])

@@ -9,13 +9,15 @@ from torch import Tensor
 from esmdriver.component import Tensors
 from esmdriver.coupler.wiring import Wiring
 from esmdriver.snapshot import Snapshot
+from esmdriver.team import Team
 from esmdriver.timing import Timers
 
 AHEAD = 3  # Steps of forcing that may wait for each model.
 
 
 class Coupler:
-    def __init__(self, wiring: Wiring, device: torch.device, timers: Timers) -> None:
+    def __init__(self, wiring: Wiring, device: torch.device, team: Team, timers: Timers) -> None:
+        self._team = team
         self._wiring, self._device, self._timers = wiring, device, timers
         self._reader = ThreadPoolExecutor(1, "esmdriver-read")
         self._queues: dict[str, deque[Future[dict[str, Tensor]]]] = {name: deque() for name in wiring.specs}
@@ -33,7 +35,13 @@ class Coupler:
     def collect(self, name: str, index: int) -> dict[str, Tensor]:
         """The inputs of a model's step. Steps must be collected in order."""
         self.prefetch(name, index)
-        forcing = self._queues[name].popleft().result()
+        with self._team.together():
+            forcing = self._queues[name].popleft().result()
+        if self._team.size > 1 and (
+            shared := [link.need.name for link in self._wiring.source_links(name) if link.shared]
+        ):
+            arrays = self._team.share([forcing[field].numpy() for field in shared] if self._team.leads else [])
+            forcing |= dict(zip(shared, map(torch.from_numpy, arrays)))
         inputs = {field: values.to(self._device, non_blocking=True) for field, values in forcing.items()}
         return inputs | {link.need.name: link.gather(index) for link in self._wiring.model_links(name)}
 
@@ -44,7 +52,9 @@ class Coupler:
 
     def _read(self, name: str, index: int) -> dict[str, Tensor]:
         with self._timers("reading forcing", background=True):
-            fields = {link.need.name: link.gather(index) for link in self._wiring.source_links(name)}
+            # What all members share is read by the leader alone.
+            own = (link for link in self._wiring.source_links(name) if self._team.leads or not link.shared)
+            fields = {link.need.name: link.gather(index) for link in own}
             return {key: x.pin_memory() for key, x in fields.items()} if self._device.type == "cuda" else fields
 
     def save(self, snapshot: Snapshot) -> None:

@@ -53,7 +53,7 @@ class SourceLink(Link):
         self, need: Import, spec: Spec, steps: Schedule, provider: str, feed: Feed, ensemble: Ensemble
     ) -> None:
         super().__init__(need, feed.field, steps, provider, feed.notes)
-        self.feed, self.smooth = feed, True
+        self.feed, self.smooth, self.shared = feed, True, feed.series.members == 1
         first = min(intervals(need, steps, 0))
         if problem := feed.lack(*first):
             raise InputError(f"{problem}. Start the run within the data, or add the missing dates.")

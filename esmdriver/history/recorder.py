@@ -1,6 +1,6 @@
 """Feeds a run's frames to its streams, and their records to a background writer."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -8,26 +8,49 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from esmdriver.background import Background, to_host
+from esmdriver.background import Background, reported, to_host
 from esmdriver.component import Tensors
 from esmdriver.coupler.links import intervals
 from esmdriver.coupler.outlet import Outlet
 from esmdriver.coupler.timerule import Frame
+from esmdriver.errors import RunError
 from esmdriver.history.layout import layout
 from esmdriver.history.store import Store
 from esmdriver.history.stream import Stream, Track
 from esmdriver.snapshot import Snapshot
+from esmdriver.team import Team
 from esmdriver.timing import Timers
 
+PART = "writing history"
 QUEUE_BYTES = 1 << 29
 
 
 class History:
-    def __init__(self, streams: Sequence[Stream], locations: Mapping[str, str], timers: Timers) -> None:
-        self._streams = streams
+    """Each process has a writer, which gets the same sequence of openings and commits.
+
+    A writer that fails holds its error back until the next commit, where all processes learn of it together.
+    """
+
+    def __init__(self, streams: Sequence[Stream], locations: Mapping[str, str], team: Team, timers: Timers) -> None:
+        self._streams, self._team = streams, team
         self._tracks = [(stream, track) for stream in streams for track in stream.tracks]
         self._stores = {stream.name: Store(locations[stream.name], layout(stream)) for stream in streams}
-        self._writer = Background("writing history", timers, QUEUE_BYTES)
+        self._writer = Background(PART, timers, QUEUE_BYTES)
+        self._failure: RunError | None = None
+
+    def _jointly(self, leader: Callable[[], None], others: Callable[[], None] | None) -> Future[None]:
+        def job() -> None:
+            with self._team.together(), reported(PART):
+                if self._failure:
+                    raise self._failure
+                if action := leader if self._team.leads else others:
+                    action()
+
+        return self._writer.submit(job)
+
+    @property
+    def failing(self) -> bool:
+        return self._failure is not None
 
     def wanted(self, model: str) -> set[str]:
         """The exports of a model that a stream reads."""
@@ -40,7 +63,9 @@ class History:
             kept = {name: track.reduction.written for track in stream.tracks for name in track.arrays}
             own = {"title": stream.name, "comment": stream.spec.about, "members": stream.ensemble.size}
             own["complete_until"] = self._complete_until(stream)
-            self._writer.submit(partial(self._stores[stream.name].open, {**attrs, **own}, kept))
+            store = self._stores[stream.name]
+            self._jointly(partial(store.open, {**attrs, **own}, kept), None)
+            self._jointly(lambda: None, store.attach)
         self.commit()
         for stream, track in self._tracks:  # Frames that overshot an earlier stop.
             self._write(stream, track, track.reduction.drain(stream.setup.stop))
@@ -72,14 +97,31 @@ class History:
             self._write(stream, track, track.reduction.finish(stream.setup.stop))
 
     def _write(self, stream: Stream, track: Track, records: Iterable[tuple[int, Tensor]]) -> None:
-        store = self._stores[stream.name]
+        """The leader writes statistics and small records. The blocks of large ones go to each process in turn."""
+        store, ensemble = self._stores[stream.name], stream.ensemble
         for record, values in records:
-            for name, array in stream.arrays(track, values):
-                self._send(store, name, record, array)
+            for name, array in stream.statistics(track, values):
+                if self._team.leads:
+                    self._send(store, name, record, 0, array)
+            block = store.block(name := track.field.name) if track.members else None
+            for k, first in enumerate(range(0, ensemble.size, block or ensemble.size) if track.members else ()):
+                owner = (record + k) % self._team.size if block else 0
+                part = ensemble.collect(values, range(first, first + (block or ensemble.size)), owner)
+                if part is not None:
+                    self._send(store, name, record, first, track.masked(part))
 
-    def _send(self, store: Store, name: str, record: int, values: Tensor) -> None:
+    def _send(self, store: Store, name: str, record: int, member: int, values: Tensor) -> None:
         host = to_host(values)
-        self._writer.submit(lambda: store.write(name, record, host().numpy()), max(values.nbytes, 1 << 16))
+
+        def job() -> None:
+            try:
+                with reported(PART):
+                    if not self._failure:
+                        store.write(name, record, member, host().numpy())
+            except RunError as error:
+                self._failure = error
+
+        self._writer.submit(job, max(values.nbytes, 1 << 16))
 
     def _complete_until(self, stream: Stream) -> str:
         written = min(track.reduction.written for track in stream.tracks)
@@ -88,8 +130,10 @@ class History:
     def commit(self, finished: bool = False) -> Future[None]:
         """The future is done when all that was taken so far is safely stored."""
         for stream in self._streams:
+            store = self._stores[stream.name]
             until = stream.setup.calendar.text(stream.setup.stop) if finished else self._complete_until(stream)
-            self._writer.submit(partial(self._stores[stream.name].commit, until))
+            self._jointly(store.flush, store.flush)
+            self._jointly(partial(store.commit, until), None)
         return self._writer.submit(lambda: None)
 
     def save(self, snapshot: Snapshot) -> None:

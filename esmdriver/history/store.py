@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,33 +36,54 @@ class Store:
         self._dirty: set[str] = set()
 
     def open(self, attrs: Mapping[str, Any], kept: Mapping[str, int] | None) -> None:
-        """Lays the store out. With `kept`, clears all but that many first records of each array."""
-        self._group = zarr.open_group(self.location, mode="a", zarr_format=3, use_consolidated=False)
-        require_format(self._group.attrs.get("esmdriver_format", 0), FORMAT, self.location)
-        self._group.update_attributes({**attrs, "Conventions": "CF-1.13", "esmdriver_format": FORMAT})
-        self._dirty.add("zarr.json")
+        """Lays the store out. With `kept`, clears all but that many first records of each array.
+
+        Readers go by the consolidated metadata, which changes in one step, at the end.
+        """
+        files.persist(self.location, lambda: self._open(attrs, kept))
+
+    def _open(self, attrs: Mapping[str, Any], kept: Mapping[str, int] | None) -> None:
+        if "://" not in self.location:
+            for leftover in Path(self.location).glob("*.partial"):  # Zarr's, from a kill.
+                leftover.unlink()
+        root = zarr.open_group(self.location, mode="a", zarr_format=3)
+        require_format(root.attrs.get("esmdriver_format", 0), FORMAT, self.location)
+        root.update_attributes({**attrs, "Conventions": "CF-1.13", "esmdriver_format": FORMAT})
+        self._group = zarr.open_group(self.location, mode="r+", use_consolidated=False)
         for name, plan in self._layout.items():
-            array = self._group.get(name)
+            array, count = self._group.get(name), (kept or {}).get(name, 0)
             if not isinstance(array, zarr.Array):
-                if kept and kept.get(name):
+                if count:
                     raise InputError(f"{self.location} has lost the array {name}. Put it back, or start a new run.")
                 array = self._create(name, plan)
-            elif kept is not None and "time" in plan.dims:
-                count = kept.get(name, 0)
+            elif kept is not None and plan.values is None:
                 whole = min(array.shape[0], -(-count // array.chunks[0]) * array.chunks[0])
                 array.resize((whole, *plan.shape[1:]))
                 if count < whole:
                     array[count:] = np.nan
                     self._touch(name, array, count)
+            if array.shape != plan.shape:
                 array.resize(plan.shape)
-            elif array.nchunks_initialized:
-                continue
             if plan.values is not None and plan.values.size:
                 array[...] = plan.values
                 for first in range(0, len(plan.values), array.chunks[0]) if plan.dims else [0]:
                     self._touch(name, array, first)
             self._arrays[name] = array
             self._dirty.add(f"{name}/zarr.json")
+        warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
+        self._group = zarr.consolidate_metadata(self._group.store)
+
+    def attach(self) -> None:
+        """For a process that writes shards of a store that another has opened."""
+        for name in filter(self.block, self._layout):
+            self._arrays[name] = files.persist(
+                self.location, partial(zarr.open_array, self.location, path=name, mode="r+")
+            )
+
+    def block(self, name: str) -> int | None:
+        """The members in each of an array's shards, if it has shards."""
+        shards = self._layout[name].shards
+        return shards[1] if shards else None
 
     def _create(self, name: str, plan: Array) -> zarr.Array:
         dtype = np.dtype(np.float32) if plan.values is None else plan.values.dtype
@@ -78,19 +100,28 @@ class Store:
             dimension_names=plan.dims,
         )
 
-    def write(self, name: str, record: int, values: np.ndarray) -> None:
+    def write(self, name: str, record: int, member: int, values: np.ndarray) -> None:
+        """Takes a whole record, or the block of a sharded one that begins at `member`."""
         array = self._arrays[name]
+        if array.shards:
+            self._put(name, record, (record, slice(member, member + len(values))), values.reshape(-1, *array.shape[2:]))
+            return
         _, records = self._pending.setdefault(name, (record, []))
         records.append(values.reshape(array.shape[1:]))
         if (record + 1) % array.chunks[0] == 0:
             self._flush(name)
 
     def _flush(self, name: str) -> None:
-        array, (first, records) = self._arrays[name], self._pending.pop(name)
+        first, records = self._pending.pop(name)
+        self._put(
+            name, first, slice(first, first + len(records)), np.stack(records) if records[1:] else records[0][None]
+        )
+
+    def _put(self, name: str, record: int, where: Any, values: np.ndarray) -> None:
         # Without this Zarr would compare every value with the fill value, to see whether it can skip the chunk.
-        eager = array.with_config({"write_empty_chunks": True})
-        eager[first : first + len(records)] = np.stack(records) if len(records) > 1 else records[0][None]
-        self._touch(name, array, first)
+        array = self._arrays[name].with_config({"write_empty_chunks": True})
+        files.persist(self.location, partial(array.__setitem__, where, values))
+        self._touch(name, array, record)
 
     def _touch(self, name: str, array: zarr.Array, record: int) -> None:
         """Notes the files that hold a record."""
@@ -98,14 +129,16 @@ class Store:
         for rest in np.ndindex(*(-(-size // step) for size, step in zip(array.shape[1:], unit[1:]))):
             self._dirty.add(f"{name}/{array.metadata.encode_chunk_key((record // unit[0], *rest) if unit else ())}")
 
-    def commit(self, complete_until: str) -> None:
-        """Makes all that was written durable, and only then says how far the store is complete."""
+    def flush(self) -> None:
+        """Makes all that this process has written durable."""
         for name in list(self._pending):
             self._flush(name)
         self._sync()
-        self._group.update_attributes({"complete_until": complete_until})
-        warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
-        zarr.consolidate_metadata(self._group.store)
+
+    def commit(self, complete_until: str) -> None:
+        """Says how far the store is complete. Every process must have flushed."""
+        self.flush()
+        files.persist(self.location, partial(self._group.update_attributes, {"complete_until": complete_until}))
         self._dirty.add("zarr.json")
         self._sync()
 

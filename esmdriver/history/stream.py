@@ -138,10 +138,8 @@ class Stream:
         edges = np.clip([self.windows.tick(k) for k in range(self.records + 1)], self.setup.start, self.setup.stop)
         return np.stack([edges[1:] if self.settings.time == "instant" else edges[:-1], edges[1:]], 1)
 
-    def arrays(self, track: Track, values: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """What is stored of one record, with land as NaN."""
-        if track.members:
-            yield track.field.name, track.masked(values)
+    def statistics(self, track: Track, values: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """Each statistic of one record, under its array's name, with land as NaN."""
         if names := track.statistics:
             reduced = self.ensemble.reduce(values, lambda x: torch.stack(list(statistics(x, names).values())))
             yield from zip((f"{track.field.name}_{name}" for name in names), track.masked(reduced))

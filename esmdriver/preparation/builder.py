@@ -145,7 +145,13 @@ def _compute(tasks: list[tuple[int, range]], resolved: dict, compute: ComputeSet
     if not tasks:
         return
     workers, namelist, waiting = min(compute.processes or CORES, len(tasks)), json.dumps(resolved), iter(tasks)
-    quiet = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None, "silence_logs": logging.CRITICAL, "memory_limit": 0}
+    quiet = {
+        "host": "127.0.0.1",
+        "protocol": "tcp://",
+        "dashboard_address": None,
+        "silence_logs": logging.CRITICAL,
+        "memory_limit": 0,
+    }
     with ExitStack() as stack:
         cluster = compute.scheduler or stack.enter_context(
             LocalCluster(n_workers=workers, threads_per_worker=1, processes=workers > 1, **quiet)

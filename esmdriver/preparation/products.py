@@ -22,6 +22,7 @@ from esmdriver.fields import FIELDS, Field, field_of
 from esmdriver.grids.shapes import Grid, Healpix, LatLon, named_grid
 from esmdriver.namelist.schema import CaseSettings
 from esmdriver.preparation.schema import PrepareSettings
+from esmdriver.team import Team
 from esmdriver.training.schema import TrainingSettings
 
 BLOCK = 16  # Records in a task.
@@ -83,7 +84,7 @@ def _column(
 
 
 def _cache_of_run(settings: CaseSettings) -> Product:
-    case = Case(settings, existing=False)
+    case = Case(settings, Team(), existing=False)
     links = {name: found for name in case.models if (found := case.wiring.source_links(name))}
     if len(links) != 1:
         raise InputError(f"A cache serves one model, and {len(links)} of this run's take forcing from a source.")

@@ -14,15 +14,11 @@ from typing import IO, Any, TypeVar
 
 import fsspec
 import xarray as xr
-from tenacity import Retrying, retry_if_not_exception_type, stop_after_attempt, wait_exponential
 
 from esmdriver import registry
 from esmdriver.cache import cache_directory
 from esmdriver.errors import InputError
-from esmdriver.files import replacing
-
-ATTEMPTS = 5
-PATIENCE = wait_exponential(0.25)  # Seconds, doubling.
+from esmdriver.files import ATTEMPTS, persist, replacing
 
 # Packing and fill values are decoded, and times stay numbers.
 _LAZILY: dict[str, Any] = {"decode_times": False, "decode_timedelta": False, "cache": False}
@@ -43,18 +39,14 @@ class File:
 
 def attempt(location: str, read: Callable[[], T]) -> T:
     """Turns any library's failure into one error. A remote read is tried again first."""
-    tries, final = ATTEMPTS if "://" in location else 1, (InputError, ImportError, KeyboardInterrupt)
-    retrying = Retrying(
-        stop=stop_after_attempt(tries), wait=PATIENCE, retry=retry_if_not_exception_type(final), reraise=True
-    )
     try:
-        return retrying(read)
+        return persist(location, read)
     except InputError:
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".") or repr(error)
         cure = "It must be a whole NetCDF, GRIB or ZIP file or a Zarr store; if it is a download, fetch it again."
-        cure = f"That was the last of {tries} attempts." if tries > 1 else cure
+        cure = f"That was the last of {ATTEMPTS} attempts." if "://" in location else cure
         raise InputError(
             f"Cannot read {location}: {cause}. {'' if isinstance(error, ImportError) else cure}"
         ) from error
@@ -63,11 +55,12 @@ def attempt(location: str, read: Callable[[], T]) -> T:
 def find(locations: Sequence[str], options: Mapping[str, Any] | None = None) -> list[File]:
     """`options` are fsspec's, for URLs."""
     files = []
-    for location in map(registry.locate, locations):
+    for given in locations:
+        location = registry.locate(given)
         found = attempt(location, partial(_remote, location, options or {})) if "://" in location else _local(location)
         if not found:
             raise InputError(f"No file matches {location}. Paths are relative to the namelist that holds them.")
-        files += found
+        files += found if given == location else [replace(file, location=given) for file in found]
     return list({file.location: file for file in files}.values())
 
 

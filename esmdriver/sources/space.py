@@ -210,7 +210,9 @@ def _read_weights(file: files.File) -> Mapped:
             raise InputError(f"{file.location} is not a file of first-order ESMF or SCRIP weights, with cell centres.")
         weights, rows, columns = (dataset[key].values.ravel() for key in keys[:3])
         if dataset.attrs.get("normalization") == "fracarea":  # Undone, so that a half-dry cell counts by half.
-            weights = weights * dataset["frac_b" if "frac_b" in dataset else "dst_grid_frac"].values[rows.astype(int) - 1]
+            weights = (
+                weights * dataset["frac_b" if "frac_b" in dataset else "dst_grid_frac"].values[rows.astype(int) - 1]
+            )
         lat, lon, *destination = (degrees(dataset[key]).astype(float).ravel() for key in keys[3:])
     found = _from_points(destination[0], destination[1], file.location)
     if found is None:

@@ -15,6 +15,7 @@ from esmdriver.namelist.schema import Namelist
 from esmdriver.progress import progress
 from esmdriver.rundir import RunDirectory, require_same
 from esmdriver.stopping import Stopper
+from esmdriver.team import Team
 from esmdriver.training import schema
 from esmdriver.training.calibration import calibrate
 from esmdriver.training.data import TrainingSet
@@ -31,7 +32,7 @@ def train(namelist: Namelist, overrides: Iterable[str] = ()) -> Path:
     began, settings = time.monotonic(), schema.load(namelist, overrides)
     if settings.model is None or settings.train is None:
         raise InputError("A namelist for training needs the sections 'model' and 'train'.")
-    directory, device = RunDirectory(settings.train.directory), pick_device(settings.compute.device)
+    directory, device = RunDirectory(settings.train.directory), pick_device(settings.compute.device, Team())
     directory.require_free()
     if stored := directory.provenance.get("namelist"):
         require_same(
@@ -45,7 +46,8 @@ def train(namelist: Namelist, overrides: Iterable[str] = ()) -> Path:
         trainer.start(checkpoint, partial(calibrate, learner, data, settings))
         stopper = Stopper(settings.compute.walltime, began)
         with directory.claimed(), stopper.listening():
-            directory.begin_leg(settings.resolved(), device)
+            directory.begin_leg(settings.resolved(), device, {})
+            stopper.mind_slurm()
             try:
                 _epochs(trainer, checkpoint, stopper)
             except RunError as error:

@@ -1,0 +1,78 @@
+"""`submit`: a Slurm job script that runs a case and submits itself again until the run is done."""
+
+import json
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+import torch
+import yaml
+
+from esmdriver import files
+from esmdriver.case import Case
+from esmdriver.errors import InputError, RunError
+from esmdriver.namelist.schema import Namelist, load
+from esmdriver.team import Team
+from esmkernels.threads import single_threaded
+
+SPARE_MINUTES = 2  # That a job asks for beyond `compute.walltime`.
+
+
+def write_job(namelist: Namelist, overrides: Iterable[str] = (), options: Sequence[str] = ()) -> tuple[Path, bool]:
+    """Checks the case and writes its `job.sh`. Returns the path, and whether the user's edits were kept."""
+    settings = load(namelist, overrides)
+    compute = settings.compute
+    with single_threaded(), torch.no_grad():  # A login node has no GPU.
+        case = Case(settings.model_copy(update={"compute": compute.model_copy(update={"device": "cpu"})}), Team())
+        case.probe()
+    folder = case.directory.path
+    if (compute.processes or 1) > settings.ensemble.members:
+        raise InputError(f"compute.processes is {compute.processes}, which is more than the members.")
+    remembered = folder / ".job.options"  # So that a plain `submit` extends a run with the options of the first.
+    given, options = options, options or (json.loads(remembered.read_bytes()) if remembered.exists() else [])
+    defaults = [f"--job-name=esmdriver-{files.checksum_of(str(folder))[:8]}", f"--ntasks={compute.processes or 1}"]
+    defaults += [f"--time={-(-compute.walltime.nominal // 60) + SPARE_MINUTES}"] if compute.walltime else []
+    defaults += ["--gpus-per-task=1", "--gpu-bind=none"] if compute.device.startswith("cuda") else []
+    if bad := [option for option in options if not option.isprintable() or set(option) & set("'\"\\")]:
+        raise InputError(
+            f"The option {bad[0]!r} cannot go in an #SBATCH line. Leave out quotes, backslashes and line breaks."
+        )
+    lines: list[str] = []
+    for word in [*defaults, *options]:  # An option's value goes on its line.
+        word = f'"{word}"' if set(word) & set(" #") else word
+        lines += [word if word.lstrip('"').startswith("-") or not lines else f"{lines.pop()} {word}"]
+    template = resources.files("esmdriver.templates").joinpath("job.sh").read_text("utf-8")
+    text = jinja2.Template(template, keep_trailing_newline=True, trim_blocks=True).render(
+        options=lines, directory=shlex.quote(str(folder)), python=shlex.quote(sys.executable)
+    )
+    script, generated = folder / "job.sh", folder / ".job.sh.generated"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        edited = script.exists() and (not generated.exists() or script.read_bytes() != generated.read_bytes())
+        if edited and given:
+            raise InputError(f"{script} has been edited, so options are not added to it. Put them there, or remove it.")
+        files.write_text(
+            folder / "submitted.yaml", yaml.safe_dump(settings.resolved(), sort_keys=False, allow_unicode=True)
+        )
+        if not edited:
+            files.write_text(script, text)
+            files.write_text(generated, text)
+            files.write_json(remembered, list(options))
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+    return script, edited
+
+
+def submit(script: Path) -> str:
+    """Returns the job's number."""
+    try:
+        done = subprocess.run(["sbatch", "--parsable", script.name], cwd=script.parent, capture_output=True, text=True)
+    except FileNotFoundError:
+        raise RunError(f"There is no sbatch here. {script} is ready for a machine that has Slurm.") from None
+    if done.returncode:
+        raise InputError(f"Slurm refused {script}: {' '.join(done.stderr.split())}")
+    return done.stdout.strip().partition(";")[0]

@@ -1,0 +1,110 @@
+"""Forms a run's team: from the processes that `torchrun` or `srun` started, or by starting `compute.processes`."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from esmdriver.errors import RunError
+from esmdriver.namelist.schema import CaseSettings
+from esmdriver.team import PATIENCE, PeerLost, Team
+from esmkernels.threads import CORES, limit_cores
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@contextmanager
+def team_for(settings: CaseSettings) -> Iterator[Team]:
+    env, size = os.environ, settings.compute.processes or 1
+    if "MASTER_ADDR" in env and "RANK" in env and int(env.get("WORLD_SIZE", 1)) > 1:
+        rank, size, alone = int(env["RANK"]), int(env["WORLD_SIZE"]), env.get("LOCAL_WORLD_SIZE") == env["WORLD_SIZE"]
+        team = joined("env://", rank, size, int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", 0))), alone)
+    elif int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        rank, size, alone = (
+            int(env["SLURM_PROCID"]),
+            int(env["SLURM_STEP_NUM_TASKS"]),
+            env["SLURM_STEP_NUM_NODES"] == "1",
+        )
+        hosts = (
+            "127.0.0.1"
+            if alone
+            else subprocess.check_output(["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]], text=True)
+        )
+        port = 15000 + (31 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 15000
+        address = f"tcp://{env.get('MASTER_ADDR', hosts.split()[0])}:{env.get('MASTER_PORT', port)}"
+        team = joined(address, rank, size, int(env["SLURM_LOCALID"]), alone)
+    elif size > 1:
+        team = _started(settings, min(size, settings.ensemble.members))
+    else:
+        yield Team()
+        return
+    with team as formed:
+        yield formed
+
+
+@contextmanager
+def joined(address: str, rank: int, size: int, local_rank: int, one_node: bool) -> Iterator[Team]:
+    with ExitStack() as stack:
+        if one_node and "GLOO_SOCKET_IFNAME" not in os.environ:
+            os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+            stack.callback(os.environ.pop, "GLOO_SOCKET_IFNAME")
+        hook = sys.excepthook
+        dist.init_process_group("gloo", address, PATIENCE, size, rank)
+        sys.excepthook = hook
+        stack.callback(dist.destroy_process_group)
+        team = Team(rank, size, local_rank)
+        limit_cores(max(1, CORES // team.neighbours()))
+        stack.callback(limit_cores, CORES)
+        yield team
+
+
+@contextmanager
+def _started(settings: CaseSettings, size: int) -> Iterator[Team]:
+    """This process leads. The others end when their standard input closes, so they cannot outlive it."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        workers, address, over = [], f"file://{folder}/meeting", threading.Event()
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        for rank in range(1, size):
+            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            workers.append(
+                stack.enter_context(
+                    subprocess.Popen([sys.executable, "-m", "esmdriver.worker"], env=environment, **pipes)
+                )
+            )
+            with suppress(BrokenPipeError):
+                print(json.dumps([address, rank, size, settings.resolved()]), file=workers[-1].stdin, flush=True)
+        if not all(worker.stdout and worker.stdout.readline() for worker in workers):
+            raise RunError("One of the run's processes could not start.")
+        if torch.cuda.is_available():
+            threading.Thread(target=_watch, args=(workers, over), daemon=True).start()
+        stack.callback(over.set)
+        try:
+            with joined(address, 0, size, 0, True) as team:
+                yield team
+        except PeerLost as error:
+            for rank, worker in enumerate(workers, 1):
+                with suppress(subprocess.TimeoutExpired):
+                    if (code := worker.wait(0.5)) < 0:
+                        error.args = (f"Process {rank} was killed by signal {-code}. {error}",)
+            raise
+
+
+def _watch(workers: list[subprocess.Popen], over: threading.Event) -> None:
+    """NCCL, unlike gloo, goes on waiting for a process that has died."""
+    while not over.wait(1):
+        if any(worker.poll() for worker in workers):
+            time.sleep(30)
+            if not over.is_set():
+                print(
+                    "error: One of the run's processes has died. The same command continues the run.", file=sys.stderr
+                )
+                os._exit(1)

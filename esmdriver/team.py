@@ -1,0 +1,99 @@
+"""The processes that share a run, and what they say to each other."""
+
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from esmdriver.errors import RunError
+
+PATIENCE = timedelta(hours=6)  # For a process that is alive and slow. One that dies is noticed at once.
+
+T = TypeVar("T")
+
+
+class PeerLost(RunError):
+    pass
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise PeerLost("Another of the run's processes has ended. The same command continues the run.") from error
+
+
+class Team:
+    """With one process, every call is local. Each thread that talks has a `line` of its own."""
+
+    def __init__(self, rank: int = 0, size: int = 1, local_rank: int = 0, group: Any = None) -> None:
+        self.rank, self.size, self.local_rank, self.leads = rank, size, local_rank, rank == 0
+        self._group, self._nccl = group, None
+
+    def line(self) -> "Team":
+        """All processes must ask for their lines in the same order."""
+        with _talking():
+            group = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
+        return Team(self.rank, self.size, self.local_rank, group)
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value. It returns only once all have come here."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with _talking():
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def share(self, value: T) -> T:
+        """The leader's value."""
+        box = [value]
+        if self.size > 1:
+            with _talking():
+                dist.broadcast_object_list(box, 0, self._group, torch.device("cpu"))
+        return box[0]
+
+    def first(self, value: T | None) -> T | None:
+        """The first value that is not None. It is quick when there is none."""
+        if self.size == 1:
+            return value
+        flag = torch.tensor([value is not None], dtype=torch.int32)
+        with _talking():
+            dist.all_reduce(flag, group=self._group)
+        return next(found for found in self.gather(value) if found is not None) if flag.item() else None
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails in any process, it fails in all, with the same error."""
+        failure = None
+        try:
+            yield
+        except PeerLost:
+            raise
+        except RunError as error:
+            failure = error
+        if shared := self.first(failure):
+            raise failure if failure and self.leads else shared
+
+    def exchange(self, parts: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+        """Sends `parts[k]` to process k, and receives `sizes[k]` values from it, flat."""
+        sent = torch.cat([part.reshape(-1) for part in parts])
+        received = sent.new_empty(sum(sizes))
+        with _talking():
+            if sent.is_cuda and self._nccl is None:
+                self._nccl = dist.new_group(backend="nccl", timeout=PATIENCE)
+            group = self._nccl if sent.is_cuda else self._group
+            dist.all_to_all_single(received, sent, list(sizes), [part.numel() for part in parts], group)
+        return list(received.split(list(sizes)))
+
+    def neighbours(self) -> int:
+        """How many processes, this one too, run on the same cores."""
+        place = platform.node(), sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+        return self.gather(place).count(place)

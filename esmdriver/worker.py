@@ -1,0 +1,37 @@
+"""One of the processes that `compute.processes` starts beside the leader."""
+
+import json
+import os
+import sys
+import threading
+import time
+
+from esmdriver.errors import RunError
+from esmdriver.launch import joined
+from esmdriver.leg import take_part
+from esmdriver.namelist.schema import load
+from esmdriver.stopping import Stopper
+
+
+def _follow_leader() -> None:
+    while os.read(0, 1):
+        pass
+    os._exit(1)
+
+
+def main() -> None:
+    address, rank, size, namelist = json.loads(sys.stdin.readline())
+    threading.Thread(target=_follow_leader, daemon=True).start()
+    settings, stopper = load(namelist), Stopper(None, time.monotonic())
+    with stopper.listening():
+        print("ready", flush=True)
+        os.dup2(2, 1)
+        try:
+            with joined(address, rank, size, rank, True) as team:
+                take_part(settings, team, stopper)
+        except RunError as error:
+            sys.exit(error.exit_code)  # The leader reports it.
+
+
+if __name__ == "__main__":
+    main()

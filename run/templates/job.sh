@@ -1,0 +1,40 @@
+#!/bin/bash
+# Runs one leg of an esmdriver run, and submits itself again until the run is done.
+# Edit it as you like: later jobs read it anew, and `esmdriver submit` keeps your edits. `scancel` ends the chain.
+{% for option in options %}
+#SBATCH {{ option }}
+{% endfor %}
+#SBATCH --output=slurm-%j.out
+#SBATCH --open-mode=append
+#SBATCH --dependency=singleton
+#SBATCH --requeue
+
+cd {{ directory }} || exit 1
+# Load any modules here.
+
+latest_restart() { printf '%s\n' restart/[0-9]*/manifest.json | tail -n 1; }
+fact() { scontrol --oneliner show job "$SLURM_JOB_ID" | grep -o " $1=[^ ]*" | head -n 1 | cut -d = -f 2; }
+
+# The run stops by itself, with a restart, before the allocation ends or when Slurm signals it. This script must outlive it.
+trap : TERM USR1
+before=$(latest_restart)
+SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} srun --kill-on-bad-exit=0 --wait=120 {{ python }} -m esmdriver run submitted.yaml
+code=$?
+
+if [ "$code" = 0 ]; then
+  exit 0
+elif [ "$(fact Restarts)" != "${SLURM_RESTART_COUNT:-0}" ]; then
+  echo "Slurm has requeued this job."
+elif [[ $(fact PreemptTime) == [0-9]* ]]; then
+  echo "This job was pre-empted."
+  sbatch job.sh
+elif [ "$(fact JobState)" != RUNNING ] && [ "$(fact Reason)" != TimeLimit ]; then
+  echo "This job was cancelled, so no other follows it."
+elif [ "$code" != 75 ] && [ "$(fact Reason)" != TimeLimit ]; then
+  echo "The run failed, so no other job follows this one."
+elif [ "$(latest_restart)" = "$before" ]; then
+  echo "This job saved no new restart, so no other follows it. Give it more time."
+else
+  sbatch job.sh && exit 0
+fi
+exit "$code"

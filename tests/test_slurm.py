@@ -1,0 +1,132 @@
+"""`submit` against a real one-node Slurm of its own, on loopback."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import esmdriver
+from esmdriver import jobs
+from helpers import assert_same, cli, free_port, save, wait_for
+from test_restart import bucket, restarts
+
+CONFIGURATION = """\
+ClusterName=test
+SlurmctldHost=localhost(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+SlurmUser=root
+AuthInfo=socket={home}/munge.socket,cred_expire=5
+StateSaveLocation={home}
+SlurmdSpoolDir={home}
+SlurmctldPidFile={home}/slurmctld.pid
+SlurmdPidFile={home}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=2
+PartitionName=low Nodes=localhost Default=YES PriorityTier=1
+PartitionName=harsh Nodes=localhost PriorityTier=1 PreemptMode=CANCEL
+PartitionName=high Nodes=localhost PriorityTier=2
+"""
+
+
+def say(*words):
+    return subprocess.run(words, capture_output=True, text=True).stdout.strip()
+
+
+@pytest.fixture
+def slurm(monkeypatch):
+    if os.geteuid() or not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged"))):
+        pytest.skip("needs root, Slurm and munge")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+        os.chmod(home, 0o755)
+        Path(home, "key").write_bytes(os.urandom(64))
+        Path(home, "key").chmod(0o400)
+        Path(home, "slurm.conf").write_text(CONFIGURATION.format(home=home, ports=[free_port(), free_port()]))
+        monkeypatch.setenv("SLURM_CONF", f"{home}/slurm.conf")
+        places = [
+            f"--{kind}={home}/{name}"
+            for kind, name in [
+                ("socket", "munge.socket"),
+                ("key-file", "key"),
+                ("pid-file", "pid"),
+                ("seed-file", "seed"),
+            ]
+        ]
+        daemons = [subprocess.Popen(["munged", "--foreground", "--force", *places])]
+        try:
+            wait_for(Path(home, "munge.socket").exists)
+            daemons += [subprocess.Popen(words) for words in (["slurmctld", "-D"], ["slurmd", "-D", "-N", "localhost"])]
+            wait_for(lambda: say("sinfo", "-h", "-p", "low", "-o", "%T") == "idle")
+            yield
+        finally:
+            say("scancel", "--user=root", "--signal=KILL", "--full")
+            for daemon in daemons[::-1]:
+                daemon.kill()
+                daemon.wait()
+
+
+def drained():
+    return not say("squeue", "-h")
+
+
+def output(directory="run"):
+    return "".join(path.read_text() for path in sorted(Path(directory).glob("slurm-*.out")))
+
+
+def test_job_after_job_on_two_tasks(slurm, monkeypatch):
+    """Each job has a minute, of which the margin leaves 40 s and the wall time less."""
+    directory = "it's a $(touch x) %j run"
+    esmdriver.run(bucket(directory="whole", compute={"device": "cpu"}))
+    monkeypatch.setenv("TOY", "slow@0.3")
+    namelist = bucket(directory=directory, compute={"processes": 2, "walltime": "11s", "device": "cpu"})
+    assert "Submitted job 1" in cli("submit", save(namelist), "--", "--partition", "low", "--comment=two words").stdout
+    wait_for(drained, 240)
+    facts = esmdriver.status(directory)
+    assert facts["state"] == "finished" and len(facts["legs"]) > 1 and facts["legs"][0]["processes"] == 2
+    assert_same("whole", directory)
+    assert not list(Path().rglob("x"))
+
+
+@pytest.mark.parametrize("partition", ["low", "harsh"])
+def test_pre_emption(slurm, monkeypatch, partition):
+    esmdriver.run(bucket(directory="whole"))
+    monkeypatch.setenv("TOY", "slow@0.2")
+    jobs.submit(jobs.write_job(bucket(), options=[f"--partition={partition}"])[0])
+    wait_for(lambda: len(restarts()) > 1)
+    say("sbatch", "--partition=high", "--ntasks=2", "--wrap=true")
+    wait_for(drained, 180)
+    assert [leg["outcome"] for leg in esmdriver.status("run")["legs"]] == ["stopped by SIGTERM", "finished"], output()
+    assert_same("whole", "run")
+
+
+def test_the_end_of_the_allocation_then_scancel(slurm, monkeypatch):
+    monkeypatch.setenv("TOY", "slow@13")  # Two more such steps do not fit in a minute.
+    jobs.submit(jobs.write_job(bucket(), options=["--time=1"])[0])
+    wait_for(lambda: "Submitted batch job 2" in output(), 90)
+    assert esmdriver.status("run")["legs"][0]["outcome"] == "stopped by the end of the Slurm allocation"
+    wait_for(lambda: say("squeue", "-h", "-j", "2", "-o", "%T") == "RUNNING" and Path("run/slurm-2.out").exists())
+    wait_for(lambda: say("squeue", "-h", "-s", "-j", "2", "-o", "%i").count("2.0"))
+    say("scancel", "2")
+    wait_for(drained)
+    assert "cancelled, so no other follows" in output() and not Path("run/slurm-3.out").exists()
+
+
+def test_edits_are_kept_and_a_job_without_progress_is_the_last(slurm):
+    script, _ = jobs.write_job(bucket())
+    script.write_text(script.read_text().replace("-m esmdriver run submitted.yaml", "-c 'exit(75)'"))
+    assert jobs.write_job(bucket()) == (script, True)
+    jobs.submit(script)
+    wait_for(drained)
+    assert "saved no new restart" in output() and not Path("run/slurm-2.out").exists()
