@@ -37,13 +37,15 @@ def write_job(namelist: Namelist, overrides: Iterable[str] = (), options: Sequen
     defaults = [f"--job-name=esmdriver-{files.checksum_of(str(folder))[:8]}", f"--ntasks={compute.processes or 1}"]
     defaults += [f"--time={-(-compute.walltime.nominal // 60) + SPARE_MINUTES}"] if compute.walltime else []
     defaults += ["--gpus-per-task=1", "--gpu-bind=none"] if compute.device.startswith("cuda") else []
-    if bad := [option for option in options if not option.isprintable() or set(option) & set("'\"\\")]:
+    # Slurm expands % in the whole path of the log, even where that is given as relative.
+    defaults += [f"--output={str(folder).replace('%', '%%') + '/' if '%' in str(folder) else ''}slurm-%j.out"]
+    if bad := [word for word in [*defaults, *options] if not word.isprintable() or set(word) & set('"\\')]:
         raise InputError(
-            f"The option {bad[0]!r} cannot go in an #SBATCH line. Leave out quotes, backslashes and line breaks."
+            f"The option {bad[0]!r} cannot go in an #SBATCH line. Leave out double quotes, backslashes and line breaks."
         )
     lines: list[str] = []
     for word in [*defaults, *options]:  # An option's value goes on its line.
-        word = f'"{word}"' if set(word) & set(" #") else word
+        word = f'"{word}"' if set(word) & set(" #'") else word
         lines += [word if word.lstrip('"').startswith("-") or not lines else f"{lines.pop()} {word}"]
     template = resources.files("esmdriver.templates").joinpath("job.sh").read_text("utf-8")
     text = jinja2.Template(template, keep_trailing_newline=True, trim_blocks=True).render(

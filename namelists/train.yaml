@@ -10,6 +10,7 @@ model:
   forcing: [ws10, t2m]
   seasons: 24
   embedding: 12
+  at_least: {sst: 271.35, thetao: 271.35}  # The slab's freezing point.
 train:
   directory: runs/train
   data: runs/training-data/history/training.zarr

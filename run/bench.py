@@ -19,7 +19,7 @@ if __name__ == "__main__":
 
     import torch
 
-    from benchmarks import common, driver, network, operations, whole_run
+    from benchmarks import archives, common, driver, network, operations, whole_run
     from esmdriver.rundir import describe_platform
     from esmkernels.threads import CORES
 
@@ -34,6 +34,9 @@ if __name__ == "__main__":
         "host": driver.host_work,
         "writing": driver.writing,
         "startup": driver.startup,
+        "streaming": archives.streaming,
+        "opening": archives.opening,
+        "processes": driver.processes,
         "growth": driver.growth,
     }
     parser = argparse.ArgumentParser(description=__doc__)

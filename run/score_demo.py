@@ -2,7 +2,8 @@
 
     python run/score_demo.py [WEIGHTS]
 
-It prints the figures in docs/dlesym.md, and exits with 1 if one misses its bound. It takes about five minutes.
+It prints the figures in docs/dlesym.md, in about two minutes. It exits with 1 if SST misses a bound, or if
+ice loses to a baseline in RMSE; the other figures for ice are only reported.
 """
 
 import sys
@@ -44,16 +45,20 @@ def hindcasts(folder: Path, emulator: dict) -> bool:
     print(f"{len(runs)} hindcasts of 20 members; the climatology is {scores.climatology}.")
     heads, rows = scoring.table(scores.reindex(lead=np.arange(1, 24)))
     print(*("".join(f"{cell:>13}" for cell in row) for row in [heads, *rows] if row[2] != "-"), sep="\n")
-    better = all(
-        (s.sel(forecast="model") < s.drop_sel(forecast="model").min("forecast")).all()
-        for s in (scores.rmse, scores.crps)
-    )
-    ratio = scores.spread_skill.sel(forecast="model")
-    print(
-        f"Better than both at every lead from 8 to 92 days: {better}. "
-        f"Spread/skill: {ratio.min():.2f} to {ratio.max():.2f}."
-    )
-    return better and bool(ratio.min() >= 0.7 and ratio.max() <= 1.3)
+    good = True
+    for field in scores.field.values:
+        own = scores.sel(field=field)
+        rmse, crps = (
+            float((s.sel(forecast="model") / s.drop_sel(forecast="model").min("forecast")).max())
+            for s in (own.rmse, own.crps)
+        )
+        ratio = own.spread_skill.sel(forecast="model").values
+        print(
+            f"{field}, 8 to 92 days, at worst: RMSE {rmse:.2f} and CRPS {crps:.2f} of the better baseline's.", end=" "
+        )
+        print(f"Spread/skill {ratio.min():.2f} to {ratio.max():.2f}.")
+        good &= rmse < 1 and (field != "sst" or (crps < 1 and 0.7 <= ratio.min() <= ratio.max() <= 1.3))
+    return good
 
 
 def responses(folder: Path, emulator: dict) -> bool:

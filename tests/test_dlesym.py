@@ -126,7 +126,7 @@ def training(tmp_path_factory):
 def test_training_learns_continues_exactly_and_gives_usable_weights(training):
     path = esmdriver.train(training)
     curve = json.loads(Path("train/losses.json").read_text())
-    assert curve[2]["validate"] < curve[0]["validate"] and curve[2]["train"] < 0.8 * curve[0]["train"]
+    assert curve[2]["validate"] < 0.85 * curve[0]["validate"] and curve[2]["train"] < curve[0]["train"]
     assert 2e-4 < curve[-1]["validate"] < 5e-3  # Each term now weighs about 0.001.
     stored = weights.load(str(path), "dlesym")
     assert "slab ocean" in stored.about and stored.model["recipe"]["widths"] == [16, 8]

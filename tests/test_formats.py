@@ -36,7 +36,7 @@ def test_stored_weights_give_what_they_gave(stored):
     out = esmdriver.run(
         case(
             ocean,
-            {"path": "start.nc", "cycle": [2001, 2001]},
+            {"path": "start.nc"},
             "new",
             start="2001-01-09",
             history={"out": stream("sst", every="4d")},

@@ -55,7 +55,7 @@ def s3(monkeypatch):
         pytest.skip("needs rclone, as the S3 server")
     Path("s3/bucket").mkdir(parents=True)
     port = free_port()
-    serve = ["rclone", "serve", "s3", "s3", f"--addr=127.0.0.1:{port}", "--config=", "--dir-cache-time=0"]
+    serve = ["rclone", "serve", "s3", "s3", f"--addr=127.0.0.1:{port}", "--config="]
     with (
         subprocess.Popen(serve, env={"PATH": os.environ["PATH"]}) as backend,
         ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy,
@@ -71,6 +71,8 @@ def s3(monkeypatch):
             settings | {"EC2_METADATA_DISABLED": "true", "DEFAULT_REGION": "us-east-1", "MAX_ATTEMPTS": "1"}
         ).items():
             monkeypatch.setenv(f"AWS_{key}", value)
+        # rclone answers a ranged read with the whole object's checksum.
+        monkeypatch.setenv("AWS_RESPONSE_CHECKSUM_VALIDATION", "when_required")
         monkeypatch.setattr(files, "PATIENCE", wait_none())
         s3fs.S3FileSystem.clear_instance_cache()
         try:
@@ -106,7 +108,7 @@ def test_forcing_from_and_history_to_a_store_that_fails(s3):
     failed = set()
     s3.fault = lambda method, path: (
         500
-        if ("/c/" in path or "t2m/0" in path) and (method, path) not in failed and not failed.add((method, path))
+        if ("thetao/c/1" in path or "t2m/0" in path) and (method, path) not in failed and not failed.add((method, path))
         else None
     )
     esmdriver.run(remote, ["run.length=7d"])

@@ -183,4 +183,4 @@ def test_a_disk_that_really_fills():
 def test_verify_passes_a_sound_case_and_finds_hidden_state():
     assert cli("verify", save(bucket(compute={"device": "cpu"}))).stdout.count("PASS") == 2 and not Path("run").exists()
     done = cli("verify", "case.yaml", "--set", "ensemble.members=1", env={"TOY": "remember@0"}, code=1)
-    assert "FAIL" in done.stdout and "level in the stream at at 2001-01-04, member 0" in done.stdout
+    assert "FAIL" in done.stdout and "level in the stream out at 2001-01-04, member 0" in done.stdout

@@ -1,7 +1,7 @@
 """A stream's Zarr store. It adds what Zarr leaves out: checksums, syncing, and forgetting what a killed leg wrote."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,38 +40,41 @@ class Store:
 
         Readers go by the consolidated metadata, which changes in one step, at the end.
         """
-        files.persist(self.location, lambda: self._open(attrs, kept))
-
-    def _open(self, attrs: Mapping[str, Any], kept: Mapping[str, int] | None) -> None:
+        persist: Callable[[Callable[[], Any]], Any] = partial(files.persist, self.location)
         if "://" not in self.location:
             for leftover in Path(self.location).glob("*.partial"):  # Zarr's, from a kill.
                 leftover.unlink()
-        root = zarr.open_group(self.location, mode="a", zarr_format=3)
+        root = persist(partial(zarr.open_group, self.location, mode="a", zarr_format=3))
         require_format(root.attrs.get("esmdriver_format", 0), FORMAT, self.location)
-        root.update_attributes({**attrs, "Conventions": "CF-1.13", "esmdriver_format": FORMAT})
-        self._group = zarr.open_group(self.location, mode="r+", use_consolidated=False)
+        persist(partial(root.update_attributes, {**attrs, "Conventions": "CF-1.13", "esmdriver_format": FORMAT}))
+        self._group = persist(partial(zarr.open_group, self.location, mode="r+", use_consolidated=False))
         for name, plan in self._layout.items():
-            array, count = self._group.get(name), (kept or {}).get(name, 0)
-            if not isinstance(array, zarr.Array):
-                if count:
-                    raise InputError(f"{self.location} has lost the array {name}. Put it back, or start a new run.")
-                array = self._create(name, plan)
-            elif kept is not None and plan.values is None:
-                whole = min(array.shape[0], -(-count // array.chunks[0]) * array.chunks[0])
-                array.resize((whole, *plan.shape[1:]))
-                if count < whole:
-                    array[count:] = np.nan
-                    self._touch(name, array, count)
-            if array.shape != plan.shape:
-                array.resize(plan.shape)
-            if plan.values is not None and plan.values.size:
-                array[...] = plan.values
-                for first in range(0, len(plan.values), array.chunks[0]) if plan.dims else [0]:
-                    self._touch(name, array, first)
-            self._arrays[name] = array
+            self._arrays[name] = persist(
+                partial(self._lay_out, name, plan, None if kept is None else kept.get(name, 0))
+            )
             self._dirty.add(f"{name}/zarr.json")
         warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
-        self._group = zarr.consolidate_metadata(self._group.store)
+        self._group = persist(partial(zarr.consolidate_metadata, self._group.store))
+
+    def _lay_out(self, name: str, plan: Array, kept: int | None) -> zarr.Array:
+        array = self._group.get(name)
+        if not isinstance(array, zarr.Array):
+            if kept:
+                raise InputError(f"{self.location} has lost the array {name}. Put it back, or start a new run.")
+            array = self._create(name, plan)
+        elif kept is not None and plan.values is None:
+            whole = min(array.shape[0], -(-kept // array.chunks[0]) * array.chunks[0])
+            array.resize((whole, *plan.shape[1:]))
+            if kept < whole:
+                array[kept:] = np.nan
+                self._touch(name, array, kept)
+        if array.shape != plan.shape:
+            array.resize(plan.shape)
+        if plan.values is not None and plan.values.size:
+            array[...] = plan.values
+            for first in range(0, len(plan.values), array.chunks[0]) if plan.dims else [0]:
+                self._touch(name, array, first)
+        return array
 
     def attach(self) -> None:
         """For a process that writes shards of a store that another has opened."""

@@ -1,6 +1,7 @@
 """What the driver itself costs."""
 
 import json
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -68,6 +69,19 @@ def startup(options: Options) -> None:
             for _ in range(2)
         ]
         row(f"run {name}: one step of {members}, to the exit", runs[1][0], {})
+
+
+def processes(options: Options) -> None:
+    """two processes on two cores, against one process on one: the stepping time"""
+    cores = sorted(os.sched_getaffinity(0))
+    for example, overrides in [("demo", ["run.length=1y"]), ("benchmark", ["run.length=32d", "ensemble.members=4"])]:
+        stepping = []
+        for count in (1, 2):
+            os.sched_setaffinity(0, cores[:count])
+            parts = ours(*overrides, f"compute.processes={count}", "compute.device=cpu", example=example)[2]
+            stepping.append(sum(value for part, value in parts.items() if part not in (*BACKGROUND, "setting up")))
+        os.sched_setaffinity(0, cores)
+        row(f"{example} with {', '.join(overrides)}", stepping[1], {"one": stepping[0]})
 
 
 def growth(options: Options) -> None:

@@ -4,7 +4,6 @@
 {% for option in options %}
 #SBATCH {{ option }}
 {% endfor %}
-#SBATCH --output=slurm-%j.out
 #SBATCH --open-mode=append
 #SBATCH --dependency=singleton
 #SBATCH --requeue

@@ -139,6 +139,7 @@ class Forecast:
     def _view(self, issue: Issue) -> xr.Dataset:
         """One forecast as a plain CF dataset, still unread."""
         dataset, corners = issue.header.file.open(), self._settings.grid
+        close = dataset.close
         timing = {"units": "seconds since 1970-01-01", "calendar": issue.calendar.name}
         if "predicted" in dataset and corners:
             fields = {}
@@ -153,7 +154,9 @@ class Forecast:
             start, lead = _axes(issue.header)
             dims, dataset = dataset[start].dims, dataset.drop_vars([start, "valid_time", "time"], errors="ignore")
             dataset = dataset.isel(dict.fromkeys(dims, issue.index))
-        return dataset.assign_coords(valid_time=(lead, issue.start + issue.leads, timing))
+        view = dataset.assign_coords(valid_time=(lead, issue.start + issue.leads, timing))
+        view.set_close(close)
+        return view
 
     def series(self, field: Field) -> Series | None:
         if not (records := self._archive.records(field)):

@@ -117,6 +117,8 @@ def _trained(stored: weights.Weights, settings: Dlesym.Settings) -> Emulator:
         fields, forcing = ([replace(v, depth=v.depth and tuple(v.depth)) for v in group] for group in (fields, forcing))
         emulator = Emulator(recipe, fields, forcing)
         emulator.load_state_dict(stored.tensors)
+    for name, lowest in emulator.unpack(emulator.limits[None, :1]).items():
+        lowest.clamp_(min=recipe.at_least.get(name, -torch.inf))
     for key, value in settings.shape.items():
         if value != (own := recipe.resolved().get(key)):
             raise InputError(f"{settings.weights} was trained with {key}: {own}, not {value}. Leave '{key}' out.")

@@ -28,6 +28,7 @@ class Recipe(ComponentSettings):
     frame: Span = Duration(seconds=4 * DAY)
     seasons: int = Field(0, ge=0, le=366)
     embedding: int = Field(0, ge=0, le=256)
+    at_least: dict[str, float] = {}
     members: int = Field(2, ge=1, le=64)
     alpha: float = Field(0.95, ge=0, le=1)
 
@@ -48,5 +49,7 @@ class Recipe(ComponentSettings):
             raise ValueError("'depth' lists levels from the top down")
         if both := set(self.fields) & set(self.forcing):
             raise ValueError(f"{both.pop()} is in both 'fields' and 'forcing'")
+        if unknown := set(self.at_least) - set(self.fields):
+            raise ValueError(f"'at_least' names {unknown.pop()}, which is not in 'fields'")
         self.__dict__["dilations"] = dilations
         return self
