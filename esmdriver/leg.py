@@ -18,6 +18,7 @@ from esmdriver.namelist.schema import CaseSettings, Namelist, load
 from esmdriver.progress import progress
 from esmdriver.simulation import Simulation
 from esmdriver.stopping import Stopper
+from esmdriver.sources.archive import releasing_files
 from esmdriver.team import Team
 from esmdriver.timing import Timers
 from esmkernels.backends import KernelError
@@ -42,7 +43,7 @@ def run(namelist: Namelist, overrides: Iterable[str] = (), *, began: float | Non
 def take_part(settings: CaseSettings, team: Team, stopper: Stopper) -> None:
     """What each process does. Only the leader keeps the lock, the log and the provenance."""
     timers = Timers()
-    with single_threaded(), torch.no_grad(), ExitStack() as stack:
+    with single_threaded(), torch.no_grad(), releasing_files(), ExitStack() as stack:
         if not team.leads:
             log.disabled = True
             stack.callback(setattr, log, "disabled", False)

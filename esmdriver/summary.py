@@ -11,6 +11,7 @@ from esmdriver.case import Case
 from esmdriver.coupler.links import Link, SourceLink
 from esmdriver.history.layout import layout
 from esmdriver.namelist.schema import Namelist, load
+from esmdriver.sources.archive import releasing_files
 from esmdriver.team import Team
 from esmkernels.threads import CORES, single_threaded
 
@@ -26,7 +27,7 @@ class Summary:
 
 def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
     """Raises `InputError` for whatever would keep `run` from starting, and writes nothing."""
-    with single_threaded(), torch.no_grad():
+    with single_threaded(), torch.no_grad(), releasing_files():
         case = Case(load(namelist, overrides), Team())
         case.probe()
     run, notes, wiring = case.settings.run, [], []

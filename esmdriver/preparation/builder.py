@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import threading
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
@@ -24,6 +25,7 @@ from esmdriver.namelist.values import validate
 from esmdriver.preparation.products import Product, build
 from esmdriver.progress import progress
 from esmdriver.rundir import require_same
+from esmdriver.sources.archive import releasing_files
 from esmdriver.training.calibration import store_calibration
 from esmdriver.training.schema import TrainingSettings
 from esmkernels.threads import CORES, limit_cores, single_threaded
@@ -41,7 +43,7 @@ def prepare(namelist: schema.Namelist, overrides: Iterable[str] = ()) -> Path:
             "The namelist has no section 'prepare'. For a run's forcing cache, add 'prepare: {output: PATH}'."
         )
     path, resolved = Path(settings.prepare.output), settings.resolved()
-    with single_threaded(), torch.no_grad():
+    with single_threaded(), torch.no_grad(), releasing_files():
         product = build(settings)
         with _claimed(path):
             store = _open(path, product, resolved)
@@ -145,6 +147,7 @@ def _compute(tasks: list[tuple[int, range]], resolved: dict, compute: ComputeSet
     if not tasks:
         return
     workers, namelist, waiting = min(compute.processes or CORES, len(tasks)), json.dumps(resolved), iter(tasks)
+    build_id = uuid.uuid4().hex  # A lasting worker must not reuse the readers of an earlier build.
     quiet = {
         "host": "127.0.0.1",
         "protocol": "tcp://",
@@ -163,7 +166,7 @@ def _compute(tasks: list[tuple[int, range]], resolved: dict, compute: ComputeSet
         cores = 1 if compute.scheduler or workers > 1 else None
 
         def submit(task: tuple[int, range]) -> object:
-            return client.submit(_work, namelist, *task, cores, pure=False)
+            return client.submit(_work, namelist, build_id, *task, cores, pure=False)
 
         running = as_completed(map(submit, islice(waiting, 4 * max(workers, len(client.nthreads())))), loop=client.loop)
         for future in running:
@@ -174,20 +177,20 @@ def _compute(tasks: list[tuple[int, range]], resolved: dict, compute: ComputeSet
 
 
 @lru_cache(4)
-def _product(namelist: str, _thread: int) -> tuple[Path, Product]:
+def _product(namelist: str, _build: str, _thread: int) -> tuple[Path, Product]:
     """A worker's thread builds its readers once."""
     settings = _load(text.from_mapping(json.loads(namelist)))
     assert settings.prepare
     return Path(settings.prepare.output), build(settings)
 
 
-def _work(namelist: str, number: int, block: range, cores: int | None) -> Exception | None:
+def _work(namelist: str, build_id: str, number: int, block: range, cores: int | None) -> Exception | None:
     """Hands an expected failure back, so that the worker logs no traceback."""
     if cores:
         limit_cores(cores)
     try:
-        with single_threaded(), torch.no_grad():
-            path, product = _product(namelist, threading.get_ident())
+        with single_threaded(), torch.no_grad(), releasing_files():
+            path, product = _product(namelist, build_id, threading.get_ident())
             column = product.columns[number]
             array = zarr.open_array(path / column.field.name, mode="r+").with_config({"write_empty_chunks": True})
             for record, values in zip(block, column.make(block)):

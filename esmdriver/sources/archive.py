@@ -1,6 +1,9 @@
 """A set of files as one dataset. Their time axes are indexed once, and slabs are read as a run needs them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from threading import get_ident
+from weakref import WeakKeyDictionary
 from functools import lru_cache, partial
 
 import numpy as np
@@ -17,13 +20,28 @@ from esmdriver.sources.settings import FileSettings, VariableSettings
 from esmdriver.sources.space import space_of
 
 
+_archives: "WeakKeyDictionary[Archive, int]" = WeakKeyDictionary()  # Each with the thread that made it.
+
+
+@contextmanager
+def releasing_files() -> Iterator[None]:
+    """Closes what this thread's archives hold open, so that a session can rewrite a file after a run or an error."""
+    try:
+        yield
+    finally:
+        for archive in [archive for archive, thread in _archives.items() if thread == get_ident()]:
+            while archive.opened:
+                archive.opened.popitem()[1].close()
+
+
 class Archive:
     def __init__(self, settings: FileSettings, found: Sequence[files.File] | None = None) -> None:
         self.settings = settings
         self.origin = settings.path[0] + (f" and {len(settings.path) - 1} more" if len(settings.path) > 1 else "")
         self.headers = [read_header(file) for file in found or files.find(settings.path, settings.storage)]
         self.inputs = {header.file.location: header.file.mark for header in self.headers}
-        self.dataset: Callable[[files.File], xr.Dataset] = lru_cache(8)(lambda file: file.open())
+        self.opened: dict[files.File, xr.Dataset] = {}
+        _archives[self] = get_ident()
         for header in self.headers:
             require_format(header.attrs.get("esmdriver_format", 0), FORMAT, header.file.location)
         held = {name for header in self.headers for name in header.variables}
@@ -32,6 +50,13 @@ class Archive:
                 raise InputError(
                     f"{self.origin} has no variable '{given.name or field}'. {suggest(given.name or field, held)}"
                 )
+
+    def dataset(self, file: files.File) -> xr.Dataset:
+        """Keeps the latest few open."""
+        self.opened[file] = self.opened.pop(file) if file in self.opened else file.open()
+        if len(self.opened) > 8:
+            self.opened.pop(next(iter(self.opened))).close()
+        return self.opened[file]
 
     def layouts(self, field: Field) -> list[Layout]:
         """The field in each file that has it."""

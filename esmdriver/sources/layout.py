@@ -103,8 +103,6 @@ class Layout:
             first = inner if alone else inner - inner % length
             where = picks | dict(zip(self.time_dims, [*outer, slice(first, first + (1 if alone else length))]))
             part = self.header.file.attempt(lambda: dataset().variables[self.variable.name].isel(where).load())
-            if "://" not in self.header.file.location:
-                dataset().close()  # It opens again by itself, and meanwhile the file is the user's.
             order = [dim for dim in ("expver", *self.time_dims, self._member, self._level) if dim in part.dims]
             values = part.transpose(*order, *self.space.dims).values
             if "expver" in order:  # Each version of ERA5 is NaN where another holds the data.

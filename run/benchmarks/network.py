@@ -1,6 +1,7 @@
 """The network call and a training step, against fme's HEALPixUNet with the same weights."""
 
 import copy
+import logging
 from functools import partial
 
 import torch
@@ -46,6 +47,8 @@ def calls(options: Options) -> None:
     """seconds for each member and call; the floor is the network's operations at the rate of a bare 3x3 convolution"""
     device, half = options.device, "float16" if options.gpu else "bfloat16"
     torch.backends.cudnn.benchmark = True
+    torch._dynamo.config.recompile_limit = 64  # fme has one `forward` for layers of every shape.
+    torch._logging.set_logs(dynamo=logging.ERROR)
     others = [
         (64, PAPER, 1),
         (16, PAPER, 50),
