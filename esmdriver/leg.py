@@ -17,8 +17,8 @@ from esmdriver.launch import team_for
 from esmdriver.namelist.schema import CaseSettings, Namelist, load
 from esmdriver.progress import progress
 from esmdriver.simulation import Simulation
-from esmdriver.stopping import Stopper
 from esmdriver.sources.archive import releasing_files
+from esmdriver.stopping import Stopper
 from esmdriver.team import Team
 from esmdriver.timing import Timers
 from esmkernels.backends import KernelError

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from threading import get_ident
 from weakref import WeakKeyDictionary
-from functools import lru_cache, partial
 
 import numpy as np
 import xarray as xr
@@ -18,7 +18,6 @@ from esmdriver.sources.layout import Layout
 from esmdriver.sources.records import Records, Times, dated_times
 from esmdriver.sources.settings import FileSettings, VariableSettings
 from esmdriver.sources.space import space_of
-
 
 _archives: "WeakKeyDictionary[Archive, int]" = WeakKeyDictionary()  # Each with the thread that made it.
 

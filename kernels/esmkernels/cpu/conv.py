@@ -72,6 +72,7 @@ def conv3x3(layer: Conv3x3, parts: Sequence[Tensor], skip: Tensor | None) -> Ten
             added,
             skip is not None,
             out.numpy(),
+            out.numpy().reshape(-1),
             slots,
             patch,
             stride,
@@ -186,6 +187,7 @@ def _conv(
     skip: np.ndarray,
     skipping: bool,
     out: np.ndarray,
+    target: np.ndarray,
     slots: np.ndarray,
     patch: np.ndarray,
     stride: int,
@@ -201,21 +203,19 @@ def _conv(
             _read_tile(x, own, batch * cells, reads, tile, slots, row * stride, patch)
             if others:
                 _read_tile(other, others, batch * cells, reads, tile, slots, row * stride + own, patch)
+        # In nested order a run of tiles is a run of cells, so what is read or written next can be fetched ahead.
+        cell, span = 16 * start, 16 * TILES
         for k in range(36):  # Each product takes the slot that the one before has just read.
-            product(
-                slots,
-                (k + 1) * slot,
-                stride,
-                count,
-                inputs,
-                weight,
-                k * inputs * columns,
-                columns,
-                slots,
-                k * slot,
-                stride,
-                False,
+            soon, channels, ahead = ((target, outputs, 0), (skip, outputs, 0), (other, others, span), (x, own, span))[
+                k // 9
+            ]
+            part = soon, (cell + ahead) * channels + k % 9 * span * channels // 9, span * channels // 9
+            matrices = (
+                (slots, (k + 1) * slot, stride),
+                (weight, k * inputs * columns, columns),
+                (slots, k * slot, stride),
             )
+            product(matrices[0], matrices[1], matrices[2], count, inputs, False, part)
         for row in range(count):
             batch, tile = divmod(start + row, tiles)
             _write_tile(slots, row * stride, writes, tile, batch * cells, bias, skip, skipping, out, patch)

@@ -34,6 +34,8 @@ ROWS = 8 if LANES == 16 else 4  # Times three vectors, this leaves a few registe
 PANEL = 3 * LANES
 HAS_BFLOAT16 = LANES == 16 and "+avx512bf16" in simd.FEATURES
 
+Matrix = tuple[np.ndarray, int, int]  # An array, the flat index of the first element, and the stride of the rows.
+
 
 class _BFloat(ir.Type):
     def _to_string(self) -> str:
@@ -76,23 +78,24 @@ def panel_width(first: int, columns: int) -> int:
     return 2 * LANES if columns - first == 4 * LANES else min(PANEL, columns - first)
 
 
-def _emit_block(
-    builder: Any, vectors: int, paired: bool, a: Any, lda: Any, b: Any, depth: Any, c: Any, ldc: Any
-) -> None:
+def _emit_block(builder: Any, vectors: int, paired: bool, operands: list[Any], depth: Any) -> None:
+    (a, lda), (b, _), (c, ldc), (soon, pace) = operands
+
     def vector_at(pointer: Any, offset: Any) -> Any:
         return builder.bitcast(builder.gep(pointer, [offset]), FLOATS.as_pointer())
 
     sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(vectors)] for _ in range(ROWS)]
     rows = [builder.gep(a, [builder.mul(lda, I64(i))]) for i in range(ROWS)]
     with cgutils.for_range(builder, depth) as loop:
+        simd.fetch(builder, builder.gep(soon, [builder.mul(loop.index, pace)]))
         line = builder.gep(b, [builder.mul(loop.index, I64(vectors * LANES))])
         columns = [builder.load(vector_at(line, I64(j * LANES)), align=4) for j in range(vectors)]
         for row, totals in zip(rows, sums):
             value = simd.repeat(builder, builder.load(builder.gep(row, [loop.index])))
             for column, total in zip(columns, totals):
                 if paired:
-                    operands = builder.bitcast(value, PAIRS), builder.bitcast(column, PAIRS)
-                    new = simd.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, builder.load(total), *operands)
+                    halves = builder.bitcast(value, PAIRS), builder.bitcast(column, PAIRS)
+                    new = simd.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, builder.load(total), *halves)
                 else:
                     new = simd.fused(builder, value, column, builder.load(total))
                 builder.store(new, total)
@@ -104,45 +107,37 @@ def _emit_block(
 
 
 @intrinsic
-def _block(_: Any, a: Any, ai: Any, lda: Any, b: Any, bi: Any, depth: Any, c: Any, ci: Any, ldc: Any, kind: Any) -> Any:
-    """`kind` is the number of vectors, plus three for bfloat16."""
+def _block(_: Any, a: Any, b: Any, c: Any, soon: Any, depth: Any, kind: Any) -> Any:
+    """Each of the first four is a `Matrix`. `kind` is the number of vectors, plus three for bfloat16."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        a, b, c = (
-            builder.gep(context.make_array(signature.args[k])(context, builder, args[k]).data, [args[k + 1]])
-            for k in (0, 3, 6)
-        )
+        operands = []
+        for matrix, value in zip(signature.args[:4], args):
+            array, index, stride = cgutils.unpack_tuple(builder, value)
+            operands.append((builder.gep(context.make_array(matrix[0])(context, builder, array).data, [index]), stride))
         for kind in range(6 if HAS_BFLOAT16 else 3):
-            with builder.if_then(builder.icmp_signed("==", args[9], I64(kind + 1))):
-                _emit_block(builder, kind % 3 + 1, kind >= 3, a, args[2], b, args[5], c, args[8])
+            with builder.if_then(builder.icmp_signed("==", args[5], I64(kind + 1))):
+                _emit_block(builder, kind % 3 + 1, kind >= 3, operands, args[4])
         return context.get_dummy_value()
 
-    whole = types.int64
-    return types.none(a, whole, whole, b, whole, whole, c, whole, whole, whole), generate
+    return types.none(a, b, c, soon, types.int64, types.int64), generate
 
 
 @kernel
-def product(
-    a: np.ndarray,
-    ai: int,
-    lda: int,
-    rows: int,
-    depth: int,
-    b: np.ndarray,
-    bi: int,
-    columns: int,
-    c: np.ndarray,
-    ci: int,
-    ldc: int,
-    paired: bool,
-) -> None:
-    """c = a b, from the flat indices `ai`, `bi` and `ci`. Rows and columns are rounded up to whole blocks."""
-    first = 0
+def product(a: Matrix, b: Matrix, c: Matrix, rows: int, depth: int, paired: bool, soon: Matrix) -> None:
+    """c = a b, where the stride of the packed `b` is its columns. Rows and columns are rounded up to whole blocks.
+
+    Meanwhile it draws `soon` into the cache, an array with a first index and a length, since memory is otherwise idle.
+    """
+    first, columns, fetched = 0, b[2], soon[1]
+    pace = -(-soon[2] // (depth * -(-rows // ROWS) * -(-columns // PANEL)))
     while first < columns:
         width = panel_width(first, columns)
-        kind = width // LANES + 3 * paired
+        panel, kind = (b[0], b[1] + first * depth, width), width // LANES + 3 * paired
         for row in range(0, rows, ROWS):
-            _block(a, ai + row * lda, lda, b, bi + first * depth, depth, c, ci + row * ldc + first, ldc, kind)
+            result = c[0], c[1] + row * c[2] + first, c[2]
+            _block((a[0], a[1] + row * a[2], a[2]), panel, result, (soon[0], fetched, pace), depth, kind)
+            fetched += pace * depth
         first += width
 
 

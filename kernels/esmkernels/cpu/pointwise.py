@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from esmkernels.cpu.gemm import ROWS, activate, pack, padded, pair, product
-from esmkernels.cpu.simd import LANES, inlined, kernel, load, load_some, prefetch, put, store
+from esmkernels.cpu.simd import LANES, inlined, kernel, load, load_some, put, store
 from esmkernels.layers import Pointwise
 from esmkernels.memory import empty
 from esmkernels.threads import parallel_ranges
@@ -83,15 +83,20 @@ def _pointwise(
         if paired:
             _to_pairs(narrow, inputs)
         depth = (inputs + 1) // 2 if paired else inputs
-        product(narrow, 0, stride, rows, depth, first_weight, 0, -(-hidden // LANES) * LANES, wide, 0, stride, paired)
+        following = x, (start + CELLS) * own, CELLS * own
+        product(
+            (narrow, 0, stride),
+            (first_weight, 0, -(-hidden // LANES) * LANES),
+            (wide, 0, stride),
+            rows,
+            depth,
+            paired,
+            following,
+        )
         result = wide
         if len(widths) == 2:
             for row in range(rows):
                 at = row * stride
-                for c in range(0, own, LANES):
-                    prefetch(x, (start + CELLS + row) * own + c)
-                for c in range(0, outputs, LANES):
-                    prefetch(out, (start + row) * outputs + c)
                 for c in range(0, hidden, 2 * LANES):
                     low = activate(load(wide, at + c) + load(first_bias, c))
                     high = activate(load_some(wide, at + c + LANES, hidden - c - LANES) + load(first_bias, c + LANES))
@@ -101,8 +106,15 @@ def _pointwise(
                         store(wide, at + c, low)
                         store(wide, at + c + LANES, high)
             depth = (hidden + 1) // 2 if paired else hidden
+            target = out, start * outputs, CELLS * outputs
             product(
-                wide, 0, stride, rows, depth, last_weight, 0, -(-outputs // LANES) * LANES, narrow, 0, stride, paired
+                (wide, 0, stride),
+                (last_weight, 0, -(-outputs // LANES) * LANES),
+                (narrow, 0, stride),
+                rows,
+                depth,
+                paired,
+                target,
             )
             result = narrow
         for row in range(rows):

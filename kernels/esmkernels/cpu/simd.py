@@ -58,6 +58,19 @@ def fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
+def fetch(builder: Any, address: Any) -> Any:
+    """Emits a prefetch."""
+    return call(
+        builder,
+        "llvm.prefetch.p0",
+        ir.VoidType(),
+        builder.bitcast(address, FLOATS.as_pointer()),
+        I32(0),
+        I32(2),
+        I32(1),
+    )
+
+
 def _lower(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     """An array's data pointer, or a number as a vector."""
     if isinstance(kind, types.Array):
@@ -132,10 +145,7 @@ def put(array: Any, index: int, value: Vector, count: int) -> None:
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Starts to bring a line into the second-level cache. The index need not be in bounds."""
 
-    def emit(b: Any, address: Any) -> Any:
-        return call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
-
-    return _access(emit, types.none, array)
+    return _access(fetch, types.none, array)
 
 
 @intrinsic
