@@ -1,5 +1,7 @@
 """The `esmdriver` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import atexit
+import gc
 import logging
 import sys
 import time
@@ -172,6 +174,8 @@ class _Stderr(logging.Handler):
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # Importing torch makes millions of objects that never die.
+    atexit.register(gc.freeze)
     log = logging.getLogger("esmdriver")
     log.addHandler(_Stderr(logging.INFO))
     log.setLevel(logging.INFO)

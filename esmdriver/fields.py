@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from cf_units import Unit
 from torch import Tensor
 
 from esmdriver.errors import InputError
+from esmkernels.elementwise import speed
 
 GRAVITY = 9.80665
 ANY = (-math.inf, math.inf)
@@ -61,7 +63,7 @@ class Derivation:
 
 
 DERIVED = {
-    "ws10": Derivation(("u10", "v10"), lambda u, v: (u * u).add_(v * v).sqrt_(), "speed of u10 and v10"),
+    "ws10": Derivation(("u10", "v10"), speed, "speed of u10 and v10"),
     "sst": Derivation(("thetao",), lambda thetao: thetao[..., 0, :], "top level of thetao"),
 }
 
@@ -99,4 +101,6 @@ def conversion(source: str, target: str, what: str) -> tuple[float, float]:
 
 def convert(values: Tensor, scale: float, offset: float) -> Tensor:
     """Rounds once, so that 80 % and 0.8 give the same float32."""
+    if offset == 0 and values.dtype == torch.float32 and scale != 1:
+        return values / (1 / scale) if abs(scale) < 1 else values * scale
     return values.float() if (scale, offset) == (1, 0) else (values.double() * scale + offset).float()

@@ -17,6 +17,7 @@ import esmdriver
 from esmdriver import InputError, files
 from esmdriver.coupler.delivery import Delivery
 from esmdriver.grids.shapes import named_grid
+from esmdriver.sources import layout
 from helpers import Probe, case, dataset, days, stream
 
 LAT, LON = np.arange(90.0, -91, -30), np.arange(0.0, 360, 30)
@@ -404,3 +405,21 @@ def test_a_failed_remote_read_is_retried_and_is_never_a_fill_value(server):
         esmdriver.run(namelist)
     server.failures = 0
     assert esmdriver.run(namelist)["out"].ws10[:, 0, 0].values.tolist() == list(range(10))
+
+
+@pytest.mark.parametrize(
+    "encoding",
+    [{"shuffle": True}, {"shuffle": False}, {"dtype": "f8"}, {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -1}],
+)
+def test_chunks_inflated_in_parallel_equal_the_librarys(monkeypatch, encoding):
+    data = era5()[0][["z"]]
+    data["z"] = (data.z / 200).where(data.longitude > 40).assign_attrs(units="m2 s-2")
+    data.to_netcdf("in.nc", encoding={"z": {"zlib": True, "chunksizes": (5, 2, 3, 5), **encoding}})
+    expected = Probe({"path": "in.nc"}).read("z1000", "2001-01-01T03", "2001-01-03")
+    monkeypatch.setattr(layout, "LARGE", 0)
+    monkeypatch.setattr(layout, "SLAB_BYTES", 4000)
+    monkeypatch.setattr(
+        "xarray.backends.netCDF4_.NetCDF4ArrayWrapper._getitem",
+        lambda self, key: self.get_array()[key] if len(key) < 2 else 1 / 0,
+    )
+    np.testing.assert_array_equal(Probe({"path": "in.nc"}).read("z1000", "2001-01-01T03", "2001-01-03"), expected)

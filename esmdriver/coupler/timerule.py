@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from esmkernels.elementwise import accumulate
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -64,8 +66,8 @@ def combine(terms: Iterable[tuple[Tensor, float]]) -> Tensor:
     first, weight = next(pairs)
     total, norm = None, exact(weight)
     for values, weight in pairs:
-        total = first.double() * norm if total is None else total
-        total.add_(values, alpha=exact(weight))
+        total = first.double().contiguous() * norm if total is None else total
+        accumulate(total, values, exact(weight))
         norm += exact(weight)
     return first if total is None else total.div_(norm).float()
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from esmdriver.clock import Schedule
 from esmdriver.coupler.timerule import Frame, bounds_of, exact, resample, weights
 from esmdriver.snapshot import Snapshot
+from esmkernels.elementwise import accumulate
 from esmkernels.memory import empty
 from esmkernels.threads import rowwise
 
@@ -79,7 +80,7 @@ class Reduction:
             self._total = empty(*values.shape, device=values.device, dtype=torch.float64)
             rowwise(lambda total, x: total.copy_(x).mul_(weight), self._total, values)
         else:
-            rowwise(lambda total, x: total.add_(x, alpha=weight), self._total, values)
+            accumulate(self._total, values, weight)
         self._weight += weight
 
     def _result(self, close: int) -> Tensor:

@@ -21,7 +21,9 @@ from esmdriver.grids.shapes import named_grid
 from esmdriver.history.indices import INDICES
 from esmdriver.history.reduction import Reduction
 from esmdriver.namelist.schema import StreamSettings
+from esmkernels.memory import empty
 from esmkernels.statistics import statistics
+from esmkernels.threads import rowwise
 
 MAX_RECORDS = 10_000_000
 
@@ -50,14 +52,19 @@ class Track:
 
     @cached_property
     def _land(self) -> dict[torch.device, Tensor]:
+        """For each device, NaN on land and -0 at sea: adding that is several times faster than a masked fill."""
         return {}
 
     def masked(self, values: Tensor) -> Tensor:
         if self.wet_area is None or self.wet_area.all():
             return values
         if values.device not in self._land:
-            self._land[values.device] = torch.tensor(self.wet_area <= 0, device=values.device)
-        return values.masked_fill(self._land[values.device], torch.nan)
+            self._land[values.device] = torch.tensor(
+                np.where(self.wet_area > 0, -0.0, np.nan), dtype=torch.float32, device=values.device
+            )
+        land, out = self._land[values.device], empty(*values.shape, device=values.device)
+        rowwise(lambda part, x: torch.add(x, land, out=part), out, values)
+        return out
 
 
 class Stream:

@@ -32,6 +32,7 @@ class File:
     location: str  # Names it in messages.
     mark: str  # Changes when the content does. Empty where nothing cheap would.
     open: Callable[[], xr.Dataset] = field(compare=False)
+    hdf5: Path | None = None  # Where it is, if it is a NetCDF-4 file on this machine.
 
     def attempt(self, read: Callable[[], T]) -> T:
         return attempt(self.location, read)
@@ -103,7 +104,12 @@ def _by_content(location: str, mark: str, path: Path) -> Iterator[File]:
     else:
         # The netCDF library reads the missing end of a truncated classic file as zeros. SciPy refuses it.
         engine = "scipy" if magic in (b"CDF\x01", b"CDF\x02") else "netcdf4"
-        yield File(location, mark, partial(xr.open_dataset, path, engine=engine, **_LAZILY))
+        yield File(
+            location,
+            mark,
+            partial(xr.open_dataset, path, engine=engine, **_LAZILY),
+            path if magic == b"\x89HDF" else None,
+        )
 
 
 def _copy(key: str, source: Callable[[], IO[bytes]]) -> Path:

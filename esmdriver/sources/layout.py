@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -18,6 +19,7 @@ from esmdriver.sources.settings import FileSettings
 from esmdriver.sources.space import space_of
 
 SLAB_BYTES = 1 << 24  # What is read at a time, unless the file's chunks are longer.
+LARGE = 1 << 22  # Values in a variable, from which it is worth inflating on all cores.
 MAX_SLAB_BYTES = 1 << 30
 
 
@@ -78,6 +80,14 @@ class Layout:
         order = slice(None) if (np.diff(metres) > 0).all() else np.argsort(metres)
         return next(iter(depth.dims), None), tuple(np.round(metres[order], 4).tolist()), order
 
+    def _load(self, variable: xr.Variable, where: dict[str, Any]) -> xr.Variable:
+        if self.header.file.hdf5 and variable.encoding.get("zlib") and variable.size >= LARGE:
+            from esmdriver.sources import chunks
+
+            if (part := chunks.read(self.header.file.hdf5, self.variable.name, variable, where)) is not None:
+                return part
+        return variable.isel(where).load()
+
     def reader(self, dataset: Callable[[], xr.Dataset]) -> Callable[[int, int], Slab]:
         """Gives a function that reads a record, given how far on it is from the one before.
 
@@ -102,7 +112,7 @@ class Layout:
             *outer, inner = (int(index) for index in np.unravel_index(record, lengths))
             first = inner if alone else inner - inner % length
             where = picks | dict(zip(self.time_dims, [*outer, slice(first, first + (1 if alone else length))]))
-            part = self.header.file.attempt(lambda: dataset().variables[self.variable.name].isel(where).load())
+            part = self.header.file.attempt(lambda: self._load(dataset().variables[self.variable.name], where))
             order = [dim for dim in ("expver", *self.time_dims, self._member, self._level) if dim in part.dims]
             values = part.transpose(*order, *self.space.dims).values
             if "expver" in order:  # Each version of ERA5 is NaN where another holds the data.

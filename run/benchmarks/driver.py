@@ -3,17 +3,11 @@
 import json
 import os
 import tempfile
-import time
 from pathlib import Path
-
-import numpy as np
-import zarr
 
 from benchmarks.common import Options, process, row, show
 from benchmarks.whole_run import BACKGROUND, ours
-from esmdriver import files
 from esmdriver.catalogue import example_path
-from esmdriver.history.store import CODECS
 
 FREE = "benchmarks.free_network"
 
@@ -32,26 +26,14 @@ def writing(options: Options) -> None:
         ours(stream, f"run.length={4 * frames}d", f"compute.device={options.device}", module=FREE)[0]
         for frames in (2, 42)
     )
-    values = (290 + 2.9 * np.random.default_rng(0).standard_normal((50, 5, 49152))).astype(np.float32)
     with tempfile.TemporaryDirectory() as folder:
-        layout = {
-            "chunks": (1, 1, 5, 49152),
-            "shards": (1, *values.shape),
-            "compressors": CODECS,
-            "config": {"write_empty_chunks": True},
-        }
-        array = zarr.create_array(folder, shape=(80, *values.shape), dtype="f4", fill_value=np.nan, **layout)
-        begin = time.perf_counter()
-        for record in range(80):
-            array[record] = values
-        for path in Path(folder).rglob("*"):
-            files.sync(path)
-        alone = time.perf_counter() - begin
+        alone = [process("-m", "benchmarks.zarr_alone", Path(folder, str(count)), count)[0] for count in (4, 84)]
+    size = 80 * 50 * 5 * 49152 * 4
     row(
-        f"{80 * values.nbytes / 1e9:.1f} GB",
+        f"{size / 1e9:.1f} GB",
         long - short,
-        {"zarr alone": alone},
-        f"{80 * values.nbytes / 1e6 / (long - short):.0f} MB/s",
+        {"zarr alone": alone[1] - alone[0]},
+        f"{size / 1e6 / (long - short):.0f} MB/s",
     )
 
 
