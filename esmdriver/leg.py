@@ -78,7 +78,7 @@ def _begin(case: Case, simulation: Simulation) -> bool:
     where = f"{setup.device.type}, in {processes} processes" if processes > 1 else setup.device
     log.info("Running %d members from %s to %s on %s.", case.ensemble.size, leg["start"], text(setup.stop), where)
     for name, words in about.items():
-        log.info("%s, in %s: %s", name, case.numerics[name]["precision"], words)
+        log.info("%s, in %s: %s", name, case.models[name].spec.precision, words)
     if changed:
         log.warning("These inputs have changed since the last leg: %s.", ", ".join(changed))
     return True

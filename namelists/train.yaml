@@ -18,7 +18,7 @@ train:
   about: >-
     A small DLESyM-Ocean network that emulates the slab model. It was trained on slab runs, not on observations, and is
     good for demonstrations and tests, not for science. It has no ocean dynamics, and its spread imitates the slab's
-    synthetic weather.
+    synthetic weather: well in each cell, but too widely for global means and other large areas.
   batch: 4
   samples: 1000
   balance_after: 2

@@ -36,9 +36,7 @@ def ensemble(namelist: str, overrides: list[str], seed: int, precision: str):
         ]
         if precision != "float16" or torch.cuda.is_available():
             return esmdriver.run(namelist, given)["check"].load()
-        emulated = SimpleNamespace(
-            **vars(functional) | {name: rounding(getattr(functional, name)) for name in ("conv2d", "linear")}
-        )
+        emulated = SimpleNamespace(**vars(functional) | {"conv2d": rounding(functional.conv2d)})
         with (
             mock.patch("esmkernels.layers.functional", emulated),
             mock.patch.object(Conv3x3, "forward", Conv3x3.reference),

@@ -105,6 +105,8 @@ def stability(folder: Path, emulator: dict) -> bool:
     print(
         f"Drift {drift:+.4f} K a decade. SST against the slab in years 22-30: RMS {error:.3f} K, at most {worst:.2f} K."
     )
+    ours, slab = (float(out.global_sst.astype(float).var("member", ddof=1).mean()) ** 0.5 for out in (ours, slab))
+    print(f"The ensemble spread of the yearly global SST: {ours:.3f} K, and the slab's {slab:.3f} K.")
     return abs(drift) < 0.02 and error < 0.3
 
 

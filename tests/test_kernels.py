@@ -146,7 +146,8 @@ def test_conv(device, n, parts, outputs, dilation, skip):
 def test_pointwise(device, request, parts, widths, precision):
     layer = with_biases(layers.Pointwise(sum(parts), *widths), device)
     x = [torch.randn(2, 61, channels, device=device) for channels in parts]
-    expected = layer.reference(*x)
+    expected = layer.cpu().reference(*(part.cpu() for part in x)).to(device)  # cuDNN would round to TF32.
+    layer.to(device)
     if precision == "half" and request.node.get_closest_marker("triton"):
         layer.precision = torch.float16
     elif precision == "half":

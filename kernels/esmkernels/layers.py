@@ -5,6 +5,7 @@ map and a sum with a skip are float32. On a GPU other results have the type of t
 """
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -123,11 +124,13 @@ class Pointwise(Layer):
         return self._verified(out, lambda: self.reference(*(part[-1:] for part in x)))
 
     def reference(self, *x: Tensor) -> Tensor:
+        # As a convolution with a batch of 16 or more this goes to oneDNN, which on AMD is twice as fast as `linear`.
         y = _joined(x)
+        y = y.reshape(math.gcd(y.shape[0] * y.shape[1], 48), -1, 1, y.shape[2]).permute(0, 3, 1, 2)
         for weight, bias in zip(self.weights, self.biases):
-            y = functional.linear(y, weight, bias)
+            y = functional.conv2d(y, weight[..., None, None], bias)
             y = capped_gelu(y) if len(self.weights) == 2 else y
-        return y
+        return y.permute(0, 2, 3, 1).reshape(*x[0].shape[:2], -1)
 
 
 def noise_norm(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
