@@ -175,7 +175,8 @@ class _Stderr(logging.Handler):
 
 def main() -> None:
     gc.set_threshold(50_000)  # Importing torch makes millions of objects that never die.
-    atexit.register(gc.freeze)
+    # Skipping the last collection saves half a second, but Triton would then report its objects as leaked.
+    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
     log = logging.getLogger("esmdriver")
     log.addHandler(_Stderr(logging.INFO))
     log.setLevel(logging.INFO)

@@ -25,7 +25,7 @@ from esmkernels.layers import set_precision
 
 RANDOM = "random"
 RANDOM_DEPTH = (0.5, 25.0, 50.0, 100.0, 200.0)
-HALF_IS_SAFE = (RANDOM, "builtin:dlesym-demo")  # The weights for which run/precision.py has shown it.
+HALF_IS_SAFE = (RANDOM, "builtin:dlesym-demo")  # Random weights have no climate; run/precision.py tested the demo.
 RANDOM_ABOUT = "RANDOM, UNTRAINED WEIGHTS: this run is for timing only, and its output means nothing."
 
 
