@@ -173,10 +173,15 @@ class _Stderr(logging.Handler):
         print(self.format(record), file=sys.stderr, flush=True)
 
 
+def _skip_last_collection() -> None:
+    """It takes half a second. But without it, Triton would report its objects as leaked."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main() -> None:
     gc.set_threshold(50_000)  # Importing torch makes millions of objects that never die.
-    # Skipping the last collection saves half a second, but Triton would then report its objects as leaked.
-    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+    atexit.register(_skip_last_collection)
     log = logging.getLogger("esmdriver")
     log.addHandler(_Stderr(logging.INFO))
     log.setLevel(logging.INFO)

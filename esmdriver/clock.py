@@ -20,7 +20,7 @@ CALENDARS = {
 
 _UNITS = {"y": (12, 0), "mo": (1, 0), "d": (0, DAY), "h": (0, 3600), "min": (0, 60), "s": (0, 1)}
 _TERM = r"([0-9]{1,10}) *(y|mo|d|h|min|s) *"
-_DATE = re.compile(r"(\d{1,4})-(\d\d?)-(\d\d?)(?:[T ](\d\d?)(?::(\d\d)(?::(\d\d))?)?)?(?:Z|\+00:00)?")
+_DATE = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)(?:[T ](\d\d?)(?::(\d\d)(?::(\d\d))?)?)?(?:Z|\+00:00)?")
 
 
 @dataclass(frozen=True)

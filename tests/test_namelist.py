@@ -91,6 +91,14 @@ def test_files_as_editors_save_them(encoding, newline):
     assert read(f"# Niño\n{BASE}".replace("\n", newline), encoding=encoding) == read()
 
 
+def test_text_pasted_from_a_page():
+    assert read(BASE.replace("  ", "\xa0\xa0").replace(": ", ":\xa0").replace("2001-01-01", "2001/1/1")) == read()
+    with pytest.raises(InputError, match="line 2: this is not UTF-8"):
+        read(f"\n# Niño\n{BASE}", encoding="cp1252")
+    with pytest.raises(InputError, match="is not a date"):
+        read(BASE.replace("2001-01-01", "01-02-03"))
+
+
 def test_extends_merges_mappings_replaces_lists_and_keeps_paths_with_their_file(tmp_path):
     read(BASE.replace("climatology", "{path: era5/*.nc}"), name="base/control.yaml")
     twin = read(

@@ -1,7 +1,8 @@
 """YAML as a tree of text that remembers where it was written. The schema, not YAML, gives scalars their types."""
 
-import io
+import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,7 +62,14 @@ def _read_file(path: Path, children: tuple[Path, ...]) -> Section:
         raise InputError(f"Cannot read the namelist {path}: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a namelist.")
-    tree = parse(content, str(path), path.absolute().parent)
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content[: error.start].count(b"\n") + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    # Text copied from a web page has no-break spaces where YAML needs plain ones.
+    text = re.sub("(?m)(^|[:,-])[ \xa0]+", lambda spaces: spaces[0].replace("\xa0", " "), text)
+    tree = parse(text, str(path), path.absolute().parent)
     if not isinstance(tree, Section):
         raise InputError(f"{path} is not a namelist: it must hold sections such as 'run:'.")
     return _extended(tree, (*children, path.resolve()))
@@ -122,7 +130,7 @@ def _located(value: Any, origin: Origin) -> Any:
     return value
 
 
-def parse(content: str | bytes, label: str, folder: Path, lines: bool = True) -> Any:
+def parse(content: str, label: str, folder: Path, lines: bool = True) -> Any:
     budget = MAX_VALUES
 
     def build(node: yaml.Node, depth: int) -> Any:
@@ -151,12 +159,12 @@ def parse(content: str | bytes, label: str, folder: Path, lines: bool = True) ->
         return section
 
     try:
-        root = yaml.compose(io.BytesIO(content) if isinstance(content, bytes) else content, yaml.BaseLoader)
+        root = yaml.compose(content, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if lines and error.problem_mark else ""
         raise InputError(f"{label}{line}: this is not valid YAML: {error.problem}.") from None
     except yaml.YAMLError as error:
-        raise InputError(f"{label} is not UTF-8 text: {str(error).splitlines()[0]}. Save it as UTF-8.") from None
+        raise InputError(f"{label} is not plain text: {str(error).splitlines()[0]}.") from None
     except RecursionError:
         raise InputError(f"{label}: a namelist may be nested {MAX_DEPTH} deep.") from None
     return None if root is None else build(root, 0)
