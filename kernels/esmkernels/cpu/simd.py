@@ -6,6 +6,7 @@ Loads and stores take a contiguous array and a flat index, and check no bounds.
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -23,8 +24,14 @@ FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 Vector = Any  # What annotations call a value of the type below.
 
 # Kernels allocate nothing, so they need no reference counting.
-kernel = numba.njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
 inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    compiled = numba.njit(nogil=True, error_model="numpy", _nrt=False)(function)
+    with suppress(RuntimeError):  # Neither the installation nor the user's cache directory can be written.
+        compiled.enable_caching()
+    return compiled
 
 
 class VectorType(types.Type):
