@@ -16,6 +16,7 @@ from esmdriver.coupler.reader import Reader
 from esmdriver.coupler.wiring import Wiring
 from esmdriver.ensemble import Ensemble
 from esmdriver.errors import InputError, suggest
+from esmdriver.fields import FIELDS
 from esmdriver.history.store import attributes_of
 from esmdriver.history.stream import Stream
 from esmdriver.namelist import schema, text
@@ -107,6 +108,9 @@ class Case:
             raise InputError("history: two streams have the same path. Give each its own.")
         self.weights = {path: mark for spec in specs.values() for path, mark in spec.inputs.items()}
         readers = [*self.sources.values(), *(reader for state in self.initial.values() for reader in state.readers)]
+        known = {*FIELDS, *(need.name for spec in specs.values() for need in (*spec.imports, *spec.initial))}
+        for reader in readers:
+            reader.require_known(known)
         self.inputs = {
             path: mark
             for reader in readers

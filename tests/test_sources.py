@@ -195,6 +195,13 @@ def test_a_truncated_download(form, tmp_path):
         Probe({"path": "in.nc"})
 
 
+def test_a_mistyped_field_does_not_fall_back():
+    dataset(days(9), speed=[5] * 9).to_netcdf("in.nc")
+    source = {"path": "in.nc", "variables": {"WS10": "speed"}, "fallback": "climatology"}
+    with pytest.raises(InputError, match="Did you mean 'ws10'"):
+        esmdriver.check(case({"type": "bucket"}, source))
+
+
 def test_an_initial_state_never_comes_from_after_the_start():
     dataset(days(3, freq="MS"), sst=[280, 290, 300]).to_netcdf("in.nc")
     ocean = {"type": "slab", "grid": "hpx1", "initial": [{"path": "in.nc"}, "climatology"]}

@@ -1,6 +1,6 @@
 """The one reader of sources, for forcing, initial states, training sets and the truth of a score."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +13,7 @@ from esmdriver.component import Series, Setup, Source
 from esmdriver.coupler.delivery import Delivery
 from esmdriver.coupler.edits import Change, footprint
 from esmdriver.coupler.feed import Feed, Hook
-from esmdriver.errors import InputError
+from esmdriver.errors import InputError, suggest
 from esmdriver.fields import DERIVED, VECTORS, Field, field_of
 from esmdriver.namelist.values import SourceSettings
 
@@ -32,6 +32,14 @@ class Reader:
     @property
     def inputs(self) -> dict[str, str]:
         return {**self.source.inputs, **{path: mark for other in self._others for path, mark in other.inputs.items()}}
+
+    def require_known(self, fields: Collection[str]) -> None:
+        """A mistyped field under `variables` or `fields` would let a fallback quietly take its place."""
+        for name in [*getattr(self.settings, "variables", ()), *(self.settings.fields or ())]:
+            if name not in fields:
+                raise InputError(f"A source names the field '{name}', which is not known. {suggest(name, fields)}")
+        for other in self._others:
+            other.require_known(fields)
 
     def feed(self, field: Field, changes: Sequence[Change] = ()) -> Feed | None:
         """The field, stored or derived, with the edits that reach it."""

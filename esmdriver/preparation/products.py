@@ -121,6 +121,7 @@ def _forcing(prepare: PrepareSettings, setup: Setup, names: Sequence[str] | None
             "Name it under 'variables', or give a 'fallback'."
         )
     require_effect(changes, setup.start)
+    reader.require_known({*FIELDS, *feeds})
     return reader, [feed for feed in feeds.values() if feed]
 
 
