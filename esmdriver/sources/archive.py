@@ -24,7 +24,7 @@ _archives: "WeakKeyDictionary[Archive, int]" = WeakKeyDictionary()  # Each with 
 
 @contextmanager
 def releasing_files() -> Iterator[None]:
-    """Closes what this thread's archives hold open, so that a session can rewrite a file after a run or an error."""
+    """Closes what this thread's archives hold open, so that a notebook can rewrite a file after a run or an error."""
     try:
         yield
     finally:
