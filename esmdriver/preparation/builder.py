@@ -152,6 +152,7 @@ def _compute(tasks: list[tuple[int, range]], resolved: dict, compute: ComputeSet
         "host": "127.0.0.1",
         "protocol": "tcp://",
         "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
         "silence_logs": logging.CRITICAL,
         "memory_limit": 0,
     }
