@@ -389,6 +389,14 @@ def test_a_file_at_a_url(server, form):
     assert Probe({"path": f"{server.url}/in.nc"}).value("ws10", "2001-01-01", "2001-01-03") == 2
 
 
+def test_a_replaced_remote_file_of_the_same_size_is_fetched_again(server, monkeypatch):
+    send = Flaky.send_header
+    monkeypatch.setattr(Flaky, "send_header", lambda self, key, value: key == "Last-Modified" or send(self, key, value))
+    for speed in (1, 2):
+        dataset(days(3), ws10=[speed] * 3).to_netcdf("in.nc", format="NETCDF3_64BIT")
+        assert Probe({"path": f"{server.url}/in.nc"}).value("ws10", "2001-01-01") == speed
+
+
 def test_a_failed_remote_read_is_retried_and_is_never_a_fill_value(server):
     dataset(days(12), ws10=np.arange(12)).to_zarr("in.zarr", zarr_format=2, encoding={"ws10": {"chunks": (1, 6, 12)}})
     namelist = case(

@@ -112,10 +112,10 @@ def _by_content(location: str, mark: str, path: Path) -> Iterator[File]:
         )
 
 
-def _copy(key: str, source: Callable[[], IO[bytes]]) -> Path:
+def _copy(key: str, source: Callable[[], IO[bytes]], reuse: bool = True) -> Path:
     """A local copy in the cache, for the libraries that read only plain files."""
     path = cache_directory() / "unpacked" / hashlib.sha256(key.encode()).hexdigest()[:32]
-    if not path.exists():
+    if not (reuse and path.exists()):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -169,10 +169,9 @@ def _remote(url: str, options: Mapping[str, Any]) -> list[File]:
             )
             files.append(File(location, mark, opener))
         else:
-            files += [
-                replace(file, mark=mark)
-                for file in _by_content(location, mark, _copy(f"{location}{info['size']}{version}", stream))
-            ]
+            # Without a version, nothing says that an earlier copy is still the server's file.
+            copy = _copy(f"{location}{mark}", stream, reuse=bool(mark))
+            files += _by_content(location, mark, copy)
     return files
 
 
