@@ -22,8 +22,10 @@ from esmdriver.history.stream import Stream
 from esmdriver.namelist import schema, text
 from esmdriver.namelist.values import SourceSettings
 from esmdriver.rundir import RunDirectory, require_same
+from esmdriver.sources.archive import releasing_files
 from esmdriver.sources.files import attempt
 from esmdriver.team import Team
+from esmkernels.threads import single_threaded
 
 # The keys that may differ from leg to leg.
 FREE = (
@@ -164,3 +166,11 @@ class Case:
             ):
                 raise InputError(f"history.{name}.path: {location} holds data that are not this run's. Use a new path.")
         return location
+
+
+def checked(settings: schema.CaseSettings) -> Case:
+    """The case, built and probed in this process alone, for commands that do not step it."""
+    with single_threaded(), torch.no_grad(), releasing_files():
+        case = Case(settings, Team())
+        case.probe()
+    return case

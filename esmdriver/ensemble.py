@@ -4,13 +4,14 @@ Processes exchange members and never partial results, so no value depends on how
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from esmdriver.errors import InputError
 from esmdriver.team import Team
+from esmkernels.statistics import statistics
 
 
 def _shares(count: int, parts: int) -> list[range]:
@@ -30,7 +31,11 @@ class Ensemble:
         ]
         self.members = self._all[team.rank]
 
-    def reduce(self, values: Tensor, reduction: Callable[[Tensor], Tensor]) -> Tensor:
+    def statistics(self, values: Tensor, names: Sequence[str]) -> Tensor:
+        """`(statistic, ...)` over the whole ensemble, from this process's `(member, ...)`."""
+        return self._reduce(values, lambda x: torch.stack(list(statistics(x, names).values())))
+
+    def _reduce(self, values: Tensor, reduction: Callable[[Tensor], Tensor]) -> Tensor:
         """Applies a cell-by-cell reduction, from `(every member, cell)` to `(result, cell)`, to `(member, ...)`.
 
         Each process reduces its own range of cells, and all get the whole result.

@@ -9,15 +9,12 @@ from importlib import resources
 from pathlib import Path
 
 import jinja2
-import torch
 import yaml
 
 from esmdriver import files
-from esmdriver.case import Case
+from esmdriver.case import checked
 from esmdriver.errors import InputError, RunError
 from esmdriver.namelist.schema import Namelist, load
-from esmdriver.team import Team
-from esmkernels.threads import single_threaded
 
 SPARE_MINUTES = 2  # That a job asks for beyond `compute.walltime`.
 
@@ -26,9 +23,8 @@ def write_job(namelist: Namelist, overrides: Iterable[str] = (), options: Sequen
     """Checks the case and writes its `job.sh`. Returns the path, and whether the user's edits were kept."""
     settings = load(namelist, overrides)
     compute = settings.compute
-    with single_threaded(), torch.no_grad():  # A login node has no GPU.
-        case = Case(settings.model_copy(update={"compute": compute.model_copy(update={"device": "cpu"})}), Team())
-        case.probe()
+    on_cpu = compute.model_copy(update={"device": "cpu"})  # A login node has no GPU.
+    case = checked(settings.model_copy(update={"compute": on_cpu}))
     folder = case.directory.path
     if (compute.processes or 1) > settings.ensemble.members:
         raise InputError(f"compute.processes is {compute.processes}, which is more than the members.")

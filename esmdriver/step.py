@@ -12,7 +12,6 @@ from esmdriver.component import Tensors
 from esmdriver.ensemble import Ensemble
 from esmkernels import noise
 from esmkernels.memory import empty
-from esmkernels.statistics import statistics
 from esmkernels.threads import parallel
 
 
@@ -39,7 +38,7 @@ class Step:
 
     def statistics(self, values: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
         """`mean`, `std`, `min`, `max` or `qNN` over the whole ensemble, each with a member axis of one."""
-        reduced = self.ensemble.reduce(values, lambda x: torch.stack(list(statistics(x, names).values())))
+        reduced = self.ensemble.statistics(values, names)
         return dict(zip(names, reduced.split(1)))
 
     def map(self, function: Callable[..., Mapping[str, Tensor]], *given: Tensors) -> dict[str, Tensor]:

@@ -4,16 +4,13 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
 from rich.filesize import decimal
 
-from esmdriver.case import Case
+from esmdriver.case import Case, checked
 from esmdriver.coupler.links import Link, SourceLink
 from esmdriver.history.layout import layout
 from esmdriver.namelist.schema import Namelist, load
-from esmdriver.sources.archive import releasing_files
-from esmdriver.team import Team
-from esmkernels.threads import CORES, single_threaded
+from esmkernels.threads import CORES
 
 
 @dataclass(frozen=True)
@@ -27,9 +24,7 @@ class Summary:
 
 def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
     """Raises `InputError` for whatever would keep `run` from starting, and writes nothing."""
-    with single_threaded(), torch.no_grad(), releasing_files():
-        case = Case(load(namelist, overrides), Team())
-        case.probe()
+    case = checked(load(namelist, overrides))
     run, notes, wiring = case.settings.run, [], []
     notes.append(
         f"{case.ensemble.size} members from {run.start} to {run.stop}, on {case.setup.device}, into {run.directory}"

@@ -103,11 +103,13 @@ class History:
             for name, array in stream.statistics(track, values):
                 if self._team.leads:
                     self._send(store, name, record, 0, array)
-            block = store.block(name := track.field.name) if track.members else None
-            for k, first in enumerate(range(0, ensemble.size, block or ensemble.size) if track.members else ()):
+            if not track.members:
+                continue
+            name, block = track.field.name, store.block(track.field.name)
+            size = block or ensemble.size
+            for k, first in enumerate(range(0, ensemble.size, size)):
                 owner = (record + k) % self._team.size if block else 0
-                part = ensemble.collect(values, range(first, first + (block or ensemble.size)), owner)
-                if part is not None:
+                if (part := ensemble.collect(values, range(first, first + size), owner)) is not None:
                     self._send(store, name, record, first, track.masked(part))
 
     def _send(self, store: Store, name: str, record: int, member: int, values: Tensor) -> None:

@@ -22,7 +22,6 @@ from esmdriver.history.indices import INDICES
 from esmdriver.history.reduction import Reduction
 from esmdriver.namelist.schema import StreamSettings
 from esmkernels.memory import empty
-from esmkernels.statistics import statistics
 from esmkernels.threads import rowwise
 
 MAX_RECORDS = 10_000_000
@@ -148,5 +147,5 @@ class Stream:
     def statistics(self, track: Track, values: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Each statistic of one record, under its array's name, with land as NaN."""
         if names := track.statistics:
-            reduced = self.ensemble.reduce(values, lambda x: torch.stack(list(statistics(x, names).values())))
+            reduced = self.ensemble.statistics(values, names)
             yield from zip((f"{track.field.name}_{name}" for name in names), track.masked(reduced))
