@@ -1,5 +1,6 @@
 """Time: whole seconds since 1970-01-01 on a CF calendar."""
 
+import math
 import re
 import warnings
 from dataclasses import dataclass
@@ -128,6 +129,14 @@ class Schedule:
 
     def tick(self, index: int) -> int:
         return self.calendar.add(self.origin, self.every, index)
+
+    def between(self, index: int, share: float) -> int:
+        """The time `share` of an interval after a tick. Where that makes whole months, they are the calendar's."""
+        if self.every.months and not self.every.seconds and (months := round(share * self.every.months, 9)) % 1 == 0:
+            return self.calendar.add(self.origin, Duration(1), index * self.every.months + int(months))
+        whole = math.floor(share)
+        start = self.tick(index + whole)
+        return start + round((share - whole) * (self.tick(index + whole + 1) - start)) if share != whole else start
 
     def index(self, time: int) -> int:
         """The last tick at or before `time`."""

@@ -78,7 +78,8 @@ class Import:
 class Export:
     """A field that a model gives, as `(member, frame, [depth,] cell)`.
 
-    The frames divide the step evenly. Each is the mean over its part, or the instant at its end.
+    The frames divide the step evenly, or into calendar months. Each is the mean over its part, or the instant at its
+    end.
     """
 
     name: str

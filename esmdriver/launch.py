@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -15,16 +15,20 @@ import torch
 import torch.distributed as dist
 
 from esmdriver.errors import RunError
-from esmdriver.namelist.schema import CaseSettings
+from esmdriver.namelist.values import Settings
+from esmdriver.stopping import Stopper
 from esmdriver.team import PATIENCE, PeerLost, Team
 from esmkernels.threads import CORES, limit_cores
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
+Job = Callable[[dict[str, Any], Team, Stopper], object]
+
 
 @contextmanager
-def team_for(settings: CaseSettings) -> Iterator[Team]:
-    env, size = os.environ, settings.compute.processes or 1
+def team_for(settings: Settings, size: int, job: Job) -> Iterator[Team]:
+    """Processes that are started here call `job`, with the settings as a mapping."""
+    env = os.environ
     if "MASTER_ADDR" in env and "RANK" in env and int(env.get("WORLD_SIZE", 1)) > 1:
         rank, size, alone = int(env["RANK"]), int(env["WORLD_SIZE"]), env.get("LOCAL_WORLD_SIZE") == env["WORLD_SIZE"]
         team = joined("env://", rank, size, int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", 0))), alone)
@@ -43,7 +47,7 @@ def team_for(settings: CaseSettings) -> Iterator[Team]:
         address = f"tcp://{env.get('MASTER_ADDR', hosts.split()[0])}:{env.get('MASTER_PORT', port)}"
         team = joined(address, rank, size, int(env["SLURM_LOCALID"]), alone)
     elif size > 1:
-        team = _started(settings, min(size, settings.ensemble.members))
+        team = _started(settings, size, job)
     else:
         yield Team()
         return
@@ -68,7 +72,7 @@ def joined(address: str, rank: int, size: int, local_rank: int, one_node: bool) 
 
 
 @contextmanager
-def _started(settings: CaseSettings, size: int) -> Iterator[Team]:
+def _started(settings: Settings, size: int, job: Job) -> Iterator[Team]:
     """This process leads. The others end when their standard input closes, so they cannot outlive it."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         workers, address, over = [], f"file://{folder}/meeting", threading.Event()
@@ -81,7 +85,8 @@ def _started(settings: CaseSettings, size: int) -> Iterator[Team]:
                 )
             )
             with suppress(BrokenPipeError):
-                print(json.dumps([address, rank, size, settings.resolved()]), file=workers[-1].stdin, flush=True)
+                order = [address, rank, size, f"{job.__module__}:{job.__name__}", settings.resolved()]
+                print(json.dumps(order), file=workers[-1].stdin, flush=True)
         if not all(worker.stdout and worker.stdout.readline() for worker in workers):
             raise RunError("One of the run's processes could not start.")
         if torch.cuda.is_available():

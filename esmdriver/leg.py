@@ -35,9 +35,14 @@ def run(namelist: Namelist, overrides: Iterable[str] = (), *, began: float | Non
     """
     began, settings = began or time.monotonic(), load(namelist, overrides)
     stopper = Stopper(settings.compute.walltime, began)
-    with stopper.listening(), team_for(settings) as team:
+    size = min(settings.compute.processes or 1, settings.ensemble.members)
+    with stopper.listening(), team_for(settings, size, _assist) as team:
         take_part(settings, team, stopper)
     return Run(settings.run.directory)
+
+
+def _assist(namelist: Namelist, team: Team, stopper: Stopper) -> None:
+    take_part(load(namelist), team, stopper)
 
 
 def take_part(settings: CaseSettings, team: Team, stopper: Stopper) -> None:

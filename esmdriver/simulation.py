@@ -27,7 +27,6 @@ class Simulation:
         self.states: dict[str, Tensors] = {}
         self.done = dict.fromkeys(case.models, 0)  # Steps.
         self.finished: int | None = None  # The stop up to which all output was written.
-        self._wanted = {name: frozenset(self.coupler.wanted(name) | self.history.wanted(name)) for name in case.models}
 
     @property
     def time(self) -> int:
@@ -77,13 +76,13 @@ class Simulation:
         case, steps = self.case, self.case.wiring.steps[name]
         key = case.settings.ensemble.seed, case.setup.start, name
         times, batch = (steps.tick(first), steps.tick(last)), case.numerics[name]["batch"]
-        return Step(case.setup.calendar, *times, self._wanted[name], case.ensemble, batch, case.setup.device, key)
+        wanted = frozenset(self.coupler.wanted(name) | self.history.wanted(name, *times))
+        return Step(case.setup.calendar, *times, wanted, case.ensemble, batch, case.setup.device, key)
 
     def _edges(self, name: str, index: int) -> list[int]:
         """The times that bound a step's frames."""
         steps, frames = self.case.wiring.steps[name], self.case.wiring.specs[name].frames
-        begin, end = steps.tick(index), steps.tick(index + 1)
-        return [begin + (end - begin) * k // frames for k in range(frames + 1)]
+        return [steps.between(index, k / frames) for k in range(frames + 1)]
 
     def _accept(self, name: str, state: Tensors, frames: Tensors, step: Step, inputs: Tensors) -> None:
         """Takes a model's new state, and passes its frames on."""
@@ -94,7 +93,7 @@ class Simulation:
         edges = self._edges(name, self.done[name]) if step.end > step.start else self._edges(name, -1)[-2:]
         with self.timers("history"):
             self.coupler.publish(name, frames, edges)
-            self.history.take(name, frames, edges, inputs, self.done[name])
+            self.history.take(name, frames, edges, inputs, self.done[name], step.wanted)
 
     def save(self) -> None:
         with self.timers("restarts"):
@@ -104,9 +103,8 @@ class Simulation:
             snapshot.facts["aligned"] = all(self._clock(name) == self.time for name in self.done)
             snapshot.facts["models"] = models = {}
             for name, state in self.states.items():
-                models[name] = describe_fields(
-                    self.case.wiring.specs[name], state, self._edges(name, self.done[name] - 1)
-                )
+                edges = self._edges(name, self.done[name] - 2)[:-1] + self._edges(name, self.done[name] - 1)
+                models[name] = describe_fields(self.case.wiring.specs[name], state, edges)
                 snapshot.tensors |= {f"state/{name}/{key}": tensor for key, tensor in state.items()}
             self.coupler.save(snapshot)
             self.history.save(snapshot)

@@ -20,7 +20,7 @@ class Step:
     calendar: Calendar
     start: int
     end: int  # The same as `start` in `initialize`.
-    wanted: frozenset[str]  # The exports that anyone reads.
+    wanted: frozenset[str]  # The exports that anyone reads of this step.
     ensemble: Ensemble
     batch: int
     device: torch.device

@@ -87,11 +87,20 @@ class Team:
         sent = torch.cat([part.reshape(-1) for part in parts])
         received = sent.new_empty(sum(sizes))
         with _talking():
-            if sent.is_cuda and self._nccl is None:
-                self._nccl = dist.new_group(backend="nccl", timeout=PATIENCE)
-            group = self._nccl if sent.is_cuda else self._group
-            dist.all_to_all_single(received, sent, list(sizes), [part.numel() for part in parts], group)
+            dist.all_to_all_single(received, sent, list(sizes), [part.numel() for part in parts], self._carrier(sent))
         return list(received.split(list(sizes)))
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Adds up all processes' values, in place. The bits depend on the number of processes, so runs never use it."""
+        if self.size > 1:
+            with _talking():
+                dist.all_reduce(values, group=self._carrier(values))
+        return values
+
+    def _carrier(self, values: Tensor) -> Any:
+        if values.is_cuda and self._nccl is None:
+            self._nccl = dist.new_group(backend="nccl", timeout=PATIENCE)
+        return self._nccl if values.is_cuda else self._group
 
     def neighbours(self) -> int:
         """How many processes, this one too, run on the same cores."""

@@ -2,14 +2,13 @@
 
 import json
 import os
+import pkgutil
 import sys
 import threading
 import time
 
 from esmdriver.errors import RunError
 from esmdriver.launch import joined
-from esmdriver.leg import take_part
-from esmdriver.namelist.schema import load
 from esmdriver.stopping import Stopper
 
 
@@ -20,15 +19,15 @@ def _follow_leader() -> None:
 
 
 def main() -> None:
-    address, rank, size, namelist = json.loads(sys.stdin.readline())
+    address, rank, size, name, namelist = json.loads(sys.stdin.readline())
     threading.Thread(target=_follow_leader, daemon=True).start()
-    settings, stopper = load(namelist), Stopper(None, time.monotonic())
+    job, stopper = pkgutil.resolve_name(name), Stopper(None, time.monotonic())
     with stopper.listening():
         print("ready", flush=True)
         os.dup2(2, 1)
         try:
             with joined(address, rank, size, rank, True) as team:
-                take_part(settings, team, stopper)
+                job(namelist, team, stopper)
         except RunError as error:
             sys.exit(error.exit_code)  # The leader reports it.
 

@@ -1,6 +1,5 @@
 """The two ways in which an import is filled: from a source, or from another model."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -20,13 +19,7 @@ from esmdriver.fields import Field, conversion, convert
 
 def intervals(need: Import, steps: Schedule, index: int) -> list[tuple[int, int]]:
     """The times that an import is needed for in one step."""
-
-    def time(offset: float) -> int:
-        whole = math.floor(offset)
-        start = steps.tick(index + whole)
-        return start + round((offset - whole) * (steps.tick(index + whole + 1) - start)) if offset != whole else start
-
-    return [(time(a), time(b)) for a, b in need.when]
+    return [(steps.between(index, a), steps.between(index, b)) for a, b in need.when]
 
 
 class Link:

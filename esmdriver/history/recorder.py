@@ -1,6 +1,6 @@
 """Feeds a run's frames to its streams, and their records to a background writer."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from esmdriver.background import Background, reported, to_host
+from esmdriver.clock import Schedule
 from esmdriver.component import Tensors
 from esmdriver.coupler.links import intervals
 from esmdriver.coupler.outlet import Outlet
@@ -52,10 +53,18 @@ class History:
     def failing(self) -> bool:
         return self._failure is not None
 
-    def wanted(self, model: str) -> set[str]:
-        """The exports of a model that a stream reads."""
-        sources = [track.source for stream, track in self._tracks if stream.settings.component == model]
-        return {export.name for source in sources if isinstance(source, Outlet) for export in source.exports}
+    def wanted(self, model: str, start: int, end: int) -> set[str]:
+        """The exports that a stream reads of a model's step. A stream of instants reads only the steps beside them."""
+        names: set[str] = set()
+        for stream, track in self._tracks:
+            if stream.settings.component == model and isinstance(track.source, Outlet):
+                exports, ticks = track.source.exports, stream.windows
+                # An instant that falls within the next step may lie between its first frame and this step's last.
+                steps = Schedule(ticks.calendar, stream.setup.start, stream.spec.step)
+                reach = end if exports[0].mean else steps.tick(steps.index(end) + 1) - 1
+                if stream.settings.time != "instant" or start == end or ticks.index(reach) > ticks.index(start):
+                    names |= {export.name for export in exports}
+        return names
 
     def open(self, attrs: Mapping[str, Any]) -> None:
         """Prepares the stores for what follows the records written so far."""
@@ -70,14 +79,16 @@ class History:
         for stream, track in self._tracks:  # Frames that overshot an earlier stop.
             self._write(stream, track, track.reduction.drain(stream.setup.stop))
 
-    def take(self, model: str, exported: Tensors, edges: list[int], inputs: Tensors, index: int) -> None:
-        """Takes the frames between `edges`, and the inputs of the step `index` that made them."""
+    def take(
+        self, model: str, exported: Tensors, edges: list[int], inputs: Tensors, index: int, wanted: Set[str]
+    ) -> None:
+        """Takes the `wanted` frames between `edges`, and the inputs of the step `index` that made them."""
         for stream, track in self._tracks:
             source = track.source
             if stream.settings.component != model:
                 continue
             if isinstance(source, Outlet):
-                frames = source.frames(exported, edges)
+                frames = source.frames(exported, edges) if all(x.name in wanted for x in source.exports) else []
             elif inputs:
                 parts = [inputs[name] for name in track.imports]
                 values = parts[0] if len(parts) == 1 else torch.stack(torch.broadcast_tensors(*parts), 2)

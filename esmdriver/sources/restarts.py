@@ -21,11 +21,11 @@ from esmdriver.grids.shapes import named_grid
 
 
 def describe_fields(spec: Spec, state: Tensors, edges: list[int]) -> dict[str, Any]:
-    """What a manifest says of a model's state. `edges` bound the frames of its last step."""
+    """What a manifest says of a model's state. `edges` bound the frames of its last two steps."""
     fields = {}
     for export in spec.exports:
         wet, tensor = wet_of(export, spec), state.get(export.name)
-        if tensor is not None and tensor.shape[2:] == wet.shape and tensor.shape[1] <= spec.frames:
+        if tensor is not None and tensor.shape[2:] == wet.shape and tensor.shape[1] < len(edges):
             mask = base64.b64encode(zlib.compress(np.packbits(wet).tobytes(), 1)).decode()
             about = {"units": export.units, "mean": export.mean, "depth": export.depth, "wet": mask}
             fields[export.name] = about | {"edges": edges[-tensor.shape[1] - 1 :]}
