@@ -6,20 +6,45 @@ from typing import TYPE_CHECKING, Any
 from esmdriver.errors import InputError, RunError, Stopped
 
 if TYPE_CHECKING:
-    from esmdriver.analysis.results import Run, open_run
-    from esmdriver.leg import run
+    from esmdriver.analysis.comparison import compare
+    from esmdriver.analysis.exporting import export
+    from esmdriver.analysis.reporting import report
+    from esmdriver.analysis.results import Campaign, Run, open_run
+    from esmdriver.analysis.scoring import score
     from esmdriver.preparation.builder import prepare
+    from esmdriver.running import run
     from esmdriver.standing import status
     from esmdriver.summary import check
     from esmdriver.training.loop import train
 
-__all__ = ["InputError", "Run", "RunError", "Stopped", "check", "open_run", "prepare", "run", "status", "train"]
+__all__ = [
+    "Campaign",
+    "InputError",
+    "Run",
+    "RunError",
+    "Stopped",
+    "check",
+    "compare",
+    "export",
+    "open_run",
+    "prepare",
+    "report",
+    "run",
+    "score",
+    "status",
+    "train",
+]
 
 # Imported on first use, so that `esmdriver --help` does not wait for torch.
 _HOMES = {
     "Run": "analysis.results",
     "open_run": "analysis.results",
-    "run": "leg",
+    "run": "running",
+    "Campaign": "analysis.results",
+    "score": "analysis.scoring",
+    "compare": "analysis.comparison",
+    "export": "analysis.exporting",
+    "report": "analysis.reporting",
     "check": "summary",
     "prepare": "preparation.builder",
     "status": "standing",

@@ -1,12 +1,16 @@
 """A namelist made ready to run: components built, wired and checked, with nothing written yet."""
 
+import logging
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
-from esmdriver import registry
+from esmdriver import registry, restart
+from esmdriver.branch import Control
 from esmdriver.clock import Calendar, Schedule
 from esmdriver.component import Model, Setup
 from esmdriver.coupler.edits import Change, require_effect
@@ -19,19 +23,24 @@ from esmdriver.errors import InputError, suggest
 from esmdriver.fields import FIELDS
 from esmdriver.history.store import attributes_of
 from esmdriver.history.stream import Stream
-from esmdriver.namelist import schema, text
-from esmdriver.namelist.values import SourceSettings
+from esmdriver.namelist import schema
+from esmdriver.namelist.values import ComponentSettings, SourceSettings
 from esmdriver.rundir import RunDirectory, require_same
 from esmdriver.sources.archive import releasing_files
-from esmdriver.sources.files import attempt
+from esmdriver.sources.files import attempt, find
 from esmdriver.team import Team
 from esmkernels.threads import single_threaded
+
+log = logging.getLogger("esmdriver")
+
+Builder = Callable[[ComponentSettings, Setup], Model]
 
 # The keys that may differ from leg to leg.
 FREE = (
     "run.directory",
     "run.description",
     "run.stop",
+    "run.branch.from",
     "restart",
     "compute.device",
     "compute.processes",
@@ -57,8 +66,18 @@ def pick_device(name: str, team: Team) -> torch.device:
 
 
 class Case:
-    def __init__(self, settings: schema.CaseSettings, team: Team, existing: bool = True) -> None:
-        """With `existing=False`, whatever is already in the run's directory and stores is of no concern."""
+    def __init__(
+        self,
+        settings: schema.CaseSettings,
+        team: Team,
+        existing: bool = True,
+        build: Builder = registry.build,
+        whole: bool = True,
+    ) -> None:
+        """With `existing=False`, whatever is already in the run's directory and stores is of no concern.
+
+        With `whole=False` the run is one of a campaign's, so an edit need not fall within it.
+        """
         self.settings, self.team = settings, team
         self.directory = RunDirectory(settings.run.directory)
         self.setup = setup = Setup(
@@ -72,11 +91,15 @@ class Case:
         else:
             self.directory.provenance = {}
         self.models: dict[str, Model] = {}
-        self.numerics = dict(self.directory.provenance.get("numerics", {}))  # A run keeps those that it started with.
+        # A branch needs its control until it has a restart of its own.
+        new_branch = existing and settings.run.branch and not restart.listed(self.directory.path / "restart")
+        self.control = Control(settings) if new_branch else None
+        origin = self.control.directory if self.control else self.directory
+        self.numerics = dict(origin.provenance.get("numerics", {}))  # A run keeps those that it started with.
         for name, component in settings.components.items():
             if not isinstance(component, SourceSettings):
                 own = replace(setup, precision=self.numerics.get(name, {}).get("precision", setup.precision))
-                model = self.models[name] = registry.component_class(component.type)(component, own)
+                model = self.models[name] = build(component, own)
                 self.numerics.setdefault(name, {"precision": model.spec.precision, "batch": model.spec.batch})
         if not self.models:
             raise InputError("components: there is no model to run. Add one, such as 'ocean: {type: slab}'.")
@@ -100,16 +123,23 @@ class Case:
             name: InitialState(name, spec, initial, setup, settings.ensemble, self.ensemble)
             for name, spec in specs.items()
         }
-        require_effect(changes, setup.start)
+        require_effect(changes, setup.start, setup.stop if whole and not self.directory.provenance else None)
+        for change in changes:
+            change.require_sea(specs.values())
         self._require_perturbable()
         self.streams = [
-            Stream(name, stream, self.wiring, setup, self.ensemble) for name, stream in settings.history.items()
+            Stream(name, stream, settings.diagnostics, self.wiring, setup, self.ensemble)
+            for name, stream in settings.history.items()
         ]
+        shown = {key for stream in settings.history.values() for key in (*stream.variables, *stream.indices)}
+        if unused := [name for name in settings.diagnostics if name not in shown]:
+            log.warning("No stream lists the diagnostic %s under 'variables' or 'indices'.", unused[0])
         self.stores = {name: self._store(name, stream.path) for name, stream in settings.history.items() if existing}
         if len(set(self.stores.values())) < len(self.stores):
             raise InputError("history: two streams have the same path. Give each its own.")
         self.weights = {path: mark for spec in specs.values() for path, mark in spec.inputs.items()}
         readers = [*self.sources.values(), *(reader for state in self.initial.values() for reader in state.readers)]
+        readers += [reader for stream in self.streams for reader in stream.readers]
         known = {*FIELDS, *(need.name for spec in specs.values() for need in (*spec.imports, *spec.initial))}
         for reader in readers:
             reader.require_known(known)
@@ -119,9 +149,10 @@ class Case:
             for path, mark in reader.inputs.items()
             if not path.startswith(registry.BUILTIN)
         }
-        for path, mark in self.directory.provenance.get("weights", {}).items():
-            if self.weights.get(path) != mark:
-                raise InputError(f"{path} has changed since the run started. Put it back, or use a new directory.")
+        placed: list[Any] = [*settings.edits, *settings.diagnostics.values(), *settings.history.values()]
+        masks = find([part.region.mask for part in placed if part.region and part.region.mask])
+        self.inputs |= {file.location: file.mark for file in masks}
+        origin.require_weights(self.weights)
 
     def probe(self) -> None:
         """Reads the initial states and the first and last record of forcing, to find bad data before any is written."""
@@ -134,9 +165,10 @@ class Case:
     def _require_same_run(self) -> None:
         self.directory.require_free()
         if stored := self.directory.provenance.get("namelist"):
-            if "run" not in stored:
-                raise InputError(f"{self.directory.path} holds a training, not a run. Use a new directory.")
-            before = schema.load(text.from_mapping(stored))
+            before = schema.load(stored) if "run" in stored else None
+            if not isinstance(before, schema.CaseSettings):
+                kind = "campaign" if before else "training"
+                raise InputError(f"{self.directory.path} holds a {kind}, not a run. Use a new directory.")
             require_same(self.directory.path, before.resolved(), self.settings.resolved(), FREE)
             if self.setup.stop < before.run.times[1]:
                 raise InputError(
@@ -168,9 +200,9 @@ class Case:
         return location
 
 
-def checked(settings: schema.CaseSettings) -> Case:
+def checked(settings: schema.CaseSettings, build: Builder = registry.build, whole: bool = True) -> Case:
     """The case, built and probed in this process alone, for commands that do not step it."""
     with single_threaded(), torch.no_grad(), releasing_files():
-        case = Case(settings, Team())
+        case = Case(settings, Team(), build=build, whole=whole)
         case.probe()
     return case

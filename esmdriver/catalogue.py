@@ -1,5 +1,6 @@
 """The example namelists that ship with the package. The first line of each says what it is."""
 
+import re
 from importlib import resources
 from pathlib import Path
 
@@ -20,13 +21,25 @@ def example_path(name: str) -> Path:
     return _paths()[name]
 
 
-def copy_example(name: str, directory: Path) -> Path:
-    content, target = example_path(name).read_bytes(), directory / f"{name}.yaml"
+def _family(name: str) -> list[str]:
+    """An example, and all the others that it names."""
+    names = [name]
+    for own in names:
+        others = re.findall(r"([\w-]+)\.yaml", example_path(own).read_text("utf-8"))
+        names += [other for other in dict.fromkeys(others) if other in _paths() and other not in names]
+    return names
+
+
+def copy_example(name: str, directory: Path) -> list[Path]:
+    """The example comes first. A relative of it that is already there is the user's, and stays."""
+    target, *relatives = (directory / f"{own}.yaml" for own in _family(name))
     try:
-        if target.exists() and target.read_bytes() != content:
+        if target.exists() and target.read_bytes() != example_path(name).read_bytes():
             raise InputError(f"{target} exists, and differs from the example. Move it, or name another directory.")
         directory.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(content)
+        paths = [target, *(path for path in relatives if not path.exists())]
+        for path in paths:
+            path.write_bytes(example_path(path.stem).read_bytes())
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error.strerror}.") from None
-    return target
+    return paths

@@ -4,6 +4,7 @@ import atexit
 import gc
 import logging
 import sys
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -28,6 +29,10 @@ RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's directory.
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Overrides a key of the namelist.")
 ]
+Regions = Annotated[
+    list[str] | None,
+    typer.Option("--region", metavar="REGION", help="A name, a mask file, or LABEL='{lat: [S, N], lon: [W, E]}'."),
+]
 
 
 @app.command()
@@ -48,13 +53,13 @@ def init(
     example: Annotated[str | None, typer.Argument(metavar="[EXAMPLE]")] = None,
     directory: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path(),
 ) -> None:
-    """Copies an example to DIR/EXAMPLE.yaml. With no name, lists the examples."""
+    """Copies an example to DIR/EXAMPLE.yaml, with the others that it names. With no name, lists the examples."""
     from esmdriver import catalogue
 
     if example is None:
         _table(("example", "what it is"), catalogue.examples().items())
     else:
-        print(f"Wrote {catalogue.copy_example(example, directory)}")
+        print(*(f"Wrote {path}" for path in catalogue.copy_example(example, directory)), sep="\n")
 
 
 @app.command()
@@ -130,28 +135,67 @@ def train(namelist: Namelist, overrides: Overrides = None) -> None:
 
 @app.command()
 def score(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Several runs are pooled by lead.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs or campaigns, which are pooled by lead.")],
     truth: Annotated[str, typer.Option(metavar="SOURCE", help="A path, or a source as in a namelist: '{path: ...}'.")],
     stream: Annotated[str | None, typer.Option(metavar="NAME", help="By default, the first with members.")] = None,
     climatology: Annotated[
         tuple[int, int] | None, typer.Option(metavar="FIRST LAST", help="The truth's years to make it from.")
     ] = None,
+    regions: Regions = None,
+    variables: Annotated[list[str] | None, typer.Option("--variable", metavar="NAME", help="By default, all.")] = None,
+    measures: Annotated[list[str] | None, typer.Option("--measure", metavar="NAME", help="By default, all.")] = None,
+    compute: Annotated[str | None, typer.Option(metavar="SECTION", help="As in a namelist: '{processes: 8}'.")] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="By default, score.nc in the first run.")] = None,
 ) -> None:
     """Measures skill against a reference, beside persistence and climatology."""
-    from esmdriver.analysis import scoring
+    from esmdriver.analysis import tables
 
-    scores = scoring.score(runs, truth, stream, climatology)
-    _table(*scoring.table(scores))
-    print(f"Wrote {scoring.save(scores, output or runs[0] / 'score.nc')}")
+    scores = esmdriver.score(runs, truth, stream, climatology, regions or (), variables, measures, compute)
+    _table(*tables.of_score(scores))
+    print(f"The climatology is made from {scores.climatology}.")
+    print(f"Wrote {tables.save(scores, output or runs[0] / 'score.nc')}, which `esmdriver report` draws.")
 
 
 @app.command()
-def report(run: RunPath) -> None:
-    """Draws one self-contained HTML page of maps and series."""
-    from esmdriver.analysis.report import write_report
+def compare(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN RUN...", help="More pairs, with other seeds, are replicates.")
+    ],
+    begin: Annotated[str | None, typer.Option("--from", metavar="DATE", help="By default, where they part.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="DATE", help="By default, their end.")] = None,
+    regions: Regions = None,
+    event: Annotated[str | None, typer.Option(metavar="TEST", help="Of the period's mean: 'nino34 > 301'.")] = None,
+    level: Annotated[float, typer.Option(help="Of the intervals.")] = 0.95,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="By default, compare.nc in the twin.")] = None,
+) -> None:
+    """Gives the second run minus the first, member by member, with confidence intervals and a page of pictures."""
+    from esmdriver.analysis import tables
 
-    print(f"Wrote {write_report(esmdriver.open_run(run))}")
+    tree = esmdriver.compare(*runs, begin=begin, until=until, regions=regions or (), event=event, level=level)
+    _table(*tables.of_comparison(tree))
+    print(*filter(None, [tables.of_event(tree), tree.attrs["notes"]]), sep="\n")
+    namelists = {run: esmdriver.open_run(run).namelist for run in (runs[1], runs[0])}
+    twin = max(namelists, key=lambda run: ("branch" in namelists[run]["run"], len(namelists[run]["edits"])))
+    print(f"Wrote {tables.save(tree, path := output or twin / 'compare.nc')} and {esmdriver.report(path)}")
+
+
+@app.command()
+def report(
+    subject: Annotated[Path, typer.Argument(metavar="RUN", help="Or a training, or a file from score or compare.")],
+) -> None:
+    """Draws one self-contained HTML page of maps and series."""
+    print(f"Wrote {esmdriver.report(subject)}")
+
+
+@app.command()
+def export(
+    run: RunPath,
+    streams: Annotated[list[str] | None, typer.Option("--stream", metavar="NAME", help="By default, all.")] = None,
+    output: Annotated[Path | None, typer.Option(metavar="DIR", help="By default, export in the run.")] = None,
+) -> None:
+    """Writes streams as NetCDF."""
+    for path in esmdriver.export(run, output, streams or ()):
+        print(f"Wrote {path}")
 
 
 def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -170,7 +214,9 @@ class _Stderr(logging.Handler):
     """Looks `sys.stderr` up for each line, because a progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        # A campaign's starts run on another thread, and tell their own logs how they go.
+        if record.thread == threading.main_thread().ident or record.levelno > logging.INFO:
+            print(self.format(record), file=sys.stderr, flush=True)
 
 
 def _skip_last_collection() -> None:

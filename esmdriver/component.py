@@ -103,6 +103,7 @@ class Spec:
     precision: str = "float32"
     about: str = ""  # What the model is and is good for. Every output carries this.
     inputs: Mapping[str, str] = field(default_factory=dict)  # Files such as weights, each with its checksum.
+    coupled: bool = False  # Members affect each other, so each depends on the ensemble's size.
     member_bytes: int = 0  # Working memory for each member of a micro-batch, for `check`.
 
 

@@ -28,17 +28,18 @@ def sample_forcing(case: Case) -> dict[str, Any]:
     return samples
 
 
-def changed_inputs(case: Case, consumed: int) -> list[str]:
-    """The files whose size or date differs. It is an error if forcing that has entered the state is seen to differ.
+def changed_inputs(case: Case, before: dict[str, Any], consumed: int) -> list[str]:
+    """The files whose size or date differs from the provenance `before`.
 
-    Anything else may be a repair, a copy or a longer download, so the run goes on and says so.
+    It is an error if forcing that has entered the state is seen to differ. Anything else may be a repair, a copy or a
+    longer download, so the run goes on and says so.
     """
-    before, links = case.directory.provenance, _links(case)
+    links = _links(case)
     changed = [path for path, mark in before.get("inputs", {}).items() if case.inputs.get(path) != mark]
     for key, samples in before.get("samples", {}).items():
-        link = links[key][0]
+        link, count = links[key]
         for t0, t1, checksum in samples:
-            if _checksum(link, t0, t1) == checksum:
+            if t1 > link.extent(count - 1)[1] or _checksum(link, t0, t1) == checksum:
                 continue
             if t1 <= consumed:
                 raise InputError(

@@ -12,9 +12,10 @@ import jinja2
 import yaml
 
 from esmdriver import files
+from esmdriver.campaign import Shelf, check_starts
 from esmdriver.case import checked
 from esmdriver.errors import InputError, RunError
-from esmdriver.namelist.schema import Namelist, load
+from esmdriver.namelist.schema import CampaignSettings, Namelist, load
 
 SPARE_MINUTES = 2  # That a job asks for beyond `compute.walltime`.
 
@@ -24,15 +25,31 @@ def write_job(namelist: Namelist, overrides: Iterable[str] = (), options: Sequen
     settings = load(namelist, overrides)
     compute = settings.compute
     on_cpu = compute.model_copy(update={"device": "cpu"})  # A login node has no GPU.
-    case = checked(settings.model_copy(update={"compute": on_cpu}))
-    folder = case.directory.path
-    if (compute.processes or 1) > settings.ensemble.members:
+    checkable, folder, processes = (
+        settings.model_copy(update={"compute": on_cpu}),
+        Path(settings.run.directory),
+        compute.processes or 1,
+    )
+    if campaign := isinstance(checkable, CampaignSettings):
+        check_starts(checkable, checkable.run.starts, Shelf())
+    else:
+        checked(checkable)
+    if processes > settings.ensemble.members and not campaign:
         raise InputError(f"compute.processes is {compute.processes}, which is more than the members.")
     remembered = folder / ".job.options"  # So that a plain `submit` extends a run with the options of the first.
     given, options = options, options or (json.loads(remembered.read_bytes()) if remembered.exists() else [])
-    defaults = [f"--job-name=esmdriver-{files.checksum_of(str(folder))[:8]}", f"--ntasks={compute.processes or 1}"]
+    defaults = [
+        f"--job-name=esmdriver-{files.checksum_of(str(folder))[:8]}",
+    ]
+    # A campaign is one task, which starts its own workers.
+    each = processes if campaign and not compute.scheduler else 1
+    defaults += ["--ntasks=1", f"--cpus-per-task={each}"] if campaign else [f"--ntasks={processes}"]
     defaults += [f"--time={-(-compute.walltime.nominal // 60) + SPARE_MINUTES}"] if compute.walltime else []
-    defaults += ["--gpus-per-task=1", "--gpu-bind=none"] if compute.device.startswith("cuda") else []
+    defaults += (
+        [f"--gpus-per-task={each}", "--gpu-bind=none"]
+        if compute.device.startswith("cuda") and not (campaign and compute.scheduler)
+        else []
+    )
     # Slurm expands % in the whole path of the log, even where that is given as relative.
     defaults += [f"--output={str(folder).replace('%', '%%') + '/' if '%' in str(folder) else ''}slurm-%j.out"]
     if bad := [word for word in [*defaults, *options] if not word.isprintable() or set(word) & set('"\\')]:

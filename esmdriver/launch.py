@@ -76,7 +76,7 @@ def _started(settings: Settings, size: int, job: Job) -> Iterator[Team]:
     """This process leads. The others end when their standard input closes, so they cannot outlive it."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         workers, address, over = [], f"file://{folder}/meeting", threading.Event()
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        environment = python_environment()
         for rank in range(1, size):
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             workers.append(
@@ -101,6 +101,22 @@ def _started(settings: Settings, size: int, job: Job) -> Iterator[Team]:
                     if (code := worker.wait(0.5)) < 0:
                         error.args = (f"Process {rank} was killed by signal {-code}. {error}",)
             raise
+
+
+def python_environment() -> dict[str, str]:
+    """In which another Python finds the same packages."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
+def follow_parent() -> None:
+    """Ends this process when its standard input closes."""
+
+    def follow() -> None:
+        while os.read(0, 1):
+            pass
+        os._exit(1)
+
+    threading.Thread(target=follow, daemon=True).start()
 
 
 def _watch(workers: list[subprocess.Popen], over: threading.Event) -> None:

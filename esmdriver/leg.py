@@ -2,19 +2,16 @@
 
 import logging
 import time
-from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
 from importlib.metadata import version
 
 import torch
 
-from esmdriver import continuity
-from esmdriver.analysis.results import Run
-from esmdriver.case import Case
+from esmdriver import continuity, registry
+from esmdriver.case import Builder, Case
 from esmdriver.clock import DAY, YEAR
 from esmdriver.errors import RunError, Stopped
-from esmdriver.launch import team_for
-from esmdriver.namelist.schema import CaseSettings, Namelist, load
+from esmdriver.namelist.schema import CaseSettings
 from esmdriver.progress import progress
 from esmdriver.simulation import Simulation
 from esmdriver.sources.archive import releasing_files
@@ -27,26 +24,10 @@ from esmkernels.threads import single_threaded
 log = logging.getLogger("esmdriver")
 
 
-def run(namelist: Namelist, overrides: Iterable[str] = (), *, began: float | None = None) -> Run:
-    """Starts a run, continues it, or extends it to a later stop. `overrides` are `KEY=VALUE`, as after `--set`.
-
-    Raises `InputError` for a wrong namelist or input, `Stopped` if the run stopped early with a restart, and `RunError`
-    if it failed. The wall time counts from `began`, a reading of `time.monotonic()`, or else from this call.
-    """
-    began, settings = began or time.monotonic(), load(namelist, overrides)
-    stopper = Stopper(settings.compute.walltime, began)
-    size = min(settings.compute.processes or 1, settings.ensemble.members)
-    with stopper.listening(), team_for(settings, size, _assist) as team:
-        take_part(settings, team, stopper)
-    return Run(settings.run.directory)
-
-
-def _assist(namelist: Namelist, team: Team, stopper: Stopper) -> None:
-    take_part(load(namelist), team, stopper)
-
-
-def take_part(settings: CaseSettings, team: Team, stopper: Stopper) -> None:
-    """What each process does. Only the leader keeps the lock, the log and the provenance."""
+def take_part(
+    settings: CaseSettings, team: Team, stopper: Stopper, build: Builder = registry.build, whole: bool = True
+) -> None:
+    """What each process does. Only the leader keeps the lock, the log and the provenance. See `Case` for the rest."""
     timers = Timers()
     with single_threaded(), torch.no_grad(), releasing_files(), ExitStack() as stack:
         if not team.leads:
@@ -54,7 +35,7 @@ def take_part(settings: CaseSettings, team: Team, stopper: Stopper) -> None:
             stack.callback(setattr, log, "disabled", False)
         with timers("setting up"):
             with team.together():
-                case = Case(settings, team)
+                case = Case(settings, team, build=build, whole=whole)
                 if team.leads:
                     case.probe()
                     stopper.mind_slurm()
@@ -75,9 +56,18 @@ def _begin(case: Case, simulation: Simulation) -> bool:
     if simulation.finished == setup.stop and directory.provenance["legs"][-1]["outcome"] == "finished":
         log.info("The run in %s is already complete to %s.", directory.path, text(setup.stop))
         return False
-    changed = continuity.changed_inputs(case, simulation.consumed)
+    changed = continuity.changed_inputs(case, directory.provenance, simulation.consumed)
+    if case.control:
+        changed += continuity.changed_inputs(case, case.control.directory.provenance, setup.stop)
     about, processes = {name: model.spec.about for name, model in case.models.items()}, case.team.size
-    facts = {"about": about, "numerics": case.numerics, "weights": case.weights, "inputs": case.inputs}
+    coupled = [name for name, model in case.models.items() if model.spec.coupled]
+    facts = {
+        "about": about,
+        "coupled": coupled,
+        "numerics": case.numerics,
+        "weights": case.weights,
+        "inputs": case.inputs,
+    }
     leg = {"processes": processes, "start": text(min(simulation.time, setup.stop)), "changed_inputs": changed}
     directory.begin_leg(case.settings.resolved(), setup.device, leg, **facts, samples=continuity.sample_forcing(case))
     where = f"{setup.device.type}, in {processes} processes" if processes > 1 else setup.device
@@ -149,14 +139,22 @@ def _reason(simulation: Simulation, stopper: Stopper) -> str | None:
 
 def _prepare(case: Case, simulation: Simulation, fresh: bool) -> None:
     with simulation.timers("setting up"):
-        for name, count in simulation.done.items():
+        snapshot = case.control.departure(case) if fresh and case.control else None
+        for name, count in (snapshot.facts["steps"] if snapshot else simulation.done).items():
             simulation.coupler.prefetch(name, count)
         run = case.settings.run
         attrs = {"source": f"esmdriver {version('esmdriver')}", "run_id": case.directory.provenance.get("id")}
         attrs |= {"start": run.start, **({"summary": run.description} if run.description else {})}
         simulation.history.open(attrs)
-    if fresh:
+    if not fresh:
+        return
+    if case.control and snapshot:
+        simulation.adopt(snapshot, {name: case.control.location(name) for name in case.stores})
+        log.info("Branching from the control's restart of %s.", case.setup.calendar.text(simulation.time))
+    else:
         with case.team.together():
             initial = {name: state.read() for name, state in case.initial.items()}
         simulation.initialize(initial)
-        simulation.save()
+        if case.control:
+            case.control.require_same_start(case, simulation.states)
+    simulation.save()

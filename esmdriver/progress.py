@@ -1,6 +1,7 @@
 """A progress bar on a terminal, and plain lines in the log."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ def progress(
     first: float, last: float, describe: Callable[[float, float], str], visible: bool = True
 ) -> Iterator[Callable[[float], None]]:
     """Gives a function to call with each new position. `describe` words a position and the rate per second."""
+    visible = visible and threading.current_thread() is threading.main_thread()
     columns = BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
     began = logged = shown = time.monotonic()
     with Progress(

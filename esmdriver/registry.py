@@ -29,6 +29,10 @@ def component_class(name: str) -> Any:
     return found.popitem()[1].load()
 
 
+def build(settings: Any, setup: Any) -> Any:
+    return component_class(settings.type)(settings, setup)
+
+
 def locate(location: str) -> str:
     """The path behind `builtin:NAME`. Any other location stays as it is."""
     if not location.startswith(BUILTIN):

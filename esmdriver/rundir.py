@@ -20,7 +20,7 @@ from esmdriver.errors import InputError, RunError, require_format
 from esmdriver.lock import locked
 
 FORMAT = 1
-OWNED = ("namelist.yaml", "history", "restart", "run.log", "weights.safetensors", "checkpoint.safetensors")
+OWNED = ("namelist.yaml", "history", "restart", "run.log", "weights.safetensors", "checkpoint.safetensors", "starts")
 
 log = logging.getLogger("esmdriver")
 
@@ -46,6 +46,13 @@ class RunDirectory:
     def require_free(self) -> None:
         if not self.provenance and (taken := [name for name in OWNED if (self.path / name).exists()]):
             raise InputError(f"{self.path} holds a {taken[0]} but no run of ours. Use a new directory.")
+
+    def require_weights(self, weights: Mapping[str, str]) -> None:
+        for path, mark in self.provenance.get("weights", {}).items():
+            if weights.get(path) != mark:
+                raise InputError(
+                    f"{path} has changed since the run in {self.path} started. Put it back, or start a new run."
+                )
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -78,7 +85,7 @@ class RunDirectory:
         with _writing(self.path):
             files.write_json(self.path / "provenance.json", self.provenance)
             files.write_text(self.path / "namelist.yaml", yaml.safe_dump(namelist, sort_keys=False, allow_unicode=True))
-        if legs and (changes := list(_differences(legs[-1]["platform"], leg["platform"]))):
+        if legs and (changes := list(differences(legs[-1]["platform"], leg["platform"]))):
             listed = ", ".join(f"{key} {old} to {new}" for key, old, new in changes)
             log.warning(
                 "This leg's platform differs (%s), so the run will not match an unbroken one bit for bit.", listed
@@ -87,6 +94,14 @@ class RunDirectory:
     def end_leg(self, outcome: str, **facts: Any) -> None:
         self.provenance["legs"][-1] |= {"ended": _now(), "outcome": outcome, **facts}
         files.write_json(self.path / "provenance.json", self.provenance)
+
+
+def stored_namelist(path: str | Path) -> dict[str, Any]:
+    """That of the run or campaign in a directory."""
+    namelist = RunDirectory(path).provenance.get("namelist", {})
+    if "run" not in namelist:
+        raise InputError(f"{path} is not the directory of a run: it has no provenance.json from one.")
+    return namelist
 
 
 class _Log(logging.FileHandler):
@@ -107,7 +122,7 @@ def _writing(path: Path) -> Iterator[None]:
 def require_same(path: Path, before: Mapping[str, Any], now: Mapping[str, Any], free: Iterable[str]) -> None:
     """Refuses a namelist that differs from the stored one in any key but the `free` ones."""
     prefixes = tuple(f"{key}." for key in free)
-    changed = [(key, old, new) for key, old, new in _differences(before, now) if not f"{key}.".startswith(prefixes)]
+    changed = [(key, old, new) for key, old, new in differences(before, now) if not f"{key}.".startswith(prefixes)]
     if changed:
         keys = "; ".join(f"{key} was {json.dumps(old)} and is now {json.dumps(new)}" for key, old, new in changed)
         raise InputError(f"{path} was started with another namelist: {keys}. Undo that, or use a new directory.")
@@ -126,11 +141,11 @@ def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and old and isinstance(old[0], Mapping):
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         for name in {**old, **new}:
-            yield from _differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
     elif old != new:
         yield key, old, new

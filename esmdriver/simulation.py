@@ -126,12 +126,22 @@ class Simulation:
         """Takes up the latest restart, if there is one."""
         if not (snapshot := self.restarts.load_latest(self.case.setup.device)):
             return False
+        self._restore(snapshot)
+        return True
+
+    def adopt(self, snapshot: Snapshot, stores: Mapping[str, str]) -> None:
+        """Takes up another run's restart, with the output that led to it. The history must be open."""
+        self._restore(snapshot)
+        self.finished = None
+        with self.timers("history"):
+            self.history.inherit(stores)
+
+    def _restore(self, snapshot: Snapshot) -> None:
         self.done = {name: snapshot.facts["steps"][name] for name in self.done}
         self.finished = snapshot.facts["finished"]
         self.states = {name: snapshot.under(f"state/{name}/") for name in self.done}
         self.coupler.restore(snapshot)
         self.history.restore(snapshot)
-        return True
 
     def close(self) -> None:
         with closing(self.restarts), closing(self.history):

@@ -1,15 +1,18 @@
 """`status`: where a run stands."""
 
 import os
+from collections import Counter
 from typing import Any
 
 from esmdriver import lock, restart
-from esmdriver.analysis.results import Run
+from esmdriver.analysis.results import Campaign, open_run
 
 
 def status(directory: str | os.PathLike[str]) -> dict[str, Any]:
     """`state` is `running`, `finished`, `stopped`, `failed` or `killed`. `reached` is where a new leg would begin."""
-    run = Run(directory)
+    run = open_run(directory)
+    if isinstance(run, Campaign):
+        return _of_campaign(run)
     period, legs, parse = run.namelist["run"], run.provenance["legs"], run.calendar.parse
     holder, restarts, damaged = lock.holder(run.directory), [], []
     for path in restart.listed(run.directory / "restart"):
@@ -23,7 +26,7 @@ def status(directory: str | os.PathLike[str]) -> dict[str, Any]:
     reached = last.get("end", saved) if outcome == "running" else saved
     return {
         "directory": str(run.directory),
-        "state": outcome.split()[0].rstrip(":").replace("interrupted", "killed"),
+        "state": _state(outcome),
         "outcome": outcome,
         "start": period["start"],
         "stop": period["stop"],
@@ -40,7 +43,32 @@ def status(directory: str | os.PathLike[str]) -> dict[str, Any]:
     }
 
 
+def _state(outcome: str) -> str:
+    return outcome.split()[0].rstrip(":").replace("interrupted", "killed")
+
+
+def _of_campaign(campaign: Campaign) -> dict[str, Any]:
+    """`starts` holds the state of each, which is `waiting` until it has begun."""
+    begun, legs = {start: status(run.directory) for start, run in campaign.runs.items()}, campaign.provenance["legs"]
+    outcome = legs[-1]["outcome"] or ("running" if lock.holder(campaign.directory) else "killed")
+    return {
+        "directory": str(campaign.directory),
+        "state": _state(outcome),
+        "outcome": outcome,
+        "members": campaign.namelist["ensemble"]["members"],
+        "progress": sum(facts["progress"] for facts in begun.values()) / len(campaign.starts),
+        "starts": {start: begun[start]["state"] if start in begun else "waiting" for start in campaign.starts},
+        "legs": legs,
+    }
+
+
 def lines(facts: dict[str, Any]) -> list[str]:
+    if "starts" in facts:
+        counts = ", ".join(f"{count} {state}" for state, count in Counter(facts["starts"].values()).items())
+        return [
+            f"{facts['directory']}: a campaign of {len(facts['starts'])} starts, with {facts['members']} members each",
+            f"{counts} ({facts['progress']:.0%}). Leg {len(facts['legs'])}: {facts['outcome']}",
+        ]
     out = [
         "{directory}: {members} members, {start} to {stop}".format(**facts),
         "Reached {reached} ({progress:.0%}). Leg {count}: {outcome}".format(count=len(facts["legs"]), **facts),

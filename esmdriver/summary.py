@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
+from esmdriver.campaign import Shelf, check_starts
 from esmdriver.case import Case, checked
 from esmdriver.coupler.links import Link, SourceLink
 from esmdriver.history.layout import layout
-from esmdriver.namelist.schema import Namelist, load
+from esmdriver.namelist.schema import CampaignSettings, Namelist, load
 from esmkernels.threads import CORES
 
 
@@ -24,8 +25,16 @@ class Summary:
 
 def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
     """Raises `InputError` for whatever would keep `run` from starting, and writes nothing."""
-    case = checked(load(namelist, overrides))
-    run, notes, wiring = case.settings.run, [], []
+    settings, notes, wiring, count = load(namelist, overrides), [], [], 1
+    if isinstance(settings, CampaignSettings):
+        starts = settings.run.starts
+        case, count = check_starts(settings, starts, Shelf()), len(starts)
+        notes.append(f"A campaign of {count} starts, from {starts[0]} to {starts[-1]}. The first:")
+    else:
+        case = checked(settings)
+    run = case.settings.run
+    if case.control:
+        notes.append(f"A branch of {case.control.directory.path} at {case.control.at}.")
     notes.append(
         f"{case.ensemble.size} members from {run.start} to {run.stop}, on {case.setup.device}, into {run.directory}"
     )
@@ -39,7 +48,7 @@ def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
     streams, output = [], 0
     for stream in case.streams:
         arrays = {name: array for name, array in layout(stream).items() if array.values is None}
-        output += (size := sum(array.bytes for array in arrays.values()))
+        output += (size := count * sum(array.bytes for array in arrays.values()))
         records = f"{stream.records} x {stream.settings.every} {stream.settings.time}"
         streams.append((stream.name, records, ", ".join(arrays), decimal(size)))
     if not streams:

@@ -14,7 +14,7 @@ import yaml
 from esmdriver.analysis.results import Run
 from esmdriver.case import Case
 from esmdriver.errors import InputError, RunError
-from esmdriver.namelist.schema import Namelist, load
+from esmdriver.namelist.schema import Namelist, load_case
 from esmdriver.team import Team
 
 STEPS = 3  # Of the slowest model.
@@ -22,14 +22,15 @@ STEPS = 3  # Of the slowest model.
 
 def verify(namelist: Namelist, overrides: Iterable[str] = ()) -> Iterator[tuple[str, str | None]]:
     """Yields each test's description with its first difference, or None. Each leg is a new process."""
-    case = Case(load(namelist, overrides), Team(), existing=False)
+    case = Case(load_case(namelist, overrides), Team(), existing=False, whole=False)
     setup, text = case.setup, case.setup.calendar.text
     steps = max(case.wiring.steps.values(), key=lambda schedule: schedule.every.nominal)
     stop = min(steps.tick(STEPS), setup.stop)
     members = min(case.ensemble.size, 2 * max(entry["batch"] for entry in case.numerics.values()) + 1)
     middle = setup.start + max(1, (stop - setup.start) * 4 // 9)  # Inside a step and inside most windows.
     short: dict[str, Any] = case.settings.resolved() | {"prepare": None}
-    short["ensemble"]["members"] = members
+    short["ensemble"]["members"], short["run"]["branch"] = members, None
+    short["edits"] = [edit for edit in short["edits"] if edit.get("from", "") < text(middle)]
     for stream in short["history"].values():
         stream.pop("path", None)
     for name, spec in case.wiring.specs.items():

@@ -4,23 +4,16 @@ import json
 import os
 import pkgutil
 import sys
-import threading
 import time
 
 from esmdriver.errors import RunError
-from esmdriver.launch import joined
+from esmdriver.launch import follow_parent, joined
 from esmdriver.stopping import Stopper
-
-
-def _follow_leader() -> None:
-    while os.read(0, 1):
-        pass
-    os._exit(1)
 
 
 def main() -> None:
     address, rank, size, name, namelist = json.loads(sys.stdin.readline())
-    threading.Thread(target=_follow_leader, daemon=True).start()
+    follow_parent()
     job, stopper = pkgutil.resolve_name(name), Stopper(None, time.monotonic())
     with stopper.listening():
         print("ready", flush=True)

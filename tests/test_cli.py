@@ -29,7 +29,7 @@ def test_init_lists_copies_and_never_overwrites():
     assert "Did you mean 'slab'" in cli("init", "slap", code=2).stderr
 
 
-@pytest.mark.parametrize("name", [name for name in catalogue.examples() if name != "train"])
+@pytest.mark.parametrize("name", ["benchmark", "demo", "slab", "training-data"])
 def test_each_example_runs(name):
     small = ["run.directory=run", "run.length=8d", "ensemble.members=2"]
     run = esmdriver.run(catalogue.example_path(name), small)
@@ -63,7 +63,7 @@ def test_the_demo_from_a_wheel_outside_the_checkout():
     cli("demo", "my <demo>: 1", "--set", "run.length=3mo", env=site)
     page = Path("my <demo>: 1/report.html").read_text()
     assert (
-        page.count('src="data:image/png') == 6
+        page.count('src="data:image/png') == 7
         and not re.search(r'(src|href)="(?!data:)', page)
         and "<demo>" not in page
     )

@@ -11,6 +11,7 @@ import pytest
 import esmdriver
 from esmdriver import jobs
 from helpers import assert_same, cli, free_port, save, wait_for
+from test_campaign import hindcasts, require_right
 from test_restart import bucket, restarts
 
 CONFIGURATION = """\
@@ -130,3 +131,22 @@ def test_edits_are_kept_and_a_job_without_progress_is_the_last(slurm):
     jobs.submit(script)
     wait_for(drained)
     assert "saved no new restart" in output() and not Path("run/slurm-2.out").exists()
+
+
+def test_a_campaign_on_workers_in_slurm_jobs(slurm):
+    pytest.importorskip("dask_jobqueue")
+    jobs = {"cores": 1, "memory": "2GB", "walltime": "00:05:00", "job_directives_skip": ["--mem"], "interface": "lo"}
+    assert (
+        "refuses"
+        in cli("run", save(hindcasts(compute={"scheduler": {"slurm": jobs | {"queue": "no"}}})), code=2).stderr
+    )
+    cli("run", save(hindcasts(compute={"scheduler": {"slurm": jobs}, "processes": 2})))
+    require_right(esmdriver.open_run("run"))
+    assert "Register worker" in output(".") or "Start worker" in output(".")
+    wait_for(drained)
+
+
+def test_a_submitted_campaign(slurm):
+    cli("submit", save(hindcasts(compute={"processes": 2})))
+    wait_for(drained, 120)
+    require_right(esmdriver.open_run("run"))

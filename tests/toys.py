@@ -9,6 +9,7 @@ import torch
 
 from esmdriver.clock import DAY, Duration
 from esmdriver.component import Export, Import, Spec
+from esmdriver.fields import FIELDS
 from esmdriver.grids.shapes import named_grid
 from esmdriver.namelist.values import AnySource, ComponentSettings, GridName, Several, Span
 
@@ -65,7 +66,7 @@ class Flock(Toy):
     """Member k starts at k, and each step goes half the way to the ensemble's mean."""
 
     def declare(self):
-        return {"imports": [], "exports": [Export("place", "1")]}
+        return {"imports": [], "exports": [Export("place", "1")], "coupled": True}
 
     def initialize(self, initial, step):
         place = self.zeros(step) + torch.tensor(step.members, device=step.device)[:, None]
@@ -100,6 +101,24 @@ class Column(Toy):
         rate = torch.arange(1.0, 4.0, device=step.device)[:, None]
         frames = torch.stack([state["thetao"] + rate, state["thetao"] + 2 * rate], 1)
         return {"thetao": frames[:, 1]}, {"thetao": frames}
+
+
+class Echo(Toy):
+    """Gives back its imports at each step's end, member by member, so that a test can forecast what it likes."""
+
+    def declare(self):
+        self.names = self.settings.imports.split()
+        depth = {name: Column.DEPTH if FIELDS[name].layered else None for name in self.names}
+        return {
+            "imports": [Import(name, FIELDS[name].units, [(1, 1)], depth[name]) for name in self.names],
+            "exports": [Export(name, FIELDS[name].units, depth=depth[name]) for name in self.names],
+        }
+
+    def initialize(self, initial, step):
+        return {}, {name: self.zeros(step, 1, *[3] * FIELDS[name].layered) for name in self.names}
+
+    def advance(self, state, inputs, step):
+        return {}, {name: x.expand(len(step.members), *x.shape[1:]) for name, x in inputs.items()}
 
 
 class Tank(Toy):

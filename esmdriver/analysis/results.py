@@ -1,52 +1,42 @@
-"""A run directory, as a reader sees it."""
+"""A run's or a campaign's directory, as a reader sees it."""
 
 import os
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from esmdriver.clock import Calendar
+from esmdriver.clock import Calendar, Duration
 from esmdriver.errors import InputError, require_format, suggest
 from esmdriver.history import FORMAT
-from esmdriver.rundir import RunDirectory
+from esmdriver.namelist.period import CampaignRun, folder_of
+from esmdriver.rundir import RunDirectory, stored_namelist
 
 
-class Run(Mapping[str, xr.Dataset]):
+class Results(Mapping[str, xr.Dataset]):
     """Each history stream by name, as a lazy dataset of the records that are complete."""
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
+        self.namelist: dict[str, Any] = stored_namelist(os.fspath(directory))
         found = RunDirectory(os.path.abspath(directory))
-        if "run" not in found.provenance.get("namelist", {}):
-            raise InputError(f"{directory} is not the directory of a run: it has no provenance.json from one.")
         self.directory, self.provenance = found.path, found.provenance
-        self.namelist: dict[str, Any] = self.provenance["namelist"]
         self.calendar = Calendar(self.namelist["run"]["calendar"])
 
     @property
     def finished(self) -> bool:
         return self.provenance["legs"][-1]["outcome"] == "finished"
 
-    def location(self, stream: str) -> str:
+    @property
+    def runs(self) -> dict[str, "Run"]:
+        """The runs that have begun, by their starts."""
+        raise NotImplementedError
+
+    def settings(self, stream: str) -> dict[str, Any]:
         if stream not in self.namelist["history"]:
-            raise _NoStream(f"The run has no stream '{stream}'. {suggest(stream, self)}")
-        return self.namelist["history"][stream].get("path") or str(self.directory / "history" / f"{stream}.zarr")
-
-    def open(self, stream: str, decode_times: bool = True) -> xr.Dataset:
-        location = self.location(stream)
-        try:
-            raw = xr.open_zarr(location, decode_times=False, decode_timedelta=False, consolidated=True)
-        except (FileNotFoundError, ValueError):
-            raise InputError(f"The stream '{stream}' has not been written to {location} yet.") from None
-        require_format(raw.attrs["esmdriver_format"], FORMAT, location)
-        ends = raw["time_bnds"].values[:, 1] if "time_bnds" in raw else raw["time"].values
-        until = self.calendar.parse(raw.attrs["complete_until"]) - self.calendar.parse(raw.attrs["start"])
-        raw = raw.isel(time=slice(int(np.sum(ends <= until))))
-        return xr.decode_cf(raw, decode_timedelta=False) if decode_times else raw
-
-    def __getitem__(self, stream: str) -> xr.Dataset:
-        return self.open(stream)
+            raise _NoStream(f"{self.directory} has no stream '{stream}'. {suggest(stream, self)}")
+        return self.namelist["history"][stream]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.namelist["history"])
@@ -55,12 +45,96 @@ class Run(Mapping[str, xr.Dataset]):
         return len(self.namelist["history"])
 
     def __repr__(self) -> str:
-        return f"<Run {self.directory}: {', '.join(self)}>"
+        return f"<{type(self).__name__} {self.directory}: {', '.join(self)}>"
+
+
+class Run(Results):
+    @property
+    def runs(self) -> dict[str, "Run"]:
+        return {self.namelist["run"]["start"]: self}
+
+    def location(self, stream: str) -> str:
+        return self.settings(stream).get("path") or str(self.directory / "history" / f"{stream}.zarr")
+
+    def open(self, stream: str, decode_times: bool = True, chunks: Any = "auto") -> xr.Dataset:
+        location = self.location(stream)
+        try:
+            raw = xr.open_zarr(location, decode_times=False, decode_timedelta=False, consolidated=True, chunks=chunks)
+        except (FileNotFoundError, ValueError):
+            raise NotWritten(f"The stream '{stream}' has not been written to {location} yet.") from None
+        require_format(raw.attrs["esmdriver_format"], FORMAT, location)
+        until = self.calendar.parse(raw.attrs["complete_until"]) - self.calendar.parse(raw.attrs["start"])
+        raw = raw.isel(time=slice(int(np.sum(_ends(raw) <= until))))
+        return xr.decode_cf(raw, decode_timedelta=False) if decode_times else raw
+
+    def __getitem__(self, stream: str) -> xr.Dataset:
+        return self.open(stream)
+
+
+class Campaign(Results):
+    """A stream has the axes `init_time` and `lead_time`. `time` gives each record's date, and NaN pads short runs."""
+
+    @cached_property
+    def starts(self) -> list[str]:
+        return CampaignRun.model_validate(self.namelist["run"], context=self.calendar).starts
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        folders = {start: folder_of(self.directory, start) for start in self.starts}
+        return {start: Run(folder) for start, folder in folders.items() if (folder / "provenance.json").exists()}
+
+    def __getitem__(self, stream: str) -> xr.Dataset:
+        every, parts = Duration.parse(self.settings(stream)["every"]), {}
+        for start, run in self.runs.items():
+            try:
+                parts[self.calendar.parse(start)] = run.open(stream, decode_times=False)
+            except NotWritten:
+                continue
+        if not (parts := {start: part for start, part in parts.items() if part.sizes["time"]}):
+            raise NotWritten(f"No start of {self.directory} has written the stream '{stream}' yet.")
+        origin, leads = min(parts), [_ends(part) for part in parts.values()]
+        longest = max(leads, key=len)
+        if any((own != longest[: len(own)]).any() for own in leads):  # Months differ in length.
+            longest = every.nominal * np.arange(1, len(longest) + 1)
+        pieces = [_by_lead(part, start - origin, longest) for start, part in parts.items()]
+        timed = [name for name, array in pieces[0].data_vars.items() if "lead_time" in array.dims]
+        whole = xr.concat(pieces, "init_time", data_vars=timed, coords="minimal", compat="override", join="outer")
+        timing = {key: parts[origin].time.attrs[key] for key in ("units", "calendar")}
+        whole.coords["init_time"] = (
+            "init_time",
+            np.array(list(parts)) - origin,
+            timing | {"standard_name": "forecast_reference_time"},
+        )
+        whole.attrs = {
+            key: value for key, value in whole.attrs.items() if key not in ("start", "complete_until", "run_id")
+        }
+        lead = whole.lead_time.values.astype("m8[s]").astype("m8[ns]"), {"standard_name": "forecast_period"}
+        return (
+            xr.decode_cf(whole, decode_timedelta=False).set_coords("time").assign_coords(lead_time=("lead_time", *lead))
+        )
+
+
+def _ends(raw: xr.Dataset) -> np.ndarray:
+    """In seconds from the start."""
+    return (raw["time_bnds"].values[:, 1] if "time_bnds" in raw else raw["time"].values).astype(np.int64)
+
+
+def _by_lead(raw: xr.Dataset, offset: int, leads: np.ndarray) -> xr.Dataset:
+    part = raw.assign_coords(lead_time=("time", leads[: raw.sizes["time"]])).swap_dims(time="lead_time")
+    part = part.reset_coords("time")
+    return part.assign(
+        {name: part[name].copy(data=part[name].values + offset) for name in ("time", "time_bnds") if name in part}
+    )
+
+
+class NotWritten(InputError):
+    pass
 
 
 class _NoStream(InputError, KeyError):
     __str__ = InputError.__str__
 
 
-def open_run(directory: str | os.PathLike[str]) -> Run:
-    return Run(directory)
+def open_run(directory: str | os.PathLike[str]) -> Run | Campaign:
+    single = isinstance(stored_namelist(os.fspath(directory))["run"]["start"], str)
+    return Run(directory) if single else Campaign(directory)

@@ -46,9 +46,13 @@ class Delivery:
                 f"for example at {grid.place(int(lacking.argmax()))}. Supply data for the whole ocean."
             )
 
-    def read(self, t0: int, t1: int, smooth: bool = True) -> Tensor:
+    def sample(self, t0: int, t1: int, smooth: bool = True) -> Tensor:
+        """As `read`, but a hole in the source is NaN in the cells that it touches."""
         parts = [feed.read(t0, t1, smooth) for feed in self.feeds]
-        values = self.placement(parts[0] if len(parts) == 1 else torch.stack(parts, 1))
+        return self.placement(parts[0] if len(parts) == 1 else torch.stack(parts, 1))
+
+    def read(self, t0: int, t1: int, smooth: bool = True) -> Tensor:
+        values = self.sample(t0, t1, smooth)
         if not values.sum().isfinite():
             for feed in self.feeds:
                 for record in feed.records(t0, t1):

@@ -3,14 +3,15 @@
 from collections.abc import Iterable
 from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from esmdriver import regions
 from esmdriver.clock import DAY, Calendar
+from esmdriver.component import Spec
 from esmdriver.errors import InputError
 from esmdriver.grids.shapes import Grid
-from esmdriver.namelist.schema import Edit, Region
+from esmdriver.namelist.schema import Edit
 
 
 class Change:
@@ -19,6 +20,7 @@ class Change:
     def __init__(self, number: int, edit: Edit, calendar: Calendar) -> None:
         self.label, self.edit = f"edits.{number}", edit
         self.reached: set[str] = set()
+        self.footprint = cache(self._footprint)
         far = 1 << 60
         self.begin = calendar.parse(edit.begin) if edit.begin else -far
         self.until = calendar.parse(edit.until) if edit.until else far
@@ -28,6 +30,17 @@ class Change:
         )
         if self.begin >= self.until or self.full[0] > self.full[1]:
             raise InputError(f"{self.label}: 'until' must come after 'from', by enough for both ramps.")
+
+    def _footprint(self, grid: Grid) -> Tensor:
+        region = self.edit.region
+        return torch.tensor(regions.at_centres(region, grid), dtype=torch.float32) if region else torch.ones(1)
+
+    def require_sea(self, specs: Iterable[Spec]) -> None:
+        region = self.edit.region
+        if region and not any(
+            (regions.area_within(region.model_copy(update={"taper": 0}), spec.grid) * spec.wet).any() for spec in specs
+        ):
+            raise InputError(f"{self.label} would change nothing: its region holds no sea of any model.")
 
     def strength(self, time: float) -> float:
         """From 0 to the edit's weight. The ramps lie inside the window."""
@@ -50,29 +63,17 @@ class Change:
             target = other
         else:
             target = values + edit.add if edit.add is not None else values * (edit.scale or 0.0)
-        weight = strength * (footprint(edit.region, grid) if edit.region else torch.ones(1))
+        weight = strength * self.footprint(grid)
         blend = torch.where(weight == 1, target, values + weight * (target - values))
         return torch.where((weight == 0) | values.isnan(), values, blend)
 
 
-def require_effect(changes: Iterable[Change], start: int) -> None:
+def require_effect(changes: Iterable[Change], start: int, stop: int | None) -> None:
     for change in changes:
         if idle := [name for name in change.edit.fields if name not in change.reached]:
             what = "initial state" if change.edit.target == "initial" else "forcing from a source"
             raise InputError(f"{change.label} would change nothing: {idle[0]} is no part of any model's {what}.")
         if change.until <= start:
             raise InputError(f"{change.label} would change nothing: it ends before the run starts.")
-
-
-@cache
-def footprint(region: Region, grid: Grid) -> Tensor:
-    """The region's weight in each cell: 0 outside the box, rising as sin^2 over `taper` degrees inside it."""
-    (south, north), (west, east) = region.lat, region.lon
-    width = (east - west) % 360
-    eastward = (grid.lon - west) % 360
-    margins = [grid.lat - south] * (south > -90) + [north - grid.lat] * (north < 90)
-    margins += [eastward, width - eastward] * (width > 0)
-    weight = np.ones(grid.cells)
-    for margin in margins:
-        weight *= np.sin(np.pi / 2 * np.clip(margin / region.taper, 0, 1)) ** 2 if region.taper else margin >= 0
-    return torch.tensor(weight, dtype=torch.float32)
+        if stop is not None and change.begin >= stop:
+            raise InputError(f"{change.label} would change nothing: it begins after the run stops.")

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from esmdriver import registry
-from esmdriver.clock import DAY
+from esmdriver.clock import DAY, Duration
 from esmdriver.component import Series, Setup, Source
 from esmdriver.coupler.delivery import Delivery
-from esmdriver.coupler.edits import Change, footprint
+from esmdriver.coupler.edits import Change
 from esmdriver.coupler.feed import Feed, Hook
 from esmdriver.errors import InputError, suggest
 from esmdriver.fields import DERIVED, VECTORS, Field, field_of
+from esmdriver.namelist.schema import OtherYear
 from esmdriver.namelist.values import SourceSettings
 
 
@@ -23,7 +24,7 @@ class Reader:
 
     def __init__(self, settings: SourceSettings, setup: Setup) -> None:
         self.settings, self.setup = settings, setup
-        self.source: Source = registry.component_class(settings.type)(settings, setup)
+        self.source: Source = registry.build(settings, setup)
         self.fallback = Reader(settings.fallback, setup) if settings.fallback else None
         self.beyond = Reader(settings.beyond, setup) if settings.beyond else None
         self._others: list[Reader] = [reader for reader in (self.fallback, self.beyond) if reader]
@@ -133,25 +134,40 @@ class Reader:
 
     def _hook(self, change: Change, feed: Feed, name: str, ingredient: int | None) -> Hook:
         grid, edit = feed.series.grid, change.edit
-        inside = footprint(edit.region, grid).numpy() > 0 if edit.region else np.ones(grid.cells, bool)
+        inside = change.footprint(grid).expand(grid.cells).numpy() > 0
         if not inside.any():
             raise InputError(f"{change.label}: the region holds no cell of {feed.series.origin}. Widen it.")
         change.reached.add(name)
         feed.notes.append(change.label)
         if edit.replace is None:
             return Hook(change, ingredient, None)
-        self._others.append(Reader(edit.replace, self.setup))
-        other = self._others[-1].feed(field_of(name, feed.field.units))
+        first, last = max(change.begin, self.setup.start), min(change.until, self.setup.stop)
+        source = self._moved(change, edit.replace.year) if isinstance(edit.replace, OtherYear) else edit.replace
+        self._others.append(Reader(source, self.setup))
+        try:
+            other = self._others[-1].feed(field_of(name, feed.field.units))
+        except InputError as error:
+            raise InputError(f"{change.label}: {error}") from None
         if other is None:
             raise InputError(f"{change.label}: the source under 'replace' has no {name}.")
-        first, last = max(change.begin, self.setup.start), min(change.until, self.setup.stop)
         if problem := other.lack(first, max(first, last)):
-            raise InputError(f"{change.label}: {problem}.")
+            moved = f" with the year {edit.replace.year} moved there" if isinstance(edit.replace, OtherYear) else ""
+            raise InputError(f"{change.label}: {problem}{moved}.")
+        if 1 < other.series.members != feed.series.members:
+            raise InputError(f"{change.label}: {other.series.origin} has several members. Pick one with 'member'.")
         depth = feed.depth if ingredient is None else feed.series.depth
         delivery = Delivery(other, grid, inside, depth, first)
         low, high = other.span(first) or (first, last)
         # A record that straddles the window's edge, or a neighbouring month, may lie beyond the replacement's data.
         return Hook(change, ingredient, lambda t0, t1: delivery.read(min(max(t0, low), high), min(max(t1, low), high)))
+
+    def _moved(self, change: Change, year: int) -> SourceSettings:
+        """This source, with `year` in place of the one in which the edit begins."""
+        if "shift" not in type(self.settings).model_fields:
+            raise InputError(f"{change.label}: a source of type {self.settings.type} has no other years to take.")
+        own = self.setup.calendar.date(change.begin if change.edit.begin else self.setup.start).year
+        moved = {"shift": Duration(12 * (own - year)), "cycle": None, "fallback": None, "beyond": None}
+        return self.settings.model_copy(update=moved)
 
 
 def _on_common_records(ingredients: list[Series], field: Field) -> list[Series]:

@@ -1,14 +1,14 @@
 """Arrays as a CF store holds them, and a grid's coordinates in that form."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from esmdriver.clock import Calendar
-from esmdriver.grids.shapes import EARTH_RADIUS, Grid, Healpix, LatLon
+from esmdriver.grids.shapes import EARTH_RADIUS, Axis, Grid, Healpix, LatLon, Patch, named_grid
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ def space_arrays(grid: Grid) -> dict[str, Array]:
             "lat_bnds": fixed(("lat", "bnds"), grid.rows.bounds),
             "lon_bnds": fixed(("lon", "bnds"), grid.columns.bounds),
         }
-    assert isinstance(grid, Healpix)
+    assert isinstance(grid, Healpix | Patch)
+    cells = grid.kept if isinstance(grid, Patch) else np.arange(grid.cells)
     mapping = {
         "indexing_scheme": "nested",
         "refinement_level": grid.nside.bit_length() - 1,
@@ -47,11 +48,18 @@ def space_arrays(grid: Grid) -> dict[str, Array]:
     }
     for_cdo = {"healpix_order": "nested", "healpix_nside": grid.nside}
     return {
-        "cell": fixed(("cell",), np.arange(grid.cells, dtype=np.int32), standard_name="healpix_index", units="1"),
+        "cell": fixed(("cell",), cells.astype(np.int32), standard_name="healpix_index", units="1"),
         "lat": fixed(("cell",), grid.lat, **north),
         "lon": fixed(("cell",), grid.lon, **east),
         "crs": fixed((), np.int32(0), grid_mapping_name="healpix", **mapping, **for_cdo),
     }
+
+
+def grid_from(mapping: Mapping[str, Any] | None, array: Callable[[str], np.ndarray]) -> Grid:
+    """The whole grid that `space_arrays` described, from the attributes of `crs` if there is one, and the arrays."""
+    if mapping:
+        return named_grid(f"hpx{mapping['healpix_nside']}")
+    return LatLon(Axis(array("lat"), array("lat_bnds")), Axis(array("lon"), array("lon_bnds")))
 
 
 def space_axes(grid: Grid) -> dict[str, int]:
@@ -60,7 +68,7 @@ def space_axes(grid: Grid) -> dict[str, int]:
 
 def space_attributes(grid: Grid, *coordinates: str) -> dict[str, str]:
     """What ties a variable to its grid, and to any other auxiliary coordinates."""
-    if isinstance(grid, Healpix):
+    if not isinstance(grid, LatLon):
         return {"grid_mapping": "crs", "coordinates": " ".join(["lat", "lon", *coordinates])}
     return {"coordinates": " ".join(coordinates)} if coordinates else {}
 

@@ -95,6 +95,15 @@ class Healpix(Grid):
         return self.nside * (2 - np.where(abs(z) > 2 / 3, np.sign(z) * (2 - cap), 1.5 * z))
 
 
+class Patch(Grid):
+    """Some cells of a HEALPix grid, for output."""
+
+    def __init__(self, whole: Healpix, kept: np.ndarray) -> None:
+        self.nside, self.kept, self.shape = whole.nside, kept, (len(kept),)
+        self.lat, self.lon, self.area = whole.lat[kept], whole.lon[kept], whole.area[kept]
+        self.key, self.name = whole.key + digest(kept), f"{len(kept)} cells of {whole}"
+
+
 @dataclass(frozen=True)
 class Axis:
     """Ascending centres, and each one's [low, high], in degrees."""

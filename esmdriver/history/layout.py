@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from esmdriver.coupler.outlet import Outlet
 from esmdriver.grids import cf
 from esmdriver.grids.cf import Array
 from esmdriver.grids.shapes import EARTH_RADIUS
@@ -27,9 +28,10 @@ def layout(stream: Stream) -> dict[str, Array]:
         arrays["member"] = cf.member_array(stream.ensemble.size)
     depths = cf.axis_names("depth", (track.depth for track in stream.tracks if track.depth))
     arrays |= {name: cf.depth_array(name, depth) for depth, name in depths.items()}
-    areas = [track.wet_area.reshape(-1, stream.grid.cells)[0] for track in stream.tracks if track.wet_area is not None]
-    if areas:
-        sea = min(areas, key=np.sum).reshape(stream.grid.shape) * EARTH_RADIUS**2
+    maps = [(track, track.wet_area) for track in stream.tracks if track.wet_area is not None]
+    marine = [area for track, area in maps if isinstance(track.source, Outlet) or track.field.marine]
+    if areas := [area.reshape(-1, stream.grid.cells)[0] for area in marine or [area for _, area in maps]]:
+        sea = np.max(areas, 0).reshape(stream.grid.shape) * EARTH_RADIUS**2
         arrays |= cf.space_arrays(stream.grid)
         arrays["wet_area"] = cf.fixed(tuple(space), sea, long_name="sea area in the cell", units="m2")
     for track in stream.tracks:
@@ -49,6 +51,9 @@ def _attributes(stream: Stream, track: Track, statistic: str | None) -> dict[str
     attrs["cell_methods"] = f"time: {_TIME_METHODS[stream.settings.time]}"
     if statistic in _MEMBER_METHODS:
         attrs["cell_methods"] += f" realization: {_MEMBER_METHODS[statistic]}"
+    if about.units == "K":
+        difference = track.transform.anomalous or statistic == "std"
+        attrs["units_metadata"] = f"temperature: {'difference' if difference else 'on_scale'}"
     if about.standard_name and statistic in (None, "mean"):
         attrs["standard_name"] = about.standard_name
     return attrs | ({} if track.wet_area is None else cf.space_attributes(stream.grid, "wet_area"))

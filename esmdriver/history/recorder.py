@@ -76,7 +76,18 @@ class History:
             self._jointly(partial(store.open, {**attrs, **own}, kept), None)
             self._jointly(lambda: None, store.attach)
         self.commit()
-        for stream, track in self._tracks:  # Frames that overshot an earlier stop.
+        self._drain()
+
+    def inherit(self, locations: Mapping[str, str]) -> None:
+        """After a restore from another run's restart, copies the records that it had written."""
+        for stream in self._streams:
+            kept = {name: track.reduction.written for track in stream.tracks for name in track.arrays}
+            self._jointly(partial(self._stores[stream.name].copy, locations[stream.name], kept), None)
+        self._drain()
+
+    def _drain(self) -> None:
+        """Frames may have overshot an earlier stop."""
+        for stream, track in self._tracks:
             self._write(stream, track, track.reduction.drain(stream.setup.stop))
 
     def take(
@@ -97,7 +108,7 @@ class History:
             else:
                 continue
             for frame in frames:
-                values = track.transform(frame.values)
+                values = track.transform(frame)
                 values = values.expand(len(stream.ensemble.members), *values.shape[1:])
                 track.reduction.add(Frame(frame.start, frame.end, values))
             self._write(stream, track, track.reduction.drain(stream.setup.stop))

@@ -114,6 +114,20 @@ class Store:
         if (record + 1) % array.chunks[0] == 0:
             self._flush(name)
 
+    def copy(self, location: str, counts: Mapping[str, int]) -> None:
+        """Takes the first records of some arrays from a store of the same layout."""
+        for name, count in counts.items():
+            step, block = self._arrays[name].chunks[0], self.block(name)
+            try:
+                source = files.persist(location, partial(zarr.open_array, location, path=name, mode="r"))
+                for first in range(0, count, step):
+                    where = slice(first, min(first + step, count))
+                    for k, values in enumerate(np.asarray(files.persist(location, partial(source.__getitem__, where)))):
+                        for member in range(0, len(values), block) if block else [0]:
+                            self.write(name, first + k, member, values[member : member + block] if block else values)
+            except (FileNotFoundError, zarr.errors.ArrayNotFoundError):
+                raise InputError(f"{location} has lost the array {name}. Put it back, or leave 'branch' out.") from None
+
     def _flush(self, name: str) -> None:
         first, records = self._pending.pop(name)
         self._put(

@@ -1,6 +1,6 @@
 """One entry under `history`: which variables, reduced how, on what grid and time axis."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,19 +12,20 @@ from esmdriver.clock import Schedule
 from esmdriver.component import Depth, Setup
 from esmdriver.coupler.links import Link
 from esmdriver.coupler.outlet import Outlet
+from esmdriver.coupler.reader import Reader
 from esmdriver.coupler.wiring import Wiring
 from esmdriver.ensemble import Ensemble
 from esmdriver.errors import InputError, suggest
 from esmdriver.fields import VECTORS, Field
-from esmdriver.grids.regrid import Regridder
-from esmdriver.grids.shapes import named_grid
-from esmdriver.history.indices import INDICES
+from esmdriver.history.quantity import INDICES, Quantity
 from esmdriver.history.reduction import Reduction
-from esmdriver.namelist.schema import StreamSettings
+from esmdriver.history.view import View
+from esmdriver.namelist.output import Diagnostic, StreamSettings
 from esmkernels.memory import empty
 from esmkernels.threads import rowwise
 
 MAX_RECORDS = 10_000_000
+AXES = ("time", "member", "depth", "lat", "lon", "cell", "crs", "wet_area")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Track:
     source: Outlet | Link  # An export, or an import as the model received it.
     depth: Depth
     wet_area: np.ndarray | None  # On the stream's grid. None for an index.
-    transform: Callable[[Tensor], Tensor]  # Applied to each frame.
+    transform: Quantity  # Applied to each frame.
     members: bool
     statistics: tuple[str, ...]
     reduction: Reduction
@@ -67,13 +68,23 @@ class Track:
 
 
 class Stream:
-    def __init__(self, name: str, settings: StreamSettings, wiring: Wiring, setup: Setup, ensemble: Ensemble) -> None:
+    def __init__(
+        self,
+        name: str,
+        settings: StreamSettings,
+        diagnostics: Mapping[str, Diagnostic],
+        wiring: Wiring,
+        setup: Setup,
+        ensemble: Ensemble,
+    ) -> None:
         self.name, self.settings, self.setup, self.ensemble = name, settings, setup, ensemble
-        self._wiring = wiring
+        self._wiring, self._diagnostics = wiring, dict(diagnostics)
+        self.readers: list[Reader] = []
         if (model := settings.component) not in wiring.specs:
             raise InputError(f"history.{name}.component: '{model}' is not a model. {suggest(model, wiring.specs)}")
         self.spec = wiring.specs[model]
-        self.grid = self.spec.grid if settings.grid == "native" else named_grid(settings.grid)
+        self._view = View(f"history.{name}", settings, self.spec.grid)
+        self.grid = self._view.grid
         ticks = Schedule(setup.calendar, setup.start, settings.every)
         self.windows = ticks if settings.time == "instant" else ticks.on_calendar()
         self.records = self.windows.index(setup.stop) if settings.time == "instant" else self.windows.count(setup.stop)
@@ -82,58 +93,68 @@ class Stream:
         self.tracks = [self._variable(key) for key in settings.variables] + [
             self._index(key) for key in settings.indices
         ]
+        if settings.depth and not any(track.depth for track in self.tracks):
+            raise InputError(f"history.{name}.depth: nothing in the stream has a depth axis.")
+        arrays = [*AXES, *(array for track in self.tracks for array in track.arrays)]
+        if taken := [array for array in arrays if arrays.count(array) > 1]:
+            raise InputError(f"history.{name} would have two arrays named {taken[0]}. Rename the diagnostic.")
 
-    def _source(self, name: str, key: str) -> Outlet | Link:
+    def _source(self, name: str, label: str) -> Outlet | Link:
         model = self.settings.component
         choices: dict[str, Outlet | Link] = {
             **{link.need.name: link for link in self._wiring.links[model]},
             **self._wiring.outlets[model],
         }
         if name not in choices:
-            raise InputError(f"history.{self.name}.{key}: {model} has no field '{name}'. {suggest(name, choices)}")
+            raise InputError(f"{label}: {model} has no field '{name}'. {suggest(name, [*choices, *self._diagnostics])}")
+        if clash := set(choices) & set(self._diagnostics):
+            raise InputError(f"diagnostics.{clash.pop()} has the name of a field of {model}. Give it another.")
         return choices[name]
 
-    def _describe(self, source: Outlet | Link) -> tuple[Field, Depth, np.ndarray]:
+    def _quantity(self, name: str, key: str, diagnostic: Diagnostic | None) -> tuple[Outlet | Link, Quantity]:
+        label = f"diagnostics.{name}" if name in self._diagnostics else f"history.{self.name}.{key}"
+        source = self._source(diagnostic.field if diagnostic else name, label)
         if isinstance(source, Outlet):
-            return source.field, source.depth, source.wet
-        depth, everywhere = source.need.depth, not source.field.marine
-        wet = np.broadcast_to(self.spec.wet | everywhere, (*([len(depth)] if depth else []), self.spec.grid.cells))
-        return replace(source.field, units=source.need.units), depth, wet
+            source = source.for_regridding(self.spec) if self._view.turns_vectors and not diagnostic else source
+            quantity = Quantity(label, source.field, self.spec.grid, source.depth, source.wet)
+        else:
+            depth, everywhere = source.need.depth, not source.field.marine
+            wet = np.broadcast_to(self.spec.wet | everywhere, (*([len(depth)] if depth else []), self.spec.grid.cells))
+            quantity = Quantity(label, replace(source.field, units=source.need.units), self.spec.grid, depth, wet)
+        if diagnostic:
+            quantity.diagnose(name, diagnostic, self.setup)
+        if self.settings.depth and quantity.depth:
+            quantity.to_levels(self.settings.depth)
+        self.readers += quantity.readers
+        return source, quantity
 
     def _variable(self, name: str) -> Track:
-        source, settings = self._source(name, "variables"), self.settings
-        native, component = self.grid == self.spec.grid, None
-        imports: tuple[str, ...] = (name,)
-        if isinstance(source, Outlet) and not native:
-            source = source.for_regridding(self.spec)
-            component = source.component
-        elif not native and name in VECTORS and set(VECTORS[name]) <= {need.name for need in self.spec.imports}:
+        settings, diagnostic = self.settings, self._diagnostics.get(name)
+        source, quantity = self._quantity(name, "variables", diagnostic)
+        imports: tuple[str, ...] = (source.field.name,)
+        component = source.component if isinstance(source, Outlet) else None
+        paired = name in VECTORS and set(VECTORS[name]) <= {need.name for need in self.spec.imports}
+        if isinstance(source, Link) and self._view.turns_vectors and paired:
             imports, component = VECTORS[name], VECTORS[name].index(name)
-        field, depth, wet = self._describe(source)
-        regridder = None if native else Regridder(self.spec.grid, wet, self.grid, component=component)
-        area, transform = regridder.wet_area if regridder else wet * self.grid.area, regridder or torch.as_tensor
+        if diagnostic and diagnostic.region:
+            quantity.confine(diagnostic.region)
+        place, area = self._view.of(quantity.wet, component)
+        quantity.then(place)
         wanted = tuple(settings.statistics or ())
-        return Track(field, source, depth, area, transform, settings.members, wanted, self._reduction(), imports)
+        return Track(
+            quantity.field, source, quantity.depth, area, quantity, settings.members, wanted, self._reduction(), imports
+        )
 
     def _index(self, name: str) -> Track:
-        if name not in INDICES:
-            raise InputError(f"history.{self.name}.indices: there is no index '{name}'. {suggest(name, INDICES)}")
-        index = INDICES[name]
-        source = self._source(index.source, "indices")
-        field, _, wet = self._describe(source)
-        units = field.units if index.threshold is None else index.field.units
-        operator = index.operator(self.spec.grid, wet)
-        return Track(
-            replace(index.field, units=units),
-            source,
-            None,
-            None,
-            operator,
-            True,
-            (),
-            self._reduction(),
-            (index.source,),
-        )
+        if name not in (known := INDICES | self._diagnostics):
+            raise InputError(f"history.{self.name}.indices: there is no index '{name}'. {suggest(name, known)}")
+        diagnostic = Diagnostic.model_validate(known[name])
+        source, quantity = self._quantity(name, "indices", diagnostic)
+        quantity.reduce(diagnostic.region, diagnostic.total)
+        field = quantity.field
+        if name not in self._diagnostics and diagnostic.total:
+            field = replace(field, standard_name=f"sea_{name.rpartition('_')[0]}")
+        return Track(field, source, quantity.depth, None, quantity, True, (), self._reduction(), (diagnostic.field,))
 
     def _reduction(self) -> Reduction:
         return Reduction(self.settings.time, self.windows, self.setup.start)

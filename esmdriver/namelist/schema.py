@@ -1,75 +1,45 @@
-"""The namelist of a run."""
+"""The namelist of a run or a campaign."""
 
 import os
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
-from esmdriver.clock import Calendar, Duration
-from esmdriver.errors import suggest
-from esmdriver.grids.shapes import named_grid
+from esmdriver.clock import Duration
 from esmdriver.namelist import text
+from esmdriver.namelist.output import Diagnostic, StreamSettings
+from esmdriver.namelist.period import BranchSettings, CampaignRun, RunSettings, folder_of
+from esmdriver.namelist.regions import Region
 from esmdriver.namelist.values import (
     AnyComponent,
     AnySource,
-    CalendarName,
     Date,
     LocalPath,
-    Location,
     Named,
     Offset,
+    Options,
     Settings,
     Several,
     Span,
     validate,
 )
-from esmkernels.statistics import MOMENTS, quantile_of
+from esmdriver.rundir import stored_namelist
 
 MAX_MEMBERS = 10_000
 
 Namelist = str | os.PathLike[str] | Mapping[str, Any]
-Latitude = Annotated[float, Field(ge=-90, le=90)]
-Longitude = Annotated[float, Field(ge=-360, le=720)]
-
-
-class Period(Settings):
-    start: Date
-    stop: Date | None = None
-    length: Span | None = None
-    calendar: CalendarName = "standard"
-
-    @model_validator(mode="after")
-    def _resolve_stop(self) -> Self:
-        calendar = Calendar(self.calendar)
-        if (self.stop is None) == (self.length is None):
-            raise ValueError("give either 'stop' or 'length'")
-        start = calendar.parse(self.start)
-        stop = calendar.add(start, self.length) if self.length else calendar.parse(self.stop or "")
-        if stop <= start:
-            raise ValueError(f"stop ({self.stop}) must come after start ({self.start})")
-        if calendar.month(stop) >= 12 * 10_000:
-            raise ValueError("a run must stop before the year 10000")
-        self.__dict__.update(stop=calendar.text(stop), length=None)
-        return self
-
-    @property
-    def times(self) -> tuple[int, int]:
-        return Calendar(self.calendar).parse(self.start), Calendar(self.calendar).parse(self.stop or "")
-
-
-class RunSettings(Period):
-    directory: LocalPath
-    description: str | None = None
 
 
 class Perturbation(Settings):
-    type: Literal["white", "perlin", "lagged"]
-    fields: Several[str] = []
-    amplitude: float = Field(0, ge=0)
-    scale: float = Field(2000, ge=10)
-    every: Span | None = None
-    count: int | None = Field(None, ge=1)
+    """Applied once, to the initial state."""
+
+    type: Literal["white", "perlin", "lagged"] = Field(description="noise, or states from before the start")
+    fields: Several[str] = Field([], description="those that get noise")
+    amplitude: float = Field(0, ge=0, description="the noise's RMS, in the field's units")
+    scale: float = Field(2000, ge=10, description="the largest of Perlin noise's three octaves, in km")
+    every: Span | None = Field(None, description="member k starts from the state of k times this before")
+    count: int | None = Field(None, ge=1, description="the number of lags, after which they repeat")
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -83,8 +53,10 @@ class Perturbation(Settings):
 
 
 class EnsembleSettings(Settings):
-    members: int = Field(1, ge=1, le=MAX_MEMBERS)
-    seed: int = Field(0, ge=0)
+    members: int = Field(1, ge=1, le=MAX_MEMBERS, description=f"at most {MAX_MEMBERS:,}")
+    seed: int = Field(
+        0, ge=0, description="noise depends on this, the start, the member, the component's name and the date alone"
+    )
     perturb: Several[Perturbation] = []
 
     @model_validator(mode="after")
@@ -94,29 +66,34 @@ class EnsembleSettings(Settings):
         return self
 
 
-class Region(Settings):
-    lat: tuple[Latitude, Latitude] = (-90, 90)
-    lon: tuple[Longitude, Longitude] = (0, 360)
-    taper: float = Field(0, ge=0, le=90)
+class OtherYear(Settings):
+    """The edited source itself, at another time."""
 
-    @model_validator(mode="after")
-    def _not_empty(self) -> Self:
-        if self.lat[0] >= self.lat[1] or self.lon[0] == self.lon[1]:
-            raise ValueError("a region runs from south to north and from west to east, and is not empty")
-        return self
+    year: int = Field(ge=1, le=9999, description="stands in for the year in which the edit begins")
+
+
+def _replacement(given: Any) -> str:
+    return "[year]" if isinstance(given, OtherYear) or (isinstance(given, Mapping) and "year" in given) else "[source]"
+
+
+Replacement = Annotated[
+    Annotated[OtherYear, Tag("[year]")] | Annotated[AnySource, Tag("[source]")], Discriminator(_replacement)
+]
 
 
 class Edit(Settings):
-    fields: Several[str] = Field(min_length=1)
-    add: float | None = None
-    scale: float | None = None
-    replace: AnySource | None = None
-    weight: float = 1
-    region: Region | None = None
-    begin: Date | None = Field(None, alias="from")
-    until: Date | None = None
-    ramp: Offset = Duration()
-    target: Literal["forcing", "initial"] = "forcing"
+    """A change to what sources supply. It takes one of `add`, `scale` and `replace`."""
+
+    fields: Several[str] = Field(min_length=1, description="an edit of `u10` or `v10` reaches the speed made from them")
+    add: float | None = Field(None, description="in the field's units")
+    scale: float | None = Field(None, description="a factor")
+    replace: Replacement | None = Field(None, description="a source, such as `climatology`, or another year")
+    weight: float = Field(1, description="0.5 goes half of the way")
+    region: Region | None = Field(None, description="everywhere by default")
+    begin: Date | None = Field(None, alias="from", description="always by default")
+    until: Date | None = Field(None, description="the first moment without the edit")
+    ramp: Offset = Field(Duration(), description="linear, inside the window, in steps of 6 hours")
+    target: Literal["forcing", "initial"] = Field("forcing", description="`initial` applies once, to the initial state")
 
     @model_validator(mode="after")
     def _one_action(self) -> Self:
@@ -129,54 +106,50 @@ class Edit(Settings):
         return self
 
 
-def _statistic(name: str) -> str:
-    if name not in MOMENTS and quantile_of(name) is None:
-        raise ValueError(f"'{name}' is not a statistic. {suggest(name, [*MOMENTS, 'q10', 'q50', 'q90'])}")
-    return name
-
-
-class StreamSettings(Settings):
-    component: str = "ocean"
-    variables: Several[str] = []
-    indices: Several[str] = []
-    every: Span
-    time: Literal["mean", "instant", "min", "max"] = "mean"
-    members: bool = False
-    statistics: Several[Annotated[str, AfterValidator(_statistic)]] | None = None
-    grid: Annotated[str, AfterValidator(lambda name: name if name == "native" else named_grid(name).name)] = "native"
-    path: Location | None = None
-
-    @model_validator(mode="after")
-    def _not_empty(self) -> Self:
-        if not self.variables and not self.indices:
-            raise ValueError("a stream needs 'variables' or 'indices'")
-        if self.variables and self.statistics == [] and not self.members:
-            raise ValueError("with no 'statistics' and 'members: false', the variables would not be written")
-        return self
-
-
 class RestartSettings(Settings):
-    every: Span = Duration(12)
-    keep: int = Field(2, ge=1)
+    every: Span = Field(Duration(12), description="one is also saved at the start, at the end and on any orderly stop")
+    keep: int = Field(2, ge=1, description="the first is kept besides")
+
+
+class SlurmJobs(Settings):
+    """Dask workers in Slurm jobs of their own, one in each. It needs the extra `slurm`."""
+
+    slurm: Options = Field(description="for dask-jobqueue's `SLURMCluster`: `cores`, `memory`, `walltime`, `queue`...")
+
+
+def _scheduler(given: Any) -> str:
+    return "[address]" if isinstance(given, str) else "[jobs]"
+
+
+Scheduler = Annotated[Annotated[str, Tag("[address]")] | Annotated[SlurmJobs, Tag("[jobs]")], Discriminator(_scheduler)]
 
 
 class ComputeSettings(Settings):
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")
-    precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    processes: int | None = Field(None, ge=1, le=4096)
-    walltime: Span | None = None
-    scheduler: str | None = None
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$", description="`cpu`, `cuda` or `cuda:N`")
+    precision: Literal["auto", "float32", "float16", "bfloat16"] = Field("auto", description="of matrix operands")
+    processes: int | None = Field(
+        None,
+        ge=1,
+        le=4096,
+        description="that share a run's members, by default one. For a campaign and `prepare`, the workers: "
+        "by default one for each core or GPU",
+    )
+    walltime: Span | None = Field(None, description="stops in time, with a restart")
+    scheduler: Scheduler | None = Field(
+        None, description="for a campaign and `prepare`: the address of a dask scheduler, or Slurm jobs"
+    )
 
 
 class CacheSettings(Settings):
-    output: LocalPath
+    output: LocalPath = Field(description="where `prepare` writes this run's forcing cache")
 
 
-class CaseSettings(Settings):
-    run: RunSettings
+class _Sections(Settings):
+    run: Any
     ensemble: EnsembleSettings = EnsembleSettings()
-    components: Named[AnyComponent]
+    components: Named[AnyComponent] = Field(description="sources and models, under names of your choice")
     edits: list[Edit] = []
+    diagnostics: Named[Diagnostic] = {}
     history: Named[StreamSettings] = {}
     restart: RestartSettings = RestartSettings()
     compute: ComputeSettings = ComputeSettings()
@@ -191,11 +164,42 @@ class CaseSettings(Settings):
         return self
 
 
+class CaseSettings(_Sections):
+    run: RunSettings
+
+
+class CampaignSettings(_Sections):
+    run: CampaignRun
+
+    def case(self, start: str) -> CaseSettings:
+        """The run from one start, without the edits that end before it."""
+        namelist, stop, directory = self.resolved(), self.run.stop_after(start), folder_of(self.run.directory, start)
+        namelist["run"] |= {"start": start, "stop": stop, "length": None, "directory": directory}
+        namelist["edits"] = [edit for edit in namelist["edits"] if edit.get("until", stop) > start]
+        namelist["compute"] |= {"processes": None, "scheduler": None, "walltime": None}
+        for stream in namelist["history"].values():
+            if "path" in stream:
+                stream["path"] = f"{stream['path'].rstrip('/')}/{directory.name}.zarr"
+        return load_case(namelist)
+
+
 def calendar_in(tree: text.Section, section: str) -> str:
     """Dates are judged by the calendar, so it is read ahead of the rest."""
     return str(tree[section].get("calendar")) if isinstance(tree.get(section), Mapping) else "standard"
 
 
-def load(namelist: Namelist, overrides: Iterable[str] = ()) -> CaseSettings:
+def load(namelist: Namelist, overrides: Iterable[str] = ()) -> CaseSettings | CampaignSettings:
     tree = text.read(namelist, overrides)
-    return validate(CaseSettings, tree, calendar_in(tree, "run"))
+    run, calendar = tree.get("run"), calendar_in(tree, "run")
+    if isinstance(run, Mapping) and isinstance(run.get("start"), Mapping | list):
+        return validate(CampaignSettings, tree, calendar)
+    if isinstance(run, dict) and isinstance(run.get("branch"), text.Section) and run.get("start") is None:
+        control = validate(BranchSettings, run["branch"], calendar).control
+        run["start"] = stored_namelist(control)["run"]["start"]
+    return validate(CaseSettings, tree, calendar)
+
+
+def load_case(namelist: Namelist, overrides: Iterable[str] = ()) -> CaseSettings:
+    """A run's settings, or those of a campaign's first start."""
+    settings = load(namelist, overrides)
+    return settings if isinstance(settings, CaseSettings) else settings.case(settings.run.starts[0])

@@ -35,7 +35,10 @@ class Section(dict[str, Any]):
 
 def read(namelist: str | os.PathLike[str] | Mapping[str, Any], overrides: Iterable[str] = ()) -> Section:
     """The tree of a file or mapping, over those that it extends and under the `KEY=VALUE` overrides."""
-    tree = _extended(from_mapping(namelist), ()) if isinstance(namelist, Mapping) else _read_file(Path(namelist), ())
+    if isinstance(namelist, Mapping):
+        tree = _extended(namelist if isinstance(namelist, Section) else from_mapping(namelist), ())
+    else:
+        tree = _read_file(Path(namelist), ())
     for override in overrides:
         _override(tree, override)
     return tree

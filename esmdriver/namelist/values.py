@@ -11,6 +11,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     PlainSerializer,
     PlainValidator,
     ValidationError,
@@ -71,7 +72,7 @@ def validate(schema: type[S], tree: Section, calendar: str = "standard") -> S:
         origin = (
             node.origin if isinstance(node, Text) or (isinstance(step, int) and isinstance(node, Section)) else origin
         )
-    key = ".".join(str(step) for step in error["loc"] if step != "[key]")
+    key = ".".join(str(step) for step in error["loc"] if not str(step).startswith("["))
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "missing":
         message = "this key is required"
@@ -134,6 +135,20 @@ def _entries(given: Any) -> Any:
     return {key: value for key, value in given.items() if value is not None} if isinstance(given, Mapping) else given
 
 
+def _guessed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _guessed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_guessed(item) for item in value]
+    return (
+        {"true": True, "false": False}.get(value.lower(), int(value) if value.isdecimal() else str(value))
+        if isinstance(value, str)
+        else value
+    )
+
+
+Options = Annotated[dict[str, Any], BeforeValidator(_guessed)]
+"""Another library's options. They have no schema here, so what reads as a boolean or a whole number is one."""
 Name = Annotated[str, AfterValidator(_name)]
 Location = Annotated[str, PlainValidator(_location), _TEXT]
 """A path, made absolute from the namelist that holds it; an fsspec URL; or `builtin:NAME`."""
@@ -160,10 +175,10 @@ class ComponentSettings(Settings):
 
 
 class SourceSettings(ComponentSettings):
-    fields: Several[str] | None = None
-    fallback: "AnySource | None" = None
-    beyond: "AnySource | None" = None
-    regrid: Literal["conservative", "bilinear"] = "conservative"
+    fields: Several[str] | None = Field(None, description="the only fields to take from this source")
+    fallback: "AnySource | None" = Field(None, description="a source for the fields that this one lacks")
+    beyond: "AnySource | None" = Field(None, description="a source that takes over after this one's last record")
+    regrid: Literal["conservative", "bilinear"] = Field("conservative", description="onto a model's grid")
 
 
 def _component(given: Any, info: ValidationInfo) -> ComponentSettings:

@@ -7,20 +7,19 @@ import os
 import threading
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
 
 import torch
 import zarr
 
-from esmdriver import files
+from esmdriver import cluster, files
 from esmdriver.errors import InputError, RunError
 from esmdriver.grids import cf
 from esmdriver.history.store import Store, attributes_of
 from esmdriver.namelist import schema, text
-from esmdriver.namelist.schema import CaseSettings, ComputeSettings
+from esmdriver.namelist.schema import CaseSettings
 from esmdriver.namelist.values import validate
 from esmdriver.preparation.products import Product, build
 from esmdriver.progress import progress
@@ -28,7 +27,7 @@ from esmdriver.rundir import require_same
 from esmdriver.sources.archive import releasing_files
 from esmdriver.training.calibration import store_calibration
 from esmdriver.training.schema import TrainingSettings
-from esmkernels.threads import CORES, limit_cores, single_threaded
+from esmkernels.threads import single_threaded
 
 FREE = ("compute", "train", "history", "restart", "run.directory", "run.description", "ensemble", "prepare.output")
 
@@ -55,9 +54,10 @@ def prepare(namelist: schema.Namelist, overrides: Iterable[str] = ()) -> Path:
             ]
             log.info("Preparing a %s in %s: %d of %d tasks are left.", product.kind, path, len(missing), len(tasks))
             with progress(0, len(missing), lambda done, _: f"task {done} of {len(missing)}") as bar:
-                for done, _ in enumerate(
-                    _compute(sorted(missing, key=lambda task: task[1].start), resolved, settings.compute), 1
-                ):
+                # A lasting worker must not reuse the readers of an earlier build.
+                shared = json.dumps(resolved), uuid.uuid4().hex
+                work = [(*shared, *task) for task in sorted(missing, key=lambda task: task[1].start)]
+                for done, _ in enumerate(cluster.spread(_work, work, settings.compute), 1):
                     bar(done)
             store.commit(product.calendar.text(max(column.bounds[-1, 1] for column in product.columns)))
             if isinstance(settings, TrainingSettings) and product.kind == "training":
@@ -67,7 +67,11 @@ def prepare(namelist: schema.Namelist, overrides: Iterable[str] = ()) -> Path:
 
 def _load(tree: text.Section) -> CaseSettings | TrainingSettings:
     if "components" in tree:
-        return validate(CaseSettings, tree, schema.calendar_in(tree, "run"))
+        if not isinstance(settings := schema.load(tree), CaseSettings):
+            raise InputError(
+                "A forcing cache serves one start, and those a whole number of steps later. Give one start."
+            )
+        return settings
     return validate(TrainingSettings, tree, schema.calendar_in(tree, "prepare"))
 
 
@@ -140,43 +144,6 @@ def _chunk(path: Path, product: Product, number: int, record: int) -> Path:
     return path.joinpath(column.field.name, "c", str(record), *"0" * axes)
 
 
-def _compute(tasks: list[tuple[int, range]], resolved: dict, compute: ComputeSettings) -> Iterator[None]:
-    """Yields as each task ends. Only a few are ever in flight."""
-    from distributed import Client, LocalCluster, as_completed
-
-    if not tasks:
-        return
-    workers, namelist, waiting = min(compute.processes or CORES, len(tasks)), json.dumps(resolved), iter(tasks)
-    build_id = uuid.uuid4().hex  # A lasting worker must not reuse the readers of an earlier build.
-    quiet = {
-        "host": "127.0.0.1",
-        "protocol": "tcp://",
-        "dashboard_address": None,
-        "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-        "silence_logs": logging.CRITICAL,
-        "memory_limit": 0,
-    }
-    with ExitStack() as stack:
-        cluster = compute.scheduler or stack.enter_context(
-            LocalCluster(n_workers=workers, threads_per_worker=1, processes=workers > 1, **quiet)
-        )
-        try:
-            client = stack.enter_context(Client(cluster, set_as_default=False))
-        except (OSError, ValueError) as error:
-            raise InputError(f"compute.scheduler: {error}.") from None
-        cores = 1 if compute.scheduler or workers > 1 else None
-
-        def submit(task: tuple[int, range]) -> object:
-            return client.submit(_work, namelist, build_id, *task, cores, pure=False)
-
-        running = as_completed(map(submit, islice(waiting, 4 * max(workers, len(client.nthreads())))), loop=client.loop)
-        for future in running:
-            if problem := future.result():
-                raise problem
-            running.update(map(submit, islice(waiting, 1)))
-            yield
-
-
 @lru_cache(4)
 def _product(namelist: str, _build: str, _thread: int) -> tuple[Path, Product]:
     """A worker's thread builds its readers once."""
@@ -185,18 +152,10 @@ def _product(namelist: str, _build: str, _thread: int) -> tuple[Path, Product]:
     return Path(settings.prepare.output), build(settings)
 
 
-def _work(namelist: str, build_id: str, number: int, block: range, cores: int | None) -> Exception | None:
-    """Hands an expected failure back, so that the worker logs no traceback."""
-    if cores:
-        limit_cores(cores)
-    try:
-        with single_threaded(), torch.no_grad(), releasing_files():
-            path, product = _product(namelist, build_id, threading.get_ident())
-            column = product.columns[number]
-            array = zarr.open_array(path / column.field.name, mode="r+").with_config({"write_empty_chunks": True})
-            for record, values in zip(block, column.make(block)):
-                array[record] = values.numpy().reshape(array.shape[1:])
-                files.sync(_chunk(path, product, number, record))
-    except (RunError, OSError) as error:
-        return error
-    return None
+def _work(namelist: str, build_id: str, number: int, block: range) -> None:
+    path, product = _product(namelist, build_id, threading.get_ident())
+    column = product.columns[number]
+    array = zarr.open_array(path / column.field.name, mode="r+").with_config({"write_empty_chunks": True})
+    for record, values in zip(block, column.make(block)):
+        array[record] = values.numpy().reshape(array.shape[1:])
+        files.sync(_chunk(path, product, number, record))

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,10 @@ from esmdriver.namelist.schema import CaseSettings
 from esmdriver.preparation.schema import PrepareSettings
 from esmdriver.team import Team
 from esmdriver.training.schema import TrainingSettings
+from esmkernels.statistics import statistics
 
 BLOCK = 16  # Records in a task.
+NEIGHBOURS = 5  # The days on each side that a daily quantile pools, as in Hobday et al. (2016).
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,7 @@ def _forcing(prepare: PrepareSettings, setup: Setup, names: Sequence[str] | None
             f"prepare.forcing has no {missing[0] if names else 'known field'}. "
             "Name it under 'variables', or give a 'fallback'."
         )
-    require_effect(changes, setup.start)
+    require_effect(changes, setup.start, setup.stop)
     reader.require_known({*FIELDS, *feeds})
     return reader, [feed for feed in feeds.values() if feed]
 
@@ -194,7 +197,17 @@ def _climatology(prepare: PrepareSettings) -> Product:
                 sums[k], counts[k] = delivery.read(t0, t1).double() + sums.get(k, 0), counts[k] + 1
             return ((sums[k] / count).float().masked_fill(outside, torch.nan) for k, count in enumerate(counts))
 
-        return replace(base, bounds=np.concatenate(slots), make=make, blocks=list(blocks))
+        def make_quantile(block: range) -> Iterator[Tensor]:
+            read, name = cache(delivery.read), f"q{100 * (prepare.quantile or 0):.6f}"
+            around = range(-NEIGHBOURS * DAY * daily, NEIGHBOURS * DAY * daily + 1, DAY)
+            for slot in range(len(block)):
+                times = [(t0 + n, t1 + n) for k, t0, t1 in occurrences(block) if k == slot for n in around]
+                pooled = torch.stack([read(t0, t1) for t0, t1 in times if setup.start <= t0 and t1 <= setup.stop])
+                yield statistics(pooled, [name])[name].masked_fill(outside, torch.nan)
 
-    comment = f"The {prepare.climatology} climatology of {feeds[0].series.origin}, {prepare.start} to {prepare.stop}."
+        maker = make_quantile if prepare.quantile else make
+        return replace(base, bounds=np.concatenate(slots), make=maker, blocks=list(blocks))
+
+    kind = f"{prepare.quantile:g} quantile" if prepare.quantile else "climatology"
+    comment = f"The {prepare.climatology} {kind} of {feeds[0].series.origin}, {prepare.start} to {prepare.stop}."
     return Product("climatology", comment, own, grid, [column(feed) for feed in feeds], reader.inputs)

@@ -1,17 +1,27 @@
 """The section `prepare` of a namelist that is not a run's."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from esmdriver.namelist.schema import Edit, Period
+from pydantic import Field, model_validator
+
+from esmdriver.namelist.period import Period
+from esmdriver.namelist.schema import Edit
 from esmdriver.namelist.values import AnySource, GridName, LocalPath, Several
 
 
 class PrepareSettings(Period):
-    output: LocalPath
-    forcing: AnySource
-    states: Several[AnySource] = []
+    output: LocalPath = Field(description="the store, on a file system")
+    forcing: AnySource = Field(description="the source of a cache, a training set's forcing, or a climatology")
+    states: Several[AnySource] = Field([], description="for a training set: the first source that has each field")
     edits: list[Edit] = []
-    time: Literal["instant", "mean"] = "instant"
-    climatology: Literal["daily", "monthly"] | None = None
-    fields: Several[str] | None = None
-    grid: GridName | None = None
+    time: Literal["instant", "mean"] = Field("instant", description="whether a training set's states are means")
+    climatology: Literal["daily", "monthly"] | None = Field(None, description="makes a climatology")
+    quantile: float | None = Field(None, gt=0, lt=1, description="of the years, in place of a climatology's mean")
+    fields: Several[str] | None = Field(None, description="a climatology's; by default the source's atmospheric ones")
+    grid: GridName | None = Field(None, description="a climatology's; by default the source's")
+
+    @model_validator(mode="after")
+    def _quantile_of_years(self) -> Self:
+        if self.quantile and not self.climatology:
+            raise ValueError("'quantile' needs 'climatology: daily' or 'monthly'")
+        return self

@@ -4,23 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from esmdriver.namelist.values import Location, Settings, Several, SourceSettings
+from esmdriver.namelist.values import Location, Options, Settings, Several, SourceSettings
 
 
 class VariableSettings(Settings):
-    name: str | None = None
-    units: str | None = None
+    """For a field that no attribute or known name identifies. A name alone stands for `{name: NAME}`."""
 
-
-def _typed(value: Any) -> Any:
-    """fsspec's options have no schema here, so what reads as a boolean or a whole number is one."""
-    if isinstance(value, dict):
-        return {str(key): _typed(item) for key, item in value.items()}
-    return (
-        {"true": True, "false": False}.get(value.lower(), int(value) if value.isdecimal() else str(value))
-        if isinstance(value, str)
-        else value
-    )
+    name: str | None = Field(None, description="the variable in the file")
+    units: str | None = Field(None, description="where the file's are missing or wrong")
 
 
 def _named(value: Any) -> Any:
@@ -28,9 +19,11 @@ def _named(value: Any) -> Any:
 
 
 class MaskSettings(Settings):
-    sea: str | None = None
-    land: str | None = None
-    path: Location | None = None
+    """For files whose land is not already missing."""
+
+    sea: str | None = Field(None, description="the variable that is the sea's share of each cell")
+    land: str | None = Field(None, description="or the land's")
+    path: Location | None = Field(None, description="the file that holds it, if that is another")
 
     @model_validator(mode="after")
     def _one_variable(self) -> Self:
@@ -40,12 +33,22 @@ class MaskSettings(Settings):
 
 
 class FileSettings(SourceSettings):
-    path: Several[Location] = Field(min_length=1)
+    path: Several[Location] = Field(
+        min_length=1, description="NetCDF, Zarr, GRIB, a ZIP of such files, or a restart; a glob, a list or a URL"
+    )
     variables: dict[str, Annotated[VariableSettings, BeforeValidator(_named)]] = {}
-    stamp: Literal["instant", "start", "middle", "end"] | None = None
-    member: int | None = Field(None, ge=0)
+    stamp: Literal["instant", "start", "middle", "end"] | None = Field(
+        None, description="what a time stamp marks, where the file has no bounds"
+    )
+    member: int | None = Field(None, ge=0, description="the one member to use. Otherwise member k gets member k")
     mask: MaskSettings | None = None
-    order: Literal["nested", "ring", "faces"] | None = None
-    weights: Location | None = None
-    storage: dict[str, Annotated[Any, BeforeValidator(_typed)]] = {}
-    gustiness: float | None = Field(None, ge=0)
+    order: Literal["nested", "ring", "faces"] | None = Field(
+        None, description="for HEALPix that has neither a grid mapping nor coordinates"
+    )
+    weights: Location | None = Field(
+        None, description="an ESMF or SCRIP file from a curvilinear grid to any lat-lon, Gaussian or HEALPix grid"
+    )
+    storage: Options = Field(
+        {}, description="fsspec's options. They are stored with the run, so keep secrets in the environment"
+    )
+    gustiness: float | None = Field(None, ge=0, description="the winds' standard deviation within a record, in m s-1")

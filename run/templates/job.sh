@@ -11,12 +11,12 @@
 cd {{ directory }} || exit 1
 # Load any modules here.
 
-latest_restart() { printf '%s\n' restart/[0-9]*/manifest.json | tail -n 1; }
+restarts() { printf '%s\n' {.,starts/*}/restart/[0-9]*/manifest.json | cksum; }
 fact() { scontrol --oneliner show job "$SLURM_JOB_ID" | grep -o " $1=[^ ]*" | head -n 1 | cut -d = -f 2; }
 
 # The run stops by itself, with a restart, before the allocation ends or when Slurm signals it. This script must outlive it.
 trap : TERM USR1
-before=$(latest_restart)
+before=$(restarts)
 SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} srun --kill-on-bad-exit=0 --wait=120 {{ python }} -m esmdriver run submitted.yaml
 code=$?
 
@@ -31,7 +31,7 @@ elif [ "$(fact JobState)" != RUNNING ] && [ "$(fact Reason)" != TimeLimit ]; the
   echo "This job was cancelled, so no other follows it."
 elif [ "$code" != 75 ] && [ "$(fact Reason)" != TimeLimit ]; then
   echo "The run failed, so no other job follows this one."
-elif [ "$(latest_restart)" = "$before" ]; then
+elif [ "$(restarts)" = "$before" ]; then
   echo "This job saved no new restart, so no other follows it. Give it more time."
 else
   sbatch job.sh && exit 0

@@ -16,7 +16,7 @@ from esmdriver.errors import InputError
 from esmdriver.fields import FIELDS, Field, conversion
 from esmdriver.grids.shapes import LatLon, named_grid
 from esmdriver.namelist import values
-from esmdriver.namelist.schema import Latitude, Longitude
+from esmdriver.namelist.regions import Latitude, Longitude
 from esmdriver.sources import files, names, timeline
 from esmdriver.sources.archive import Archive
 from esmdriver.sources.header import Header, read_header

@@ -1,0 +1,121 @@
+"""A run's stream, record by record, as tensors on a grid, for scores, comparisons and pictures."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+import zarr
+from torch import Tensor
+
+from esmdriver.analysis.results import NotWritten, Results, Run
+from esmdriver.component import Depth
+from esmdriver.errors import InputError, require_format
+from esmdriver.files import persist
+from esmdriver.grids import cf
+from esmdriver.grids.shapes import EARTH_RADIUS, Grid
+from esmdriver.history import FORMAT
+
+
+class Stored:
+    """Only complete records count. A region of HEALPix is put back on its whole grid."""
+
+    def __init__(self, run: Run, name: str) -> None:
+        self.run, self.name, self.settings, self.location = run, name, run.settings(name), run.location(name)
+        try:
+            self._group = zarr.open_group(self.location, mode="r", use_consolidated=True)
+        except (FileNotFoundError, ValueError):
+            raise NotWritten(f"The stream '{name}' has not been written to {self.location} yet.") from None
+        self.attrs: dict = dict(self._group.attrs)
+        require_format(self.attrs["esmdriver_format"], FORMAT, self.location)
+        self.start = run.calendar.parse(self.attrs["start"])
+        times = self.whole("time_bnds") if self.has("time_bnds") else self.whole("time")[:, None].repeat(2, 1)
+        times = self.start + times.astype(np.int64)
+        self.bounds = times[times[:, 1] <= run.calendar.parse(self.attrs["complete_until"])]
+
+    def has(self, name: str) -> bool:
+        return name in self._group
+
+    def _array(self, name: str) -> zarr.Array:
+        array = self._group[name]
+        assert isinstance(array, zarr.Array)
+        return array
+
+    def about(self, name: str) -> dict:
+        """An array's attributes."""
+        return dict(self._array(name).attrs)
+
+    def _get(self, name: str, where: Any) -> np.ndarray:
+        try:
+            return np.asarray(persist(self.location, partial(self._array(name).__getitem__, where)))
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InputError(f"Cannot read {name} in {self.location}: {error}.") from error
+
+    def whole(self, name: str) -> np.ndarray:
+        return self._get(name, ...)
+
+    def index(self, name: str) -> np.ndarray:
+        """`(record, member, [depth])`."""
+        return self._get(name, slice(len(self.bounds)))
+
+    @cached_property
+    def grid(self) -> Grid:
+        return cf.grid_from(self.about("crs") if self.has("crs") else None, self.whole)
+
+    @cached_property
+    def _cells(self) -> np.ndarray | None:
+        return self.whole("cell") if self.has("crs") and self._array("cell").size < self.grid.cells else None
+
+    def _on_grid(self, values: np.ndarray, fill: float) -> np.ndarray:
+        values = values.reshape(*values.shape[: -len(self.grid.shape)], -1)
+        if self._cells is None:
+            return values
+        whole = np.full((*values.shape[:-1], self.grid.cells), fill, values.dtype)
+        whole[..., self._cells] = values
+        return whole
+
+    @cached_property
+    def sea(self) -> np.ndarray:
+        """The share of each cell."""
+        return self._on_grid(self.whole("wet_area"), 0) / EARTH_RADIUS**2 / self.grid.area
+
+    def _axes(self, name: str) -> Sequence[str]:
+        return getattr(self._array(name).metadata, "dimension_names", ())
+
+    def depth_axis(self, name: str) -> str:
+        return next((axis for axis in self._axes(name) if axis.startswith("depth")), "")
+
+    def depth(self, name: str) -> Depth:
+        return tuple(self.whole(axis).tolist()) if (axis := self.depth_axis(name)) else None
+
+    def centre(self, variable: str) -> str | None:
+        """The array that holds a variable's members, or failing that their mean."""
+        return next((name for name in (variable, f"{variable}_mean") if self.has(name)), None)
+
+    def maps(self, names: Sequence[str], records: Sequence[int]) -> Iterator[dict[str, Tensor]]:
+        """Each array as `(member or 1, level, cell)`, read one record ahead."""
+
+        def read(record: int) -> dict[str, Tensor]:
+            return {name: self._map(name, record) for name in names}
+
+        with ThreadPoolExecutor(1, "esmdriver-read") as reader:
+            coming = [reader.submit(read, record) for record in records[:1]]
+            for k in range(len(records)):
+                coming += [reader.submit(read, record) for record in records[k + 1 : k + 2]]
+                yield coming.pop(0).result()
+
+    def _map(self, name: str, record: int) -> Tensor:
+        values = self._on_grid(self._get(name, int(record)), np.nan)
+        return torch.from_numpy(values).view(len(values) if "member" in self._axes(name) else 1, -1, self.grid.cells)
+
+
+def written(results: Results, name: str) -> list[Stored]:
+    """The stream of each start that has a complete record."""
+    streams = []
+    for run in results.runs.values():
+        with suppress(NotWritten):
+            streams.append(Stored(run, name))
+    return [stream for stream in streams if len(stream.bounds)]

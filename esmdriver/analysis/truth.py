@@ -1,0 +1,133 @@
+"""The reference of a score on a stream's grid, and the simple forecasts that are made from it alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from esmdriver.clock import Duration
+from esmdriver.component import Depth
+from esmdriver.coupler.delivery import Delivery
+from esmdriver.coupler.feed import Feed
+from esmdriver.errors import InputError
+from esmdriver.fields import conversion, convert
+from esmdriver.grids.shapes import Grid
+
+Window = tuple[int, int]
+
+PRIOR = 20  # The years' worth of weight that the globe's damping gets, beside a cell's own.
+
+
+@dataclass(frozen=True)
+class Reference:
+    """For one record, as `([year,] level, cell)`. What the truth cannot supply is None."""
+
+    observed: Tensor
+    persistence: Tensor | None
+    climatology: Tensor | None
+    normal: Tensor | None  # The climatology's mean.
+    damped: Tensor | None
+
+
+class Truth:
+    """Its land is where it has no value in the window `first`. It keeps up to `budget` bytes of what it has read."""
+
+    def __init__(
+        self, feed: Feed, grid: Grid, depth: Depth, units: str, first: Window, years: Window | None, budget: int
+    ) -> None:
+        if feed.series.members > 1:
+            raise InputError(f"{feed.series.origin} has several members. Pick one: --truth '{{path: ..., member: 0}}'.")
+        self.feed, self._calendar, self._stated = feed, feed.calendar, years is not None
+        self._delivery = Delivery(feed, grid, np.zeros(grid.cells, bool), depth, *first)
+        self._units, self._area = conversion(feed.field.units, units, feed.field.name), torch.tensor(grid.area).float()
+        share = self._delivery.placement.wet_share.reshape(-1, grid.cells)
+        self._land = torch.tensor(np.where(share > 0, 0, np.nan), dtype=torch.float32)
+        stamps = feed.series.bounds
+        self.years = years or (self._calendar.date(stamps[0, 0]).year, self._calendar.date(stamps[-1, 1]).year)
+        self._read: Callable[[int, int, bool], Tensor | None] = lru_cache(budget // self._land.nbytes + 1)(self._load)
+        self._anomalies = lru_cache(1)(self._initial_anomalies)
+
+    def _load(self, t0: int, t1: int, smooth: bool) -> Tensor | None:
+        if self.feed.lack(t0, t1):
+            return None
+        values = convert(self._delivery.sample(t0, t1, smooth), *self._units).view(self._land.shape) + self._land
+        return None if np.isnan(values.numpy()).all() else values
+
+    def initial(self, start: int, window: Window) -> Window:
+        """The window before the start, moved back if the truth's value there would draw on later data."""
+        ends = self.feed.series.bounds[:, 1]
+        if not self.feed.series.dated or self.feed.lack(*window) or ends[self.feed.records(*window)[-1]] <= start:
+            return window
+        last = int(ends[ends <= start].max(initial=-(1 << 40)))
+        return window[0] - (start - last), last
+
+    def reference(self, initial: Window, start: int, run: Window, window: Window) -> Reference | None:
+        """None where the truth lacks the window, or where its value there overlaps the run's initial state."""
+        if (observed := self._read(*window, True)) is None:
+            return None
+        begins, ends = self.feed.series.bounds[self.feed.records(*window)[0]]
+        if self.feed.series.dated and (begins < start or (ends == start and window[0] == window[1])):
+            return None
+        persistence, shunned = self._read(*initial, not self.feed.series.dated), window if self._stated else run
+        year = self._calendar.date(sum(window) // 2).year
+        others = {n: self._shifted(window, n) for n in range(self.years[0] - year, self.years[1] - year + 1) if n}
+        past = {
+            n: values
+            for n, (t0, t1) in others.items()
+            if self._within(t0, t1)
+            and (t1 <= shunned[0] or t0 >= shunned[1])
+            and (values := self._read(t0, t1, True)) is not None
+        }
+        if not past:
+            return Reference(observed, persistence, None, None, None)
+        climatology = torch.stack(list(past.values()))
+        normal = _mean(climatology)
+        damped = None if persistence is None else self._damped(initial, persistence, list(past), climatology, normal)
+        return Reference(observed, persistence, climatology, normal, damped)
+
+    def _within(self, t0: int, t1: int) -> bool:
+        month = self._calendar.month_start
+        return month(12 * self.years[0]) <= t0 and t1 <= month(12 * self.years[1] + 12)
+
+    def _shifted(self, window: Window, years: int) -> Window:
+        """The same months, or as many days to the same date."""
+        calendar = self._calendar
+        t0, t1 = (calendar.add(time, Duration(12), years) for time in window)
+        months = all(time == calendar.month_start(calendar.month(time)) for time in window)
+        return (t0 if months else t1 - (window[1] - window[0])), t1
+
+    def _initial_anomalies(
+        self, initial: Window, shifts: tuple[int, ...]
+    ) -> tuple[list[int], Tensor, Tensor, Tensor] | None:
+        """The shifts that have an initial window; those windows' anomalies, their sum of squares, and their mean."""
+        windows = [self._shifted(initial, n) for n in shifts]
+        found = {k: x for k, w in enumerate(windows) if self._within(*w) and (x := self._read(*w, False)) is not None}
+        if len(found) < 2:
+            return None
+        values = torch.stack(list(found.values()))
+        anomalies = values - (normal := _mean(values))
+        return list(found), anomalies, anomalies.square().sum(0), normal
+
+    def _damped(self, initial: Window, now: Tensor, shifts: list[int], past: Tensor, normal: Tensor) -> Tensor | None:
+        """The normal, plus the share of the initial anomaly that lasted between these dates in the other years.
+
+        A few decades make a cell's own share noisy, so it is drawn towards the globe's.
+        """
+        if (fitted := self._anomalies(initial, tuple(shifts))) is None:
+            return None
+        kept, anomalies, squares, before = fitted
+        products = (past if len(kept) == len(past) else past[kept]).sub(normal).mul_(anomalies).sum(0)
+        overall = (products * self._area).nansum(-1, True) / ((squares + 0 * products) * self._area).nansum(-1, True)
+        overall = overall.nan_to_num(0).clamp(0, 1)
+        own = torch.where(squares > 0, (products / squares).clamp(0, 1), overall)
+        share = (len(kept) * own + PRIOR * overall) / (len(kept) + PRIOR)
+        scale, offset = self._units
+        return (normal + share * (now - before)).clamp(*(bound * scale + offset for bound in self.feed.field.bounds))
+
+
+def _mean(values: Tensor) -> Tensor:
+    """Of differences from the first, so that equal values give that value."""
+    return (values - values[0]).mean(0) + values[0]

@@ -1,0 +1,179 @@
+"""A campaign: one ordinary run for each start, in `starts/` under its directory, on dask."""
+
+import json
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from esmdriver import cluster, registry
+from esmdriver.case import FREE, Case, checked
+from esmdriver.clock import Duration
+from esmdriver.component import Model, Setup
+from esmdriver.errors import InputError, RunError, Stopped
+from esmdriver.leg import take_part
+from esmdriver.namelist.schema import CampaignSettings, CaseSettings, load, load_case
+from esmdriver.namelist.values import ComponentSettings
+from esmdriver.progress import progress
+from esmdriver.rundir import RunDirectory, require_same
+from esmdriver.stopping import Stopper
+from esmdriver.team import Team
+
+STOP = ".stop"  # While this file is there, workers stop after their step, for the reason that it holds.
+
+log = logging.getLogger("esmdriver")
+
+
+class _Watched(Setup):
+    """Notices whether a model looks at its run's dates, for then it cannot serve another start."""
+
+    looked = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("start", "stop"):
+            object.__setattr__(self, "looked", True)
+        return super().__getattribute__(name)
+
+
+class Shelf:
+    """The models that this process has loaded for one leg of a campaign. One start at a time may use them."""
+
+    def __init__(self) -> None:
+        self.lock, self._leg = threading.Lock(), ""
+        self._models: dict[str, tuple[Model, _Watched]] = {}
+
+    def serve(self, leg: str) -> None:
+        if leg != self._leg:
+            self._leg, self._models = leg, {}
+
+    def model(self, settings: ComponentSettings, setup: Setup) -> Model:
+        key = json.dumps([settings.resolved(), str(setup.device), setup.precision])
+        if key not in self._models or self._models[key][1].looked:
+            watched = _Watched(*(getattr(setup, field.name) for field in fields(setup)))
+            self._models[key] = registry.build(settings, watched), watched
+        return self._models[key][0]
+
+
+_shelf = Shelf()
+
+
+def check_starts(settings: CampaignSettings, starts: Sequence[str], shelf: Shelf) -> Case:
+    """Checks the campaign's directory, its edits and some of its starts. Returns the first of those."""
+    directory, run = RunDirectory(settings.run.directory), settings.run
+    directory.require_free()
+    if stored := directory.provenance.get("namelist"):
+        before = load(stored) if "run" in stored else None
+        if not isinstance(before, CampaignSettings):
+            raise InputError(f"{directory.path} holds something other than a campaign. Use a new directory.")
+        require_same(directory.path, before.resolved(), settings.resolved(), (*FREE, "run.start", "run.length"))
+        if dropped := sorted(set(before.run.starts) - set(run.starts)):
+            raise InputError(f"The campaign in {directory.path} has the start {dropped[0]}. Starts can only be added.")
+    for number, edit in enumerate(settings.edits):
+        if not any((edit.until or "a") > start and (edit.begin or "") < run.stop_after(start) for start in run.starts):
+            raise InputError(f"edits.{number} would change nothing: its window meets none of the campaign's runs.")
+    cases: list[Case] = []
+    for start in starts:
+        own = settings.case(start)
+        if settings.compute.scheduler:  # The workers may have a GPU where this process has none.
+            own = own.model_copy(update={"compute": own.compute.model_copy(update={"device": "cpu"})})
+        try:
+            cases[1:] = [checked(own, shelf.model, whole=False)]
+        except InputError as error:
+            raise InputError(f"For the start {start}: {error}") from None
+    directory.require_weights(cases[0].weights)
+    return cases[0]
+
+
+def run_campaign(settings: CampaignSettings, stopper: Stopper, began: float) -> None:
+    directory, starts, compute = RunDirectory(settings.run.directory), settings.run.starts, settings.compute
+    leg = f"{directory.path} {time.time()}"
+    try:
+        with _shelf.lock:
+            _shelf.serve(leg)
+            case = check_starts(settings, list(dict.fromkeys([starts[0], starts[-1]])), _shelf)
+        with directory.claimed():
+            (directory.path / STOP).unlink(missing_ok=True)
+            left = [own for own in map(settings.case, starts) if not _finished(own)]
+            if not left and directory.provenance.get("legs", [{}])[-1].get("outcome") == "finished":
+                log.info("The campaign in %s is already complete.", directory.path)
+                return
+            about = {name: model.spec.about for name, model in case.models.items()}
+            directory.begin_leg(settings.resolved(), case.setup.device, {}, about=about, weights=case.weights)
+            log.info("Running %d of %d starts, with %d members each.", len(left), len(starts), case.ensemble.size)
+            for name, words in about.items():
+                log.info("%s: %s", name, words)
+            deadline = compute.walltime and time.time() + began + compute.walltime.nominal - time.monotonic()
+            tasks = [(own.resolved(), leg, str(directory.path / STOP), deadline) for own in left]
+            gpus = 0 if case.setup.device.type == "cpu" else 1 if ":" in compute.device else torch.cuda.device_count()
+            stopper.mind_slurm()
+            outcome = "interrupted"
+            try:
+                _run_starts(tasks, settings, gpus, stopper, directory.path / STOP)
+                outcome = "finished"
+            except RunError as error:
+                outcome = f"stopped: {error}" if isinstance(error, Stopped) else f"failed: {error}"
+                raise
+            finally:
+                with suppress(OSError):
+                    directory.end_leg(outcome)
+            log.info("All %d starts are done, after %.1f s.", len(starts), time.monotonic() - began)
+    finally:
+        _shelf.serve("")
+
+
+def _run_starts(tasks: list[Any], settings: CampaignSettings, gpus: int, stopper: Stopper, stop: Path) -> None:
+    """A start that fails does not hold up the others."""
+
+    def listen() -> None:
+        stopper.start()
+        if (reason := stopper.reason()) and not stop.exists():
+            stop.write_text(reason)
+
+    errors: dict[str, RunError] = {}
+    with progress(0, len(tasks), lambda done, _: f"start {done} of {len(tasks)}") as bar:
+        for done, error in enumerate(cluster.spread(_run_start, tasks, settings.compute, gpus, listen)):
+            errors |= {tasks[done][0]["run"]["start"]: error} if error else {}
+            bar(done + 1)
+    for start, error in errors.items():
+        if not isinstance(error, Stopped):
+            raise type(error)(f"{len(errors)} of the starts did not finish. For the start {start}: {error}")
+    if errors:
+        cause = stop.read_text() if stop.exists() else "the time limit"
+        raise Stopped(f"Stopped by {cause}, with {len(errors)} starts left. Run the same command to continue.")
+
+
+def _finished(settings: CaseSettings) -> bool:
+    provenance = RunDirectory(settings.run.directory).provenance
+    return bool(provenance) and (provenance["legs"][-1]["outcome"], provenance["namelist"]["run"]["stop"]) == (
+        "finished",
+        settings.run.stop,
+    )
+
+
+class _Follower(Stopper):
+    def __init__(self, stop: str, deadline: float | None) -> None:
+        super().__init__(Duration(seconds=int(deadline - time.time()) or -1) if deadline else None, time.monotonic())
+        self._stop = Path(stop)
+
+    def reason(self, reserve: float = 0) -> str | None:
+        return "the campaign's leader" if self._stop.exists() else super().reason(reserve)
+
+
+def _run_start(namelist: dict[str, Any], leg: str, stop: str, deadline: float | None) -> RunError | None:
+    with _shelf.lock:
+        _shelf.serve(leg)
+        stopper = _Follower(stop, deadline)
+        stopper.mind_slurm()
+        try:
+            if reason := stopper.reason():
+                raise Stopped(reason)
+            take_part(load_case(namelist), Team(), stopper, _shelf.model, whole=False)
+        except RunError as error:
+            return error
+    return None

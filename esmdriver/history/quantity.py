@@ -1,0 +1,180 @@
+"""What a stream makes of each frame of a field, on the model's own grid: levels, anomalies, heat, thresholds, means."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array, eye_array, kron
+from torch import Tensor
+
+from esmdriver import regions
+from esmdriver.component import Depth, Setup
+from esmdriver.coupler.delivery import Delivery
+from esmdriver.coupler.reader import Reader
+from esmdriver.coupler.timerule import Frame
+from esmdriver.errors import InputError
+from esmdriver.fields import Field, conversion, convert, field_of
+from esmdriver.grids.shapes import EARTH_RADIUS, Grid
+from esmdriver.namelist.output import DepthRange, Diagnostic
+from esmdriver.namelist.regions import Region, named_region
+from esmdriver.namelist.values import SourceSettings
+from esmkernels.sparse import Sparse
+
+ICE_EDGE = 0.15
+HEAT_CAPACITY = 4.09e6  # Of sea water, J m-3 K-1.
+CELSIUS = 273.15
+
+
+def _ice(kind: str, region: str, place: str) -> dict[str, object]:
+    edge = {"at_least": ICE_EDGE} if kind == "extent" else {}
+    return {"field": "sic", "region": region, "total": True, "long_name": f"{place} sea ice {kind}", **edge}
+
+
+INDICES: dict[str, dict[str, object]] = {
+    "global_sst": {"field": "sst", "long_name": "global mean SST"},
+    **{
+        name: {"field": "sst", "region": name, "long_name": f"Nino {number} SST"}
+        for name, number in {"nino12": "1+2", "nino3": "3", "nino34": "3.4", "nino4": "4"}.items()
+    },
+    **{
+        f"ice_{kind}_{region}": _ice(kind, region, place)
+        for kind in ("extent", "area")
+        for region, place in {"north": "Arctic", "south": "Antarctic"}.items()
+    },
+}
+
+
+class Quantity:
+    """A field that each method takes one step further. `wet` is `([depth,] cell)`."""
+
+    def __init__(self, label: str, field: Field, grid: Grid, depth: Depth, wet: np.ndarray) -> None:
+        self.label, self.field, self.grid, self.depth, self.wet = label, field, grid, depth, wet
+        self.anomalous = False
+        self.readers: list[Reader] = []
+        self._steps: list[Callable[[Tensor, Frame], Tensor]] = []
+
+    def __call__(self, frame: Frame) -> Tensor:
+        values = frame.values
+        for step in self._steps:
+            values = step(values, frame)
+        return values
+
+    def then(self, step: Callable[[Tensor], Tensor]) -> None:
+        self._steps.append(lambda values, _: step(values))
+
+    def diagnose(self, name: str, diagnostic: Diagnostic, setup: Setup) -> None:
+        if diagnostic.anomaly:
+            self._subtract(diagnostic.anomaly, setup)
+        if diagnostic.depth is not None:
+            self.to_levels([diagnostic.depth])
+            self.then(lambda x: x[..., 0, :])
+            self.depth, self.wet = None, self.wet[0]
+            self._rename(f"{self.field.long_name} at {diagnostic.depth:g} m")
+        if diagnostic.heat_content:
+            self._integrate(diagnostic.heat_content)
+        if (diagnostic.at_least, diagnostic.below) != (None, None):
+            self._threshold(diagnostic.at_least, diagnostic.below)
+        self.field = replace(self.field, name=name, long_name=diagnostic.long_name or self.field.long_name)
+
+    def _rename(self, long_name: str, units: str | None = None) -> None:
+        self.field = replace(self.field, long_name=long_name, units=units or self.field.units, standard_name="")
+
+    def _subtract(self, source: SourceSettings, setup: Setup) -> None:
+        self.readers.append(reader := Reader(source, setup))
+        known = field_of(self.field.name, self.field.units)
+        if (feed := reader.feed(known)) is None:
+            raise InputError(f"{self.label}: the source under 'anomaly' has no {known.name}.")
+        if problem := feed.lack(setup.start, setup.stop):
+            raise InputError(f"{self.label}: {problem}. For one year that repeats, give it 'type: climatology'.")
+        if feed.series.members > 1:
+            raise InputError(f"{self.label}: {feed.series.origin} has several members. Pick one with 'member'.")
+        delivery = Delivery(feed, self.grid, self.wet.reshape(-1, self.grid.cells)[0], self.depth, setup.start)
+        units, span = conversion(known.units, self.field.units, known.name), feed.span(setup.start)
+        assert span
+
+        def subtract(values: Tensor, frame: Frame) -> Tensor:
+            # The initial frame, and one that overshoots the stop, may reach beyond the data.
+            times = (min(max(time, span[0]), span[1]) for time in (frame.start, frame.end))
+            return values - convert(delivery.read(*times), *units).to(values.device)  # type: ignore[arg-type]
+
+        self._steps.append(subtract)
+        self.anomalous = True
+        self._rename(f"{self.field.long_name} anomaly")
+
+    def _levels(self) -> np.ndarray:
+        if not self.depth:
+            raise InputError(f"{self.label}: {self.field.name} has no depth axis.")
+        return np.array(self.depth)
+
+    def to_levels(self, wanted: list[float] | DepthRange) -> None:
+        """Linear in depth. A depth that is a level's, as people round it, is that level."""
+        levels = self._levels()
+        if isinstance(wanted, DepthRange):
+            depth = levels[(levels >= wanted.top - 0.01) & (levels <= wanted.to + 0.01)]
+        else:
+            nearest = levels[abs(np.subtract.outer(wanted, levels)).argmin(1)]
+            depth = np.unique(np.where(abs(nearest - wanted) <= 0.01, nearest, wanted))
+        if not len(depth) or depth[-1] > levels[-1] or depth[0] < levels[0] - 25:
+            listed = ", ".join(f"{level:g}" for level in levels)
+            raise InputError(f"{self.label}: {self.field.name} has no such depth. Its levels are at {listed} m.")
+        weights = np.stack([np.interp(depth, levels, unit) for unit in np.eye(len(levels))], 1)
+        matrix, shape = Sparse(kron(weights, eye_array(self.grid.cells), "csr")), (len(depth), self.grid.cells)
+        self.then(lambda x: matrix.apply(x.flatten(-2)).unflatten(-1, shape))
+        self.depth, self.wet = tuple(depth.tolist()), np.stack([self.wet[row > 0].all(0) for row in weights])
+
+    def _integrate(self, bottom: float) -> None:
+        """Each level stands for the layer that reaches halfway to its neighbours. The sea floor ends the sum."""
+        levels = self._levels()
+        edges = np.r_[0, (levels[1:] + levels[:-1]) / 2, levels[-1] + np.diff(np.r_[0, levels])[-1] / 2]
+        if bottom > edges[-1]:
+            raise InputError(f"{self.label}: the model's layers reach {edges[-1]:g} m, and not {bottom:g} m.")
+        weights = (HEAT_CAPACITY * np.diff(edges.clip(0, bottom))[:, None] * self.wet).ravel()
+        columns = np.arange(len(weights))
+        matrix, zero = (
+            Sparse(csr_array((weights, (columns % self.grid.cells, columns)))),
+            CELSIUS * (not self.anomalous),
+        )
+        self.then(lambda x: matrix.apply((x - zero).flatten(-2)))
+        self.depth, self.wet = None, self.wet[0]
+        self._rename(f"heat content{' anomaly' * self.anomalous} of the top {bottom:g} m", "J m-2")
+
+    def _threshold(self, low: float | None, high: float | None) -> None:
+        least, most = -torch.inf if low is None else low, torch.inf if high is None else high
+        typical = self.field.typical
+        if (
+            self.field.units == "K"
+            and not self.anomalous
+            and any(x is not None and x < typical[0] / 2 for x in (low, high))
+        ):
+            raise InputError(f"{self.label}: {self.field.name} is in K. Give the threshold in K, or add an 'anomaly'.")
+        self.then(lambda x: ((x >= least) & (x < most)).float())
+        limits = [f"{word} {x:g}" for word, x in (("at least", low), ("below", high)) if x is not None]
+        self._rename(f"share of the time with {self.field.long_name} {' and '.join(limits)}", "1")
+        self.anomalous = False
+
+    def confine(self, region: Region) -> None:
+        self.wet = self.wet & (regions.at_centres(region, self.grid) >= 0.5)
+        self._require_sea(self.wet)
+
+    def reduce(self, region: Region | None, total: bool) -> None:
+        """To `(member, [depth])`. A cell counts with the part of it that lies in the region."""
+        area = regions.area_within(region or named_region("global"), self.grid) * self.wet.reshape(-1, self.grid.cells)
+        self._require_sea(area)
+        sums = area.sum(1, keepdims=True)
+        weights = area * EARTH_RADIUS**2 if total else area / np.where(sums > 0, sums, 1)
+        rows = np.repeat(np.arange(len(area)), self.grid.cells)
+        matrix = Sparse(csr_array((weights.ravel(), (rows, np.arange(area.size)))))
+        dry, layered = torch.tensor(sums[:, 0] == 0), bool(self.depth)
+
+        def reduced(x: Tensor) -> Tensor:
+            values = matrix.apply(x.flatten(1))
+            return values.masked_fill(dry.to(x.device), torch.nan) if layered else values[:, 0]
+
+        self.then(reduced)
+        units = {"1": "m2", "J m-2": "J", "W m-2": "W", "m": "m3"}.get(self.field.units, f"{self.field.units} m2")
+        self._rename(self.field.long_name, units if total else None)
+
+    def _require_sea(self, area: np.ndarray) -> None:
+        if not area.any():
+            raise InputError(f"{self.label}: the region of {self.field.name} covers no sea on the grid {self.grid}.")

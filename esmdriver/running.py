@@ -1,0 +1,34 @@
+"""`run`: a namelist's run or campaign, from wherever it stands."""
+
+import time
+from collections.abc import Iterable
+
+from esmdriver.analysis.results import Campaign, Run, open_run
+from esmdriver.launch import team_for
+from esmdriver.leg import take_part
+from esmdriver.namelist.schema import CampaignSettings, Namelist, load, load_case
+from esmdriver.stopping import Stopper
+from esmdriver.team import Team
+
+
+def run(namelist: Namelist, overrides: Iterable[str] = (), *, began: float | None = None) -> Run | Campaign:
+    """Starts a run, continues it, or extends it to a later stop. `overrides` are `KEY=VALUE`, as after `--set`.
+
+    Raises `InputError` for a wrong namelist or input, `Stopped` if the run stopped early with a restart, and `RunError`
+    if it failed. The wall time counts from `began`, a reading of `time.monotonic()`, or else from this call.
+    """
+    began, settings = began or time.monotonic(), load(namelist, overrides)
+    stopper = Stopper(settings.compute.walltime, began)
+    with stopper.listening():
+        if isinstance(settings, CampaignSettings):
+            from esmdriver.campaign import run_campaign
+
+            run_campaign(settings, stopper, began)
+        else:
+            with team_for(settings, min(settings.compute.processes or 1, settings.ensemble.members), _assist) as team:
+                take_part(settings, team, stopper)
+    return open_run(settings.run.directory)
+
+
+def _assist(namelist: Namelist, team: Team, stopper: Stopper) -> None:
+    take_part(load_case(namelist), team, stopper)

@@ -1,0 +1,14 @@
+# DLESyM-Ocean's weekly 90-day hindcasts of 2022, under ERA5. hindcasts-climatology.yaml has the other forcing.
+# Then: esmdriver score runs/hindcasts --truth ufs.zarr --climatology 1994 2018
+extends: five-years.yaml
+run:
+  directory: runs/hindcasts
+  start: {from: 2022-01-01, to: 2022-12-31, every: 7d}
+  length: 90d
+history:
+  monthly:
+  equator:
+  zonal:
+  indices: {every: 4d, time: instant}
+  # 2 GB for each start.
+  frames: {variables: [sst, sic, ssh, thetao, so], depth: [50, 200], every: 4d, time: instant, members: true}

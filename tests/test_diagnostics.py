@@ -1,0 +1,138 @@
+import numpy as np
+import pytest
+import xarray as xr
+
+import esmdriver
+from esmdriver import InputError
+from helpers import Probe, assert_same, case, dataset, days, stream
+
+STATE = {"type": "climatology", "path": "builtin:slab-state"}
+
+
+def slab(history, diagnostics=None, grid="10deg", directory="run", length="6d", **more):
+    ocean = {"type": "slab", "grid": grid, "step": "2d", "weather": 5}
+    history = {name: {"every": "2d", "time": "instant"} | settings for name, settings in history.items()}
+    whole = {"all": stream("sst", "sic", "thetao", every="2d", time="instant")}
+    return esmdriver.run(
+        case(ocean, "climatology", directory, length, 4, history=whole | history, diagnostics=diagnostics or {}, **more)
+    )
+
+
+def mean(field, dims=("lat", "lon")):
+    return field.astype(float).weighted(field.wet_area).mean(dims)
+
+
+def close(got, expected, **tolerance):
+    np.testing.assert_allclose(got, expected.transpose(*got.dims), **{"rtol": 1e-6} | tolerance)
+
+
+def test_means_and_integrals_over_boxes_and_masks():
+    lat, lon = np.arange(-85.0, 90, 10), np.arange(5.0, 360, 10)
+    weights = np.random.default_rng(0).uniform(0, 1, (18, 36))
+    dataset([0], lat, lon, weight=weights[None]).to_netcdf("mask.nc")
+    diagnostics = {
+        "box": {"field": "sst", "region": {"lat": [-20, 30], "lon": [-30, 20]}},
+        "masked": {"field": "sst", "region": {"mask": "mask.nc"}},
+        "profile": {"field": "thetao", "region": "tropics"},
+        "heat": {"field": "thetao", "heat_content": 200, "total": True},
+    }
+    run = slab({"out": {"indices": [*diagnostics, "ice_area_north", "ice_extent_south"]}}, diagnostics)
+    whole, out = run["all"], run["out"]
+    close(out.box, mean(whole.sst.sel(lat=slice(-20, 30), lon=[335, 345, 355, 5, 15])))
+    close(out.masked, whole.sst.astype(float).weighted(whole.wet_area * weights).mean(["lat", "lon"]))
+    close(out.profile, mean(whole.thetao.sel(lat=slice(-20, 20))))
+    close(out.ice_area_north, (whole.sic * whole.wet_area).sel(lat=slice(0, 90)).sum(["lat", "lon"]))
+    close(out.ice_extent_south, ((whole.sic >= 0.15) * whole.wet_area).sel(lat=slice(-90, 0)).sum(["lat", "lon"]))
+    layers = xr.DataArray([50, 62.5, 87.5, 0], dims="depth")  # Edges lie midway between 25, 75, 150 and 300 m.
+    close(
+        out.heat,
+        (4.09e6 * (whole.thetao.astype(float) - 273.15) * layers * whole.wet_area).sum(["depth", "lat", "lon"]),
+        rtol=1e-5,
+    )
+    assert (out.heat.units, out.ice_area_north.units, out.ice_area_north.standard_name) == ("J", "m2", "sea_ice_area")
+
+
+def test_anomalies_and_the_probability_of_exceeding_a_threshold():
+    normal = 285 + 0.5 * np.arange(365.0) / 10
+    dataset(days(365, "1999-01-01"), sst=normal).to_netcdf("normal.nc")
+    source = {"type": "climatology", "path": "normal.nc"}
+    diagnostics = {
+        "warm": {"field": "sst", "anomaly": source},
+        "hot": {"field": "sst", "anomaly": source, "at_least": 10},
+    }
+    history = {"out": {"variables": ["warm", "hot"], "statistics": ["mean"]}, "box": {"indices": ["warm"]}}
+    run = slab(history, diagnostics)
+    anomaly = run["all"].sst - xr.DataArray(normal[2:7:2].astype("f4"), dims="time")
+    close(run["out"].warm_mean, anomaly.mean("member"), atol=1e-4)
+    close(run["out"].hot_mean, (anomaly >= 10).where(anomaly.notnull()).mean("member"))
+    close(run["box"].warm, mean(anomaly), atol=1e-4)
+    assert ((run["out"].hot_mean > 0) & (run["out"].hot_mean < 1)).any()
+    assert run["box"].warm.units_metadata == "temperature: difference"
+    slab(history, diagnostics, directory="legs", length="3d")
+    slab(history, diagnostics, directory="legs", compute={"processes": 2})
+    assert_same("run", "legs")
+
+
+def test_zonal_means_sections_and_cuts():
+    history = {
+        "zonal": stream("thetao", every="2d", average="lon", region={"lat": [-40, 40], "lon": [-60, 20]}),
+        "section": stream("thetao", every="2d", average="lat", region={"lat": [-10, 10], "lon": [120, -80]}),
+        "cut": stream("sst", "thetao", every="2d", region={"lat": [0, 40], "lon": [-40, 10]}, depth=[50, 75]),
+        "upper": stream("thetao", every="2d", depth={"to": 100}),
+    }
+    run = slab(history)
+    whole = run["all"].thetao
+    basin = whole.sel(lat=slice(-40, 40)).where((whole.lon > 300) | (whole.lon < 20))
+    close(run["zonal"].thetao.squeeze("lon"), mean(basin, "lon"))
+    close(run["section"].thetao.squeeze("lat"), mean(whole.sel(lat=slice(-10, 10), lon=slice(120, 280)), "lat"))
+    close(run["cut"].thetao, whole.sel(lat=slice(0, 40), lon=[5, 325, 335, 345, 355]).interp(depth=[50, 75]))
+    assert run["upper"].thetao.equals(whole.isel(depth=[0, 1]))
+
+
+def test_a_region_and_a_zonal_mean_of_healpix():
+    history = {
+        "cut": stream("sst", every="2d", region="northeast_pacific"),
+        "zonal": stream("sst", every="2d", average="lon"),
+    }
+    run = slab(history, grid="hpx8")
+    whole, cut = run["all"].sst, run["cut"].sst
+    inside = (abs(whole.lat - 40) <= 15) & (abs(whole.lon - 220) <= 20)
+    assert cut.equals(whole.isel(cell=inside.values)) and cut.size
+    close(mean(run["zonal"].sst), mean(whole, "cell"))
+
+
+def test_a_quantile_climatology_for_marine_heatwaves():
+    values = np.random.default_rng(0).normal(290, 1, 365 * 3).astype("f4")
+    dataset(days(len(values)), sst=values).to_netcdf("sst.nc")
+    prepare = {
+        "output": "p90.zarr",
+        "climatology": "daily",
+        "quantile": 0.9,
+        "start": "2001-01-01",
+        "length": "3y",
+        "fields": "sst",
+    }
+    esmdriver.prepare(
+        {"prepare": prepare | {"forcing": {"path": "sst.nc", "stamp": "start"}}, "compute": {"processes": 1}}
+    )
+    got = Probe({"type": "climatology", "path": "p90.zarr"}).value("sst", "2001-02-01", "2001-02-02")
+    assert got == pytest.approx(np.quantile(values.reshape(3, 365)[:, 26:37], 0.9))
+
+
+@pytest.mark.parametrize(
+    ("diagnostic", "settings", "message"),
+    [
+        ({"field": "sts"}, {}, "Did you mean 'sst'"),
+        ({"field": "sst", "depth": 10}, {}, "no depth axis"),
+        ({"field": "thetao", "depth": 900}, {}, "levels are at 25, 75"),
+        ({"field": "thetao", "heat_content": 700}, {}, "reach 375 m"),
+        ({"field": "sst", "at_least": 28}, {}, "threshold in K"),
+        ({"field": "sst", "region": {"lat": [20, 30], "lon": [0, 20]}}, {}, "covers no sea"),
+        ({"field": "sst"}, {"region": {"lat": [1, 2]}}, "holds no cell"),
+        ({"field": "sst"}, {"depth": 5}, "nothing in the stream has a depth"),
+        ({"field": "sst", "anomaly": {"path": "builtin:winds"}}, {}, "has no sst"),
+    ],
+)
+def test_a_diagnostic_that_cannot_work_is_refused(diagnostic, settings, message):
+    with pytest.raises(InputError, match=message):
+        slab({"out": {"variables": ["x"], **settings}}, {"x": diagnostic})
