@@ -19,7 +19,7 @@ if __name__ == "__main__":
 
     import torch
 
-    from benchmarks import archives, common, driver, network, operations, whole_run
+    from benchmarks import archives, common, driver, network, operations, scores, whole_run
     from esmdriver.rundir import describe_platform
     from esmkernels.threads import CORES
 
@@ -31,6 +31,7 @@ if __name__ == "__main__":
         "training": network.training_step,
         "run": whole_run.against_peer,
         "headline": whole_run.headline,
+        "score": scores.campaign,
         "host": driver.host_work,
         "writing": driver.writing,
         "startup": driver.startup,

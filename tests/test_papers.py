@@ -1,4 +1,4 @@
-"""The papers' experiments at toy size, with untrained weights, on made-up files that are laid out like the real ones."""
+"""The papers' experiments at toy size, with untrained weights, on made-up files laid out like the real ones."""
 
 import numpy as np
 import pandas as pd

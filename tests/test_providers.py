@@ -17,7 +17,7 @@ import esmdriver
 from esmdriver import InputError, files
 from esmdriver.coupler.delivery import Delivery
 from esmdriver.grids.shapes import named_grid
-from esmdriver.sources import layout
+from esmdriver.sources import layout, stores
 from helpers import Probe, case, dataset, days, stream
 
 LAT, LON = np.arange(90.0, -91, -30), np.arange(0.0, 360, 30)
@@ -431,3 +431,18 @@ def test_chunks_inflated_in_parallel_equal_the_librarys(monkeypatch, encoding):
         lambda self, key: self.get_array()[key] if len(key) < 2 else 1 / 0,
     )
     np.testing.assert_array_equal(Probe({"path": "in.nc"}).read("z1000", "2001-01-01T03", "2001-01-03"), expected)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(
+    "encoding", [{}, {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -99}, {"_FillValue": 1e20}]
+)
+def test_zarr_read_directly_equals_zarr_through_xarray(monkeypatch, version, encoding):
+    data = ocean_state(days(7))[["thetao"]]
+    data.to_zarr("in.zarr", zarr_format=version, encoding={"thetao": encoding | {"chunks": (3, 2, 7, 20)}})
+    read = []
+    for worth in (1 << 60, 0):
+        monkeypatch.setattr(stores, "WORTH_BYTES", worth)
+        read.append(Probe({"path": "in.zarr"}).read("thetao", "2001-01-02", "2001-01-07"))
+    np.testing.assert_array_equal(*read)
+    assert np.isnan(read[0]).any() and stores.Direct("in.zarr", "thetao").read(0, 0).shape == (3, 18, 36)

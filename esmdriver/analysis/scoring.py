@@ -185,18 +185,23 @@ class Scorer:
         ):
             put("lead_days", 0, lead, (window[1] - stream.start) / DAY)
             field = 0
-            surface: dict[str, Tensor] = {}
+            surface: dict[str, Scored] = {}
             for name, truth in self.truths.items():
                 members, spread = maps[self.arrays[name]], maps.get(spreads.get(name, ""))
                 reference = truth.reference(initial[name], stream.start, run, tuple(window))
                 levels = self._levels(name, members, spread, stream.attrs["members"], reference) if reference else []
                 for level, scored in enumerate(levels):
-                    surface.setdefault(name, scored.anomalies)
+                    surface.setdefault(name, scored)
                     for term, values in scored.terms.items():
                         put(term, field + level, lead, values)
                 field += members.shape[1]
             if self._image and "geostrophy_error" in self.request.measures and {"ssh", "uo", "vo"} <= set(surface):
-                put("geostrophy_error", 0, lead, self._geostrophy(surface))
+                put(
+                    "geostrophy_error",
+                    0,
+                    lead,
+                    self._geostrophy([surface[name].anomalies() for name in ("ssh", "uo", "vo")]),
+                )
         if "deviation" in found:
             with np.errstate(invalid="ignore", divide="ignore"):
                 found["tendency_error"] = abs(
@@ -215,12 +220,12 @@ class Scorer:
         parallel(work, members.shape[1])
         return [scored[level] for level in sorted(scored)]
 
-    def _geostrophy(self, surface: dict[str, Tensor]) -> Tensor:
+    def _geostrophy(self, fields: list[Tensor]) -> Tensor:
         assert self._image
-        there = surface["ssh"].isfinite().any(1) & surface["uo"].isfinite().any(1) & surface["vo"].isfinite().any(1)
+        there = torch.stack(fields).isfinite().any(2).all(0)
         correlations = torch.full((len(there), 2, len(self._areas)), torch.nan)
         if there.any():
-            height, east, north = (surface[name][there] for name in ("ssh", "uo", "vo"))
+            height, east, north = (field[there] for field in fields)
             correlations[there] = structure.geostrophy(self._image, height, east, north, self._areas)
         return (correlations[:-1] - correlations[-1]).abs().mean(1)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from esmdriver.files import persist
 from esmdriver.grids import cf
 from esmdriver.grids.shapes import EARTH_RADIUS, Grid
 from esmdriver.history import FORMAT
+from esmdriver.sources import stores
 
 
 class Stored:
@@ -29,6 +30,9 @@ class Stored:
             self._group = zarr.open_group(self.location, mode="r", use_consolidated=True)
         except (FileNotFoundError, ValueError):
             raise NotWritten(f"The stream '{name}' has not been written to {self.location} yet.") from None
+        self._direct = cache(partial(stores.Direct, self.location))
+        self._arrays: dict[str, Any] = {}
+        self._names = set(self._group.metadata.consolidated_metadata.metadata)  # type: ignore[union-attr]
         self.attrs: dict = dict(self._group.attrs)
         require_format(self.attrs["esmdriver_format"], FORMAT, self.location)
         self.start = run.calendar.parse(self.attrs["start"])
@@ -37,12 +41,12 @@ class Stored:
         self.bounds = times[times[:, 1] <= run.calendar.parse(self.attrs["complete_until"])]
 
     def has(self, name: str) -> bool:
-        return name in self._group
+        return name in self._names
 
     def _array(self, name: str) -> zarr.Array:
-        array = self._group[name]
-        assert isinstance(array, zarr.Array)
-        return array
+        if name not in self._arrays:
+            self._arrays[name] = self._group[name]
+        return self._arrays[name]
 
     def about(self, name: str) -> dict:
         """An array's attributes."""
@@ -50,7 +54,9 @@ class Stored:
 
     def _get(self, name: str, where: Any) -> np.ndarray:
         try:
-            return np.asarray(persist(self.location, partial(self._array(name).__getitem__, where)))
+            array, record = self._array(name), isinstance(where, int) and "://" not in self.location
+            values = self._direct(name).read(where, array.nbytes // array.shape[0]) if record else None
+            return np.asarray(persist(self.location, partial(array.__getitem__, where)) if values is None else values)
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"Cannot read {name} in {self.location}: {error}.") from error
 

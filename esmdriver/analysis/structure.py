@@ -78,12 +78,14 @@ def spectra(image: Image, members: Tensor, observed: Tensor, valid: Tensor) -> T
     rows = image.rows
     sides = torch.full((columns // 2 + 1,), 2.0)
     sides[[0, -1] if columns % 2 == 0 else [0]] = 1
-    waves = torch.fft.rfft(image(members))
-    powers = [
-        torch.view_as_real(part).square_().mean(0).sum(-1)
-        for part in (waves.mean(0, True), torch.fft.rfft(image(observed))[None], waves)
-    ]
-    return torch.stack([powers[2], *powers[:2]]).transpose(1, 2) @ rows * sides / (columns * (rows * sea.sum(1)).sum())
+
+    def power(field: Tensor) -> Tensor:
+        return torch.view_as_real(torch.fft.rfft(image(field))).square_()
+
+    # One member at a time, which stays in cache.
+    each = sum((power(member) for member in members[1:]), power(members[0])) / len(members)
+    powers = torch.stack([each, power(members.mean(0)), power(observed)]).sum(-1)
+    return powers.transpose(1, 2) @ rows * sides / (columns * (rows * sea.sum(1)).sum())
 
 
 def geostrophy(image: Image, height: Tensor, east: Tensor, north: Tensor, areas: Tensor) -> Tensor:

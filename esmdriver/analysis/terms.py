@@ -1,14 +1,16 @@
 """One record against its truth, reduced to area means. Means add over starts; roots and ratios are taken later."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from esmdriver.analysis import structure
 from esmdriver.analysis.structure import Image
 from esmdriver.analysis.truth import Reference
+from esmkernels.memory import empty
 from esmkernels.statistics import statistics
 
 FORECASTS = ("model", "persistence", "climatology", "damped_persistence")
@@ -22,7 +24,7 @@ class Scored:
     """One level of one record."""
 
     terms: dict[str, Tensor]
-    anomalies: Tensor  # `(forecast and then truth, cell)`, NaN where not valid.
+    anomalies: Callable[[], Tensor]  # `(forecast and then truth, cell)`, NaN where not valid.
 
 
 def score_level(
@@ -45,61 +47,26 @@ def score_level(
     own = statistics(members, [*_BASIC, *["rank", "ties", *_QUANTILES] * ranked], y)
     others = [truth.persistence, truth.climatology, truth.damped]
     ensembles = [members, *(None if x is None else x[..., level, :].view(-1, len(y)) for x in others)]
-    there = torch.tensor([x is not None for x in ensembles])
-    mean, variance, crps, fair = torch.stack([_moments(x, y, own if x is members else None) for x in ensembles], 1)
-    valid = (mean[there].sum(0) + y).isfinite()
+    moments = empty(4, len(FORECASTS), len(y))
+    for k, ensemble in enumerate(ensembles):
+        torch.stack(_moments(ensemble, y, own if k == 0 else None), out=moments[:, k])
     if not whole:
-        variance[0], crps[0], fair[0] = (
-            torch.nan if spread is None else spread.square() * (size + 1) / size,
-            torch.nan,
-            torch.nan,
-        )
+        moments[1:, 0] = torch.nan
+        moments[1, 0] = torch.nan if spread is None else spread.square() * (size + 1) / size
+    normal, mean = y * torch.nan if truth.normal is None else truth.normal[level], moments[0]
+    valid = sum((mean[k] for k, ensemble in enumerate(ensembles) if ensemble is not None), y).isfinite()
     weights = areas * valid
-    weights = weights / weights.sum(1, True)
-
-    def average(*fields: Tensor) -> Tensor:
-        stacked = torch.stack(fields)
-        return stacked.masked_fill_(~valid, 0) @ weights.T
-
-    normal = y * torch.nan if truth.normal is None else truth.normal[level]
-    error, ours, theirs = mean - y, mean - normal, y - normal
-    centre = y.where(valid, 0) @ weights[0].nan_to_num(0)  # Near enough to the mean to keep the sums accurate.
-    x0, y0 = mean - centre, y - centre
-    means = average(
-        error.square(),
-        error,
-        error.abs(),
-        variance,
-        crps,
-        fair,
-        ours,
-        ours.square(),
-        ours * theirs,
-        x0,
-        x0.square(),
-        x0 * y0,
-    )
-    square, bias, mae, spreads, empirical, unbiased, a, aa, ab, mx, xx, xy = means
-    b, bb, my, yy = average(theirs, theirs.square(), y0, y0.square())
-    deviation = (bb - b * b).sqrt()
-    terms = {
-        "square_error": square,
-        "bias": bias,
-        "mae": mae,
-        "variance": spreads,
-        "empirical_crps": empirical,
-        "crps": unbiased,
-        "acc": ab / (aa * bb).sqrt(),
-        "pearson": (xy - mx * my) / ((xx - mx * mx) * (yy - my * my)).sqrt(),
-        "anomaly_error": a - b,
-        "deviation": deviation.expand_as(a),
-    }
+    weights /= weights.sum(1, True)
+    if not len(cells := valid.nonzero()[:, 0]):
+        return Scored({}, lambda: y.new_full((len(FORECASTS) + 1, len(y)), torch.nan))
+    terms = _area_means(_pick(moments, cells), y[cells], normal[cells], weights[:, cells])
+    deviation, theirs = terms["deviation"][0], y - normal
     if ranked:
         terms |= _calibration(own, y, size, weights, valid)
     if image and "ssim" in wanted:
         terms["ssim"] = structure.similarity(image, mean, y, valid, areas * valid)
     if whole and truth.normal is not None and {"variability_error", "spectrum"} & set(wanted):
-        departures = (members - normal).masked_fill_(~valid, 0)
+        departures = torch.sub(members, normal.where(valid, torch.nan), out=empty(*members.shape)).nan_to_num_(0)
         if image and "spectrum" in wanted:
             terms["spectrum"] = structure.spectra(image, departures, theirs.where(valid, 0), valid)
         first = departures @ weights.T
@@ -108,18 +75,45 @@ def score_level(
         )
     if nino is not None and (box := (nino * valid).nonzero()[:, 0]).numel():
         terms |= _nino(ensembles, y, normal, box, nino[box] / nino[box].sum(), whole)
-    return Scored(terms, torch.cat([ours, theirs[None]]).where(valid, torch.nan))
+    return Scored(terms, lambda: torch.cat([mean - normal, theirs[None]]).where(valid, torch.nan))
 
 
-def _moments(ensemble: Tensor | None, y: Tensor, known: dict[str, Tensor] | None) -> Tensor:
+def _pick(values: Tensor, cells: Tensor) -> Tensor:
+    """Leaves land out, into a recycled buffer."""
+    picked = empty(*values.shape).view(-1)[: values[..., 0].numel() * len(cells)].view(*values.shape[:-1], len(cells))
+    np.take(values.numpy(), cells.numpy(), -1, picked.numpy(), "clip")
+    return picked
+
+
+def _area_means(moments: Tensor, y: Tensor, normal: Tensor, weights: Tensor) -> dict[str, Tensor]:
+    """Each as `(forecast, region)`, from `(moment, forecast, cell)` and `(region, cell)`."""
+    centre = y.mean()  # Near enough to every mean to keep the sums of squares accurate.
+    error, ours, x = moments[0] - y, moments[0] - normal, moments[0] - centre
+    theirs, y = y - normal, y - centre
+
+    def mean(*fields: Tensor) -> list[Tensor]:
+        return [(weights @ field.view(-1, len(y)).T).T for field in fields]
+
+    a, aa, ab, b, bb = mean(ours, ours * ours, ours * theirs, theirs, theirs * theirs)
+    mx, xx, xy, my, yy = mean(x, x * x, x * y, y, y * y)
+    names = "square_error", "bias", "mae", "variance", "empirical_crps", "crps"
+    return dict(zip(names, mean(error * error, error, error.abs(), *moments[1:]))) | {
+        "acc": ab / (aa * bb).sqrt(),
+        "pearson": (xy - mx * my) / ((xx - mx * mx) * (yy - my * my)).sqrt(),
+        "anomaly_error": a - b,
+        "deviation": (bb - b * b).sqrt().expand_as(a),
+    }
+
+
+def _moments(ensemble: Tensor | None, y: Tensor, known: dict[str, Tensor] | None) -> list[Tensor]:
     """The mean, the variance and both CRPS. The variance is widened by (M + 1) / M, as the mean's error is."""
     if ensemble is None:
-        return y.new_full((4, len(y)), torch.nan)
+        return [y * torch.nan] * 4
     if (size := len(ensemble)) == 1:
         miss = (ensemble[0] - y).abs()
-        return torch.stack([ensemble[0], y * torch.nan, miss, miss])
+        return [ensemble[0], y * torch.nan, miss, miss]
     mean, std, crps, fair = ((known := known or statistics(ensemble, _BASIC, y))[name] for name in _BASIC)
-    return torch.stack([mean, std.square() * ((size + 1) / size), crps, fair])
+    return [mean, std.square() * ((size + 1) / size), crps, fair]
 
 
 def _calibration(own: dict[str, Tensor], y: Tensor, size: int, weights: Tensor, valid: Tensor) -> dict[str, Tensor]:

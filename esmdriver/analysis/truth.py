@@ -15,6 +15,8 @@ from esmdriver.coupler.feed import Feed
 from esmdriver.errors import InputError
 from esmdriver.fields import conversion, convert
 from esmdriver.grids.shapes import Grid
+from esmkernels.memory import empty
+from esmkernels.statistics import statistics
 
 Window = tuple[int, int]
 
@@ -46,12 +48,14 @@ class Truth:
         share = self._delivery.placement.wet_share.reshape(-1, grid.cells)
         self._land = torch.tensor(np.where(share > 0, 0, np.nan), dtype=torch.float32)
         stamps = feed.series.bounds
-        self.years = years or (self._calendar.date(stamps[0, 0]).year, self._calendar.date(stamps[-1, 1]).year)
+        self.years = years or (self._calendar.date(stamps[0, 0]).year, self._calendar.date(stamps[-1].sum() // 2).year)
         self._read: Callable[[int, int, bool], Tensor | None] = lru_cache(budget // self._land.nbytes + 1)(self._load)
+        self._shifted = lru_cache(1 << 14)(self._shift)
+        self._span = [self._calendar.month_start(12 * year) for year in (self.years[0], self.years[1] + 1)]
         self._anomalies = lru_cache(1)(self._initial_anomalies)
 
     def _load(self, t0: int, t1: int, smooth: bool) -> Tensor | None:
-        if self.feed.lack(t0, t1):
+        if not (span := self.feed.span(t0)) or span[1] < t1:
             return None
         values = convert(self._delivery.sample(t0, t1, smooth), *self._units).view(self._land.shape) + self._land
         return None if np.isnan(values.numpy()).all() else values
@@ -83,21 +87,19 @@ class Truth:
         }
         if not past:
             return Reference(observed, persistence, None, None, None)
-        climatology = torch.stack(list(past.values()))
-        normal = _mean(climatology)
+        climatology, normal = _with_mean(list(past.values()))
         damped = None if persistence is None else self._damped(initial, persistence, list(past), climatology, normal)
         return Reference(observed, persistence, climatology, normal, damped)
 
     def _within(self, t0: int, t1: int) -> bool:
-        month = self._calendar.month_start
-        return month(12 * self.years[0]) <= t0 and t1 <= month(12 * self.years[1] + 12)
+        return self._span[0] <= t0 and t1 <= self._span[1]
 
-    def _shifted(self, window: Window, years: int) -> Window:
+    def _shift(self, window: Window, years: int) -> Window:
         """The same months, or as many days to the same date."""
-        calendar = self._calendar
-        t0, t1 = (calendar.add(time, Duration(12), years) for time in window)
-        months = all(time == calendar.month_start(calendar.month(time)) for time in window)
-        return (t0 if months else t1 - (window[1] - window[0])), t1
+        t0, t1 = window
+        end = self._calendar.add(t1, Duration(12), years)
+        months = t0 < t1 and all(time == self._calendar.month_start(self._calendar.month(time)) for time in window)
+        return (self._calendar.add(t0, Duration(12), years) if months else end - (t1 - t0)), end
 
     def _initial_anomalies(
         self, initial: Window, shifts: tuple[int, ...]
@@ -107,9 +109,8 @@ class Truth:
         found = {k: x for k, w in enumerate(windows) if self._within(*w) and (x := self._read(*w, False)) is not None}
         if len(found) < 2:
             return None
-        values = torch.stack(list(found.values()))
-        anomalies = values - (normal := _mean(values))
-        return list(found), anomalies, anomalies.square().sum(0), normal
+        values, normal = _with_mean(list(found.values()))
+        return list(found), values.sub_(normal), torch.linalg.vecdot(values, values, dim=0), normal
 
     def _damped(self, initial: Window, now: Tensor, shifts: list[int], past: Tensor, normal: Tensor) -> Tensor | None:
         """The normal, plus the share of the initial anomaly that lasted between these dates in the other years.
@@ -119,7 +120,9 @@ class Truth:
         if (fitted := self._anomalies(initial, tuple(shifts))) is None:
             return None
         kept, anomalies, squares, before = fitted
-        products = (past if len(kept) == len(past) else past[kept]).sub(normal).mul_(anomalies).sum(0)
+        products = torch.zeros_like(normal)
+        for k, anomaly in zip(kept, anomalies):
+            products.addcmul_(past[k] - normal, anomaly)
         overall = (products * self._area).nansum(-1, True) / ((squares + 0 * products) * self._area).nansum(-1, True)
         overall = overall.nan_to_num(0).clamp(0, 1)
         own = torch.where(squares > 0, (products / squares).clamp(0, 1), overall)
@@ -128,6 +131,6 @@ class Truth:
         return (normal + share * (now - before)).clamp(*(bound * scale + offset for bound in self.feed.field.bounds))
 
 
-def _mean(values: Tensor) -> Tensor:
-    """Of differences from the first, so that equal values give that value."""
-    return (values - values[0]).mean(0) + values[0]
+def _with_mean(years: list[Tensor]) -> tuple[Tensor, Tensor]:
+    stacked = torch.stack(years, out=empty(len(years), *years[0].shape))
+    return stacked, statistics(stacked, ["mean"])["mean"]

@@ -1,6 +1,7 @@
 """One field of a source as a function of time, on the source's own grid."""
 
 import itertools
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -51,15 +52,14 @@ class Feed:
         starts, ends = self.series.bounds.T
         allowed = 1.5 * self.series.cadence if starts[0] == ends[0] else 0
         self._gaps = np.flatnonzero(starts[1:] - ends[:-1] > allowed)  # The records that a gap follows.
+        self._begins = (starts[np.r_[0, self._gaps + 1]] - self.series.slack).tolist()  # Of each unbroken stretch.
+        self._ends = (ends[np.r_[self._gaps, -1]] + self.series.slack).tolist()
 
     def span(self, time: int) -> tuple[int, int] | None:
         """The unbroken stretch of data that holds `time`."""
-        bounds, slack = self.series.bounds, self.series.slack
-        starts, ends = bounds[np.r_[0, self._gaps + 1], 0] - slack, bounds[np.r_[self._gaps, -1], 1] + slack
-        if self.sequel:
-            ends[-1] = self.sequel[1]
-        k = int(np.searchsorted(starts, time, "right")) - 1
-        return (int(starts[k]), int(ends[k])) if k >= 0 and time <= ends[k] else None
+        k = bisect_right(self._begins, time) - 1
+        end = self.sequel[1] if self.sequel and k == len(self._ends) - 1 else self._ends[k]
+        return (self._begins[k], end) if k >= 0 and time <= end else None
 
     def lack(self, t0: int, t1: int) -> str | None:
         """Says what is missing of the data from t0 to t1."""

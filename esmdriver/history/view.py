@@ -38,7 +38,7 @@ class View:
         box, (west, east) = LatLon.box(*region.lat, *region.lon), region.lon
         if axis == "lon":
             centres = base.rows.centres
-            return LatLon(self._part(base.rows, (centres >= region.lat[0]) & (centres <= region.lat[1])), box.columns)
+            return LatLon(self._part(base.rows, centres.clip(*region.lat) == centres), box.columns)
         inside = np.asarray((base.columns.centres - west) % 360 <= ((east - west) % 360 or 360))
         return LatLon(box.rows, self._part(base.columns, inside))
 
@@ -49,7 +49,7 @@ class View:
     def _cut(self, inside: np.ndarray) -> None:
         self._require(inside)
         if isinstance(self.grid, LatLon):
-            rows, columns = (inside.reshape(self.grid.shape).any(axis) for axis in (1, 0))
+            rows, columns = (np.asarray(inside.reshape(self.grid.shape).any(axis)) for axis in (1, 0))
             self._cells = np.flatnonzero(np.outer(rows, columns))
             self.grid = LatLon(self._part(self.grid.rows, rows), self._part(self.grid.columns, columns))
         else:

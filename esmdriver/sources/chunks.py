@@ -1,31 +1,24 @@
 """Inflates a NetCDF-4 variable's chunks on all cores. The netCDF library does one at a time, under a global lock."""
 
 import itertools
-from collections.abc import Mapping
 from pathlib import Path
 
 import deflate
 import h5py
 import numpy as np
-import xarray as xr
 
 from esmkernels.cpu.streams import unshuffle
 from esmkernels.threads import parallel
 
 SHUFFLE, DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
-PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
 
 
-def read(path: Path, name: str, variable: xr.Variable, where: Mapping[str, int | slice]) -> xr.Variable | None:
-    """`variable.isel(where)`, loaded. None if it is stored in any way but plain deflated chunks."""
-    picks = [where.get(str(dim), slice(None)) for dim in variable.dims]
-    spans = [
-        range(pick, pick + 1) if isinstance(pick, int) else range(size)[pick]
-        for pick, size in zip(picks, variable.shape)
-    ]
+def read(path: Path, name: str, whole: tuple[int, ...], picks: tuple[int | slice, ...]) -> np.ndarray | None:
+    """Part of a variable whose shape is `whole`, undecoded. None if it is not stored as plain deflated chunks."""
+    spans = [range(pick, pick + 1) if isinstance(pick, int) else range(size)[pick] for pick, size in zip(picks, whole)]
     with h5py.File(path, "r") as file:
         stored = file.get(name)
-        if not isinstance(stored, h5py.Dataset) or stored.shape != variable.shape or not stored.chunks:
+        if not isinstance(stored, h5py.Dataset) or stored.shape != whole or not stored.chunks:
             return None
         properties, shape, dtype = stored.id.get_create_plist(), stored.chunks, stored.dtype
         filters = [properties.get_filter(k)[0] for k in range(properties.get_nfilters())]
@@ -48,6 +41,4 @@ def read(path: Path, name: str, variable: xr.Variable, where: Mapping[str, int |
         out[tuple(slice(a - s.start, b - s.start) for (a, b), s in zip(shared, spans))] = values[inside]
 
     parallel(inflate, len(corners))
-    packing = {key: variable.encoding[key] for key in PACKING if key in variable.encoding}
-    decoded = xr.decode_cf(xr.Dataset({name: (variable.dims, out, packing)})).variables[name]
-    return decoded.isel({dim: 0 for dim, pick in where.items() if isinstance(pick, int)}).load()
+    return out[tuple(0 if isinstance(pick, int) else slice(None) for pick in picks)]

@@ -33,6 +33,7 @@ class File:
     mark: str  # Changes when the content does. Empty where nothing cheap would.
     open: Callable[[], xr.Dataset] = field(compare=False)
     hdf5: Path | None = None  # Where it is, if it is a NetCDF-4 file on this machine.
+    zarr: Path | None = None  # Likewise for a Zarr store.
 
     def attempt(self, read: Callable[[], T]) -> T:
         return attempt(self.location, read)
@@ -77,7 +78,9 @@ def _at(path: Path) -> list[File]:
         status = path.stat()
         return list(_by_content(str(path), f"{status.st_size}@{status.st_mtime_ns}", path))
     if any((path / name).exists() for name in _STORE_MARKERS):
-        return [File(str(path), "", partial(xr.open_dataset, path, engine="zarr", consolidated=False, **_LAZILY))]
+        return [
+            File(str(path), "", partial(xr.open_dataset, path, engine="zarr", consolidated=False, **_LAZILY), zarr=path)
+        ]
     from esmdriver import restart
     from esmdriver.sources.restarts import open_restart
 

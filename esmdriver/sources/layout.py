@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from esmdriver.component import Depth
 from esmdriver.errors import InputError
 from esmdriver.fields import VECTORS, Field, conversion
 from esmdriver.grids.shapes import Mapped
-from esmdriver.sources import names
+from esmdriver.sources import names, stores
 from esmdriver.sources.header import Header, Variable
 from esmdriver.sources.settings import FileSettings
 from esmdriver.sources.space import space_of
@@ -21,6 +21,7 @@ from esmdriver.sources.space import space_of
 SLAB_BYTES = 1 << 24  # What is read at a time, unless the file's chunks are longer.
 LARGE = 1 << 22  # Values in a variable, from which it is worth inflating on all cores.
 MAX_SLAB_BYTES = 1 << 30
+PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
 
 
 @dataclass(frozen=True)
@@ -81,12 +82,30 @@ class Layout:
         return next(iter(depth.dims), None), tuple(np.round(metres[order], 4).tolist()), order
 
     def _load(self, variable: xr.Variable, where: dict[str, Any]) -> xr.Variable:
-        if self.header.file.hdf5 and variable.encoding.get("zlib") and variable.size >= LARGE:
+        """Past xarray, where there is a quicker way to the stored values."""
+        file, stored = self.header.file, None
+        picks = tuple(
+            slice(*pick.indices(size)) if isinstance(pick := where.get(str(dim), slice(None)), slice) else pick
+            for dim, size in variable.sizes.items()
+        )
+        if file.hdf5 and variable.encoding.get("zlib") and variable.size >= LARGE:
             from esmdriver.sources import chunks
 
-            if (part := chunks.read(self.header.file.hdf5, self.variable.name, variable, where)) is not None:
-                return part
-        return variable.isel(where).load()
+            stored = chunks.read(file.hdf5, self.variable.name, variable.shape, picks)
+        elif self._direct:
+            size = math.prod(pick.stop - pick.start for pick in picks if isinstance(pick, slice))
+            stored = self._direct.read(picks, size * variable.dtype.itemsize)
+        if stored is None:
+            return variable.isel(where).load()
+        dims = [dim for dim, pick in zip(variable.dims, picks) if isinstance(pick, slice)]
+        packing = {key: value for key in PACKING if (value := variable.encoding.get(key)) is not None}
+        if stored.dtype.kind == "f" and all(np.isnan(value).all() for value in packing.values()):
+            return xr.Variable(dims, stored)
+        return xr.decode_cf(xr.Dataset({"x": (dims, stored, packing)})).variables["x"].load()
+
+    @cached_property
+    def _direct(self) -> stores.Direct | None:
+        return stores.Direct(self.header.file.zarr, self.variable.name) if self.header.file.zarr else None
 
     def reader(self, dataset: Callable[[], xr.Dataset]) -> Callable[[int, int], Slab]:
         """Gives a function that reads a record, given how far on it is from the one before.
@@ -114,7 +133,7 @@ class Layout:
             where = picks | dict(zip(self.time_dims, [*outer, slice(first, first + (1 if alone else length))]))
             part = self.header.file.attempt(lambda: self._load(dataset().variables[self.variable.name], where))
             order = [dim for dim in ("expver", *self.time_dims, self._member, self._level) if dim in part.dims]
-            values = part.transpose(*order, *self.space.dims).values
+            values = part.values.transpose(part.get_axis_num([*order, *self.space.dims]))
             if "expver" in order:  # Each version of ERA5 is NaN where another holds the data.
                 values = reduce(lambda first, second: np.where(np.isnan(first), second, first), values)
             return Slab(record - inner + first, values.reshape(-1, *shape)[:, :, self._level_order])

@@ -23,10 +23,17 @@ def row(count: int, height: float = 3.2) -> tuple[Figure, list[Axes]]:
 def dated(axis: Axis, calendar: Calendar, times: np.ndarray) -> None:
     """Labels an axis of seconds with a few round dates, on any calendar."""
     first, last = int(times.min()), int(times.max())
-    steps = [Duration(seconds=n * DAY) for n in (1, 2, 5, 10)] + [
+    steps = [Duration(seconds=n * DAY) for n in (1, 2, 5, 10, 20)] + [
         Duration(n) for n in (1, 2, 3, 6, 12, 24, 60, 120, 600, 2400)
     ]
-    every = next((step for step in steps if last - first < 6 * step.nominal), Duration(12_000))
+    every = next(
+        (
+            step
+            for step in steps
+            if last - first < (6 if step.months >= 12 else 5 if step.months else 3.5) * step.nominal
+        ),
+        Duration(12_000),
+    )
     origin = (
         calendar.month_start(calendar.month(first) // every.months * every.months)
         if every.months
