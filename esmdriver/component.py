@@ -72,6 +72,9 @@ class Import:
     units: str
     when: Sequence[tuple[float, float]] = ((0, 1),)
     depth: Depth = None
+    wet: np.ndarray | None = None  # `(cell,)`: where a source must cover it, if not just in the model's wet cells.
+    optional: bool = False  # It is among the inputs only if another model exports it.
+    cover_of: str | None = None  # Makes it a constant: the share of each cell where this other import has values.
 
 
 @dataclass(frozen=True)

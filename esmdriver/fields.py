@@ -14,6 +14,7 @@ from esmkernels.elementwise import speed
 GRAVITY = 9.80665
 ANY = (-math.inf, math.inf)
 POSITIVE = (0.0, math.inf)
+AS_STORED = "unknown"  # The units of a field that is taken as its source has it.
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ def unit_of(text: str, what: str) -> Unit:
 
 def conversion(source: str, target: str, what: str) -> tuple[float, float]:
     """The scale and offset that turn values in `source` units into `target` units."""
+    if source == target or target == AS_STORED:
+        return 1.0, 0.0
     have, want = unit_of(source, what), unit_of(target, what)
     if not have.is_convertible(want):
         raise InputError(f"{what} has the units '{source}', which do not convert to {target}.")

@@ -1,10 +1,12 @@
 """A region's weight in each cell of a grid."""
 
+import math
+
 import numpy as np
 
 from esmdriver.errors import InputError, suggest
 from esmdriver.grids.overlap import overlap
-from esmdriver.grids.shapes import Grid, LatLon
+from esmdriver.grids.shapes import MAX_CELLS, Grid, LatLon
 from esmdriver.namelist.regions import Region
 from esmdriver.sources import files
 from esmdriver.sources.header import read_header
@@ -33,9 +35,15 @@ def area_within(region: Region, grid: Grid) -> np.ndarray:
 
 
 def _masked(region: Region, grid: Grid) -> np.ndarray:
-    """The mask's mean over each cell. Where the file has no value, or does not reach, the mask is 0."""
+    if len(levels := mask_levels(region, grid)) > 1:
+        raise InputError(f"The mask in {region.mask} has {len(levels)} levels or times. It must be one map.")
+    return levels[0]
+
+
+def mask_levels(region: Region, grid: Grid) -> np.ndarray:
+    """`(map, cell)`: the mask's mean over each cell. Where the file has no value, or does not reach, the mask is 0."""
     if not region.mask:
-        return np.ones(grid.cells)
+        return np.ones((1, grid.cells))
     file, *others = files.find([region.mask])
     header = read_header(file)
     bounds = {variable.text("bounds") for variable in header.variables.values()}
@@ -47,12 +55,11 @@ def _masked(region: Region, grid: Grid) -> np.ndarray:
         )
     variable = header.variables[name]
     space = space_of(header, variable, FileSettings(type="replay", path=[region.mask]))
-    extra = {dim: size for dim, size in zip(variable.dims, variable.shape) if dim not in space.dims}
-    if long := [dim for dim, size in extra.items() if size > 1]:
-        raise InputError(f"The mask {name} in {region.mask} has an axis '{long[0]}'. It must be one map.")
+    if math.prod(variable.shape) > MAX_CELLS * 8:
+        raise InputError(f"{name} in {region.mask}, of the shape {variable.shape}, is too large to be a mask.")
     with file.attempt(file.open) as dataset:
-        stored = file.attempt(dataset.variables[name].isel(dict.fromkeys(extra, 0)).transpose(*space.dims).load)
-    values = space.arrange(stored.values).astype(float)
+        stored = file.attempt(dataset.variables[name].transpose(..., *space.dims).load)
+    values = space.arrange(stored.values).reshape(-1, space.grid.cells).astype(float)
     values = np.isin(values, region.codes) if region.codes else np.nan_to_num(values)
     values = values / (100 if variable.text("units") in ("%", "percent") else 1)
     if values.min() < 0 or values.max() > 1:
@@ -60,4 +67,4 @@ def _masked(region: Region, grid: Grid) -> np.ndarray:
             f"The mask {name} in {region.mask} runs from {values.min():g} to {values.max():g}, and weights lie from "
             "0 to 1. If these are basin numbers, choose among them with 'codes'."
         )
-    return values if space.grid == grid else (overlap(grid, space.grid) @ values / grid.area).round(6).clip(0, 1)
+    return values if space.grid == grid else (values @ overlap(grid, space.grid).T / grid.area).round(6).clip(0, 1)

@@ -43,7 +43,8 @@ class Coupler:
             arrays = self._team.share([forcing[field].numpy() for field in shared] if self._team.leads else [])
             forcing |= dict(zip(shared, map(torch.from_numpy, arrays)))
         inputs = {field: values.to(self._device, non_blocking=True) for field, values in forcing.items()}
-        return inputs | {link.need.name: link.gather(index) for link in self._wiring.model_links(name)}
+        rest = (link for link in self._wiring.links[name] if link.need.name not in inputs)
+        return inputs | {link.need.name: link.gather(index) for link in rest}
 
     def publish(self, name: str, exported: Tensors, edges: list[int]) -> None:
         for link in self._links.values():

@@ -1,4 +1,4 @@
-"""The two ways in which an import is filled: from a source, or from another model."""
+"""The ways in which an import is filled: from a source, from another model, or from the mask of either."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from esmdriver.coupler.placement import Placement
 from esmdriver.coupler.timerule import Frame, resample
 from esmdriver.ensemble import Ensemble
 from esmdriver.errors import InputError
-from esmdriver.fields import Field, conversion, convert
+from esmdriver.fields import Field, conversion, convert, field_of
 
 
 def intervals(need: Import, steps: Schedule, index: int) -> list[tuple[int, int]]:
@@ -61,7 +61,7 @@ class SourceLink(Link):
             )
         members = ensemble.members
         self._members = slice(members.start, members.stop) if feed.series.members > 1 else slice(1)
-        self.delivery = Delivery(feed, spec.grid, spec.wet, need.depth, *first)
+        self.delivery = Delivery(feed, spec.grid, spec.wet if need.wet is None else need.wet, need.depth, *first)
         self.notes += self.delivery.placement.notes + ["member by member"] * (feed.series.members > 1)
 
     def require_cached(self, count: int) -> None:
@@ -117,3 +117,18 @@ class ModelLink(Link):
         while len(self.frames) > 1 and self.frames[1].end <= needed:
             del self.frames[0]
         return values
+
+
+class CoverLink(Link):
+    """The share of each cell that another link's provider has values for, which turns a flux per area of sea into one
+    per area of the cell."""
+
+    def __init__(self, need: Import, other: Link, device: torch.device) -> None:
+        assert isinstance(other, SourceLink | ModelLink)
+        super().__init__(need, field_of(need.name), other.steps, other.provider, [f"where it has {other.need.name}"])
+        placement = other.placement if isinstance(other, ModelLink) else other.delivery.placement
+        share = placement.wet_share
+        self._share = torch.tensor(share.reshape(-1, share.shape[-1])[:1], dtype=torch.float32, device=device)
+
+    def read(self, t0: int, t1: int) -> Tensor:
+        return self._share

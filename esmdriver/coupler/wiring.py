@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from esmdriver.clock import Schedule
 from esmdriver.component import Import, Setup, Spec
 from esmdriver.coupler.edits import Change
-from esmdriver.coupler.links import Link, ModelLink, SourceLink
+from esmdriver.coupler.links import CoverLink, Link, ModelLink, SourceLink
 from esmdriver.coupler.outlet import outlets
 from esmdriver.coupler.reader import Reader
 from esmdriver.ensemble import Ensemble
@@ -27,13 +27,24 @@ class Wiring:
         self._setup, self._ensemble = setup, ensemble
         self.steps = {name: Schedule(setup.calendar, setup.start, spec.step) for name, spec in specs.items()}
         self.outlets = {name: outlets(spec) for name, spec in specs.items()}
-        self.links = {name: [self._link(name, need) for need in spec.imports] for name, spec in specs.items()}
+        self.links = {name: self._links(name) for name in specs}
         self._hold_cycles()
         self.counts = self._counts(setup.stop)
         self._require_forcing()
         for name, count in self.counts.items():
             for link in self.source_links(name):
                 link.require_cached(count)
+
+    def _links(self, name: str) -> list[Link]:
+        exported = {field for other, fields in self.outlets.items() if other != name for field in fields}
+        needs = [
+            need for need in self.specs[name].imports if not need.optional or (need.cover_of or need.name) in exported
+        ]
+        links = {need.name: self._link(name, need) for need in needs if not need.cover_of}
+        return [
+            *links.values(),
+            *(CoverLink(need, links[need.cover_of], self._setup.device) for need in needs if need.cover_of),
+        ]
 
     def _link(self, name: str, need: Import) -> Link:
         """A model's export beats a source's. Any other tie is an error."""

@@ -9,6 +9,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import xarray as xr
 
+from esmdriver.clock import Calendar
+from esmdriver.component import Series
 from esmdriver.errors import InputError, require_format, suggest
 from esmdriver.fields import FIELDS, Field
 from esmdriver.history import FORMAT
@@ -18,6 +20,7 @@ from esmdriver.sources.layout import Layout
 from esmdriver.sources.records import Records, Times, dated_times
 from esmdriver.sources.settings import FileSettings, VariableSettings
 from esmdriver.sources.space import space_of
+from esmdriver.sources.timeline import Timeline
 
 _archives: "WeakKeyDictionary[Archive, int]" = WeakKeyDictionary()  # Each with the thread that made it.
 
@@ -95,6 +98,16 @@ class Archive:
             sea = self._sea_of_others(layouts[0])
         return Records(
             self.origin, self.settings, field, layouts, [times(layout) for layout in layouts], self.dataset, sea
+        )
+
+    def constant(self, field: Field) -> Series | None:
+        """A field that has no time axis, such as the height of the land, from the first file that has it."""
+        if not (layouts := self.layouts(field)) or layouts[0].time:
+            return None
+        always = Timeline(Calendar(), np.array([[-1 << 50, 1 << 50]]), np.zeros(1, int), "constant")
+        times: list[Times] = [(always.calendar, np.zeros(1, int), None)]
+        return Records(self.origin, self.settings, field, layouts[:1], times, self.dataset, None).series(
+            always, dated=False
         )
 
     def _sea_of_others(self, ice: Layout) -> np.ndarray | None:

@@ -14,7 +14,7 @@ from esmdriver.errors import InputError
 from esmdriver.grids.shapes import MAX_CELLS, Axis, Grid, Healpix, LatLon, Mapped, Reduced
 from esmdriver.sources import files
 from esmdriver.sources.header import Header, Variable
-from esmdriver.sources.names import is_a
+from esmdriver.sources.names import coordinate, is_a
 from esmdriver.sources.settings import FileSettings
 from esmkernels import healpix
 
@@ -32,6 +32,8 @@ class Space:
 
 def space_of(header: Header, variable: Variable, settings: FileSettings) -> Space:
     what = f"{variable.name} in {header.file.location}"
+    if len(variable.dims) == 1 and (time := coordinate(header, variable, "time")) and time.dims:
+        return Space((), LatLon.box(-90, 90, 0, 360), lambda x: x[..., None].copy())  # One value for the globe.
     lat, lon = ([c for c in header.coordinates(variable) if c.dims and is_a(c, role)] for role in ("lat", "lon"))
     pair = [max(found, key=lambda c: len(c.dims)) for found in (lat, lon) if found]
     dims = tuple(dict.fromkeys(dim for c in pair for dim in c.dims)) if len(pair) == 2 else ()
@@ -44,7 +46,7 @@ def space_of(header: Header, variable: Variable, settings: FileSettings) -> Spac
     mapping = header.variables.get(variable.text("grid_mapping"))
     stated = (mapping.text("indexing_scheme") or mapping.text("healpix_order")) if mapping else ""
     if (order := settings.order or {"nest": "nested"}.get(stated, stated)) and _nside(cells):
-        return _ordered_healpix(dims, _nside(cells), order, pair, what)
+        return ordered_healpix(dims, _nside(cells), order, pair, what)
     found = None
     if len(pair) == 2 and "nominal" not in pair[0].text("long_name"):  # MOM6 says so of a tripolar grid's axes.
         found = _from_coordinates(header, pair[0], pair[1], what)
@@ -66,7 +68,7 @@ def _taking(places: np.ndarray, axes: int) -> Arrange:
     return lambda x: x.reshape(*x.shape[:-axes], -1).take(places, -1)
 
 
-def _ordered_healpix(dims: tuple[str, ...], nside: int, order: str, pair: list[Variable], what: str) -> Space:
+def ordered_healpix(dims: tuple[str, ...], nside: int, order: str, pair: list[Variable], what: str) -> Space:
     ring, turns = healpix.rings(nside)
     stored = {"nested": np.arange(len(ring)), "ring": np.lexsort((turns, ring)), "faces": healpix.faces(nside).ravel()}
     if order not in stored:
@@ -86,7 +88,7 @@ def _from_coordinates(header: Header, lat: Variable, lon: Variable, what: str) -
     if lat.dims != lon.dims:
         if len(lat.dims) + len(lon.dims) > 2:
             return None
-        return Space((*lat.dims, *lon.dims), *_latlon(lat.flat, lon.flat, header.bounds(lat), what))
+        return Space((*lat.dims, *lon.dims), *latlon(lat.flat, lon.flat, header.bounds(lat), what))
     found = _from_points(lat.flat, lon.flat, what)
     if found is None:
         return None
@@ -106,7 +108,7 @@ def _from_points(lat: np.ndarray, lon: np.ndarray, what: str) -> tuple[Grid, np.
         return None
     circles = np.split(lon[places], firsts[1:])
     if all(np.array_equal(circle, circles[0]) for circle in circles):
-        grid, arrange = _latlon(latitudes, circles[0], None, what)
+        grid, arrange = latlon(latitudes, circles[0], None, what)
         return grid, arrange(places.reshape(len(latitudes), -1))
     if nside := _nside(len(lat)):
         pixels = Healpix(nside)
@@ -118,7 +120,7 @@ def _from_points(lat: np.ndarray, lon: np.ndarray, what: str) -> tuple[Grid, np.
     return None
 
 
-def _latlon(lat: np.ndarray, lon: np.ndarray, bounds: np.ndarray | None, what: str) -> tuple[LatLon, Arrange]:
+def latlon(lat: np.ndarray, lon: np.ndarray, bounds: np.ndarray | None, what: str) -> tuple[LatLon, Arrange]:
     # This drops a repeated 0/360 column.
     (latitudes, rows), (longitudes, columns) = (np.unique(x, return_index=True) for x in _rounded(lat, lon))
     if min(len(rows), len(columns)) < 2 or not (abs(latitudes) <= 90).all() or not np.isfinite(longitudes).all():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from esmdriver.errors import InputError
-from esmdriver.fields import GRAVITY, Field, conversion, unit_of
+from esmdriver.fields import AS_STORED, GRAVITY, Field, conversion, unit_of
 from esmdriver.sources import names
 from esmdriver.sources.layout import Layout
 
@@ -22,6 +22,8 @@ class Meaning:
 def of(layout: Layout, field: Field, given: str | None) -> Meaning:
     variable, what = layout.variable, layout.what
     units = given or variable.text("units") or names.IMPLIED_UNITS.get(variable.name)
+    if not field.standard_name and field.units in (AS_STORED, units):
+        return Meaning(field.units, 1, 0, False, ())
     if not units:
         raise InputError(f"{what} has no units. {_cure(field, variable.name)}")
     unit = unit_of(units, what)

@@ -21,7 +21,7 @@ EMBEDDED = ["builtin:air", "builtin:sst", "builtin:slab-state"]
 
 class Climatology:
     class Settings(FileSettings):
-        path: Several[Location] = Key(EMBEDDED, min_length=1)
+        path: Several[Location] = Key(EMBEDDED, min_length=1, description="by default the embedded climatology")
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         self._setup, self._archive = setup, Archive(settings)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Self
 
+from pydantic import Field as Key
 from pydantic import model_validator
 
 from esmdriver.clock import Duration
@@ -16,8 +17,8 @@ from esmdriver.sources.timeline import align
 
 class Replay:
     class Settings(FileSettings):
-        cycle: tuple[int, int] | None = None
-        shift: Offset = Duration()
+        cycle: tuple[int, int] | None = Key(None, description="repeats these years. One within them keeps its own data")
+        shift: Offset = Key(Duration(), description="the data appear this much later; `-6h` is earlier")
 
         @model_validator(mode="after")
         def _ordered(self) -> Self:
@@ -31,6 +32,8 @@ class Replay:
         self.inputs = self._archive.inputs
 
     def series(self, field: Field) -> Series | None:
+        if not field.standard_name and (constant := self._archive.constant(field)):
+            return constant
         if not (records := self._archive.records(field)):
             return None
         cycle, shift = self._settings.cycle, self._settings.shift

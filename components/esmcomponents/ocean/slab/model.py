@@ -27,10 +27,12 @@ ABOUT = (
 
 class Slab:
     class Settings(ComponentSettings):
-        grid: GridName = "hpx16"
-        step: Span = Duration(seconds=DAY)
-        weather: float = Field(1, ge=0, le=5)
-        initial: Several[AnySource] | None = None
+        grid: GridName = Field("hpx16", description="cells that are at least half sea are wet")
+        step: Span = Field(Duration(seconds=DAY), description="a longer one is taken in parts, under its mean forcing")
+        weather: float = Field(1, ge=0, le=5, description="the amplitude of the synthetic weather; 0 turns it off")
+        initial: Several[AnySource] | None = Field(
+            None, description="sources of `sst`, `thetao` and `sit`; by default its spun-up state for that date"
+        )
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         grid, device = named_grid(settings.grid), setup.device
@@ -38,7 +40,7 @@ class Slab:
             grid,
             geography.sea(grid),
             settings.step,
-            imports=[Import("ws10", "m s-1"), Import("t2m", "K")],
+            imports=[Import("ws10", "m s-1"), Import("t2m", "K"), Import("hfsea", "W m-2", optional=True)],
             exports=[
                 *(Export(*export) for export in [("sst", "K"), ("sic", "1"), ("sit", "m"), ("ohc", "J m-2")]),
                 Export("thetao", "K", depth=physics.DEPTH),
@@ -52,6 +54,7 @@ class Slab:
             member_bytes=200 * grid.cells,
         )
         self._sun, self._weather = Sun(grid, setup.calendar), Weather(grid, settings.weather, device)
+        self._share = torch.tensor(self.spec.wet * grid.area / grid.area[self.spec.wet].sum(), device=device)
         self._clear = physics.transmission(grid.lat)
         self._correction = geography.embedded("slab-correction", "correction", grid).to(device)
         self._reference = geography.embedded("slab-correction", "reference", grid).to(device)
@@ -73,12 +76,13 @@ class Slab:
 
         def march(state: Tensors, inputs: Tensors) -> dict[str, Tensor]:
             temperature, ice, weather = state["thetao"][:, 0], state["sit"][:, 0], state["weather"]
+            owed = (inputs["hfsea"][:, 0], self._share) if "hfsea" in inputs else None
             surface = dynamics = torch.zeros(1, device=step.device)
             for noise, sun, correction in zip(inputs["noise"].unbind(1), suns, corrections):
                 weather = Weather.evolve(weather, noise, seconds)
                 air, wind = self._weather.disturb(weather, inputs["t2m"][:, 0], inputs["ws10"][:, 0])
                 temperature, ice, *fluxes = physics.advance(
-                    temperature, ice, air, wind, sun, correction, self._reference, seconds
+                    temperature, ice, air, wind, sun, correction, self._reference, seconds, owed
                 )
                 surface, dynamics = surface + fluxes[0], dynamics + fluxes[1]
             return _results(temperature, ice, surface / count, dynamics / count, step.wanted) | {

@@ -77,15 +77,21 @@ def advance(
     correction: Tensor,
     reference: Tensor,
     seconds: float,
+    owed: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """One explicit step of a day or less. `temperature` is `(member, layer, cell)` and `volume` is `(member, cell)`.
 
     Returns their new values, the flux through the surface, and the flux that stands in for ocean and ice dynamics.
+    `owed` is an atmosphere's own surface flux and each cell's share of the sea. One amount is then added to every
+    cell's flux, so that the sea as a whole takes just what that atmosphere gives.
     The state is float64, because a deep layer's daily change is below the resolution of float32.
     """
     layers, ice = temperature.float().unbind(1), volume.float()
     cover = concentration(ice)
     water, skin = surface_fluxes(layers[0], ice, air, wind, light)
+    if owed:
+        rest = ((owed[0] - torch.lerp(water, skin, cover)).double() * owed[1]).sum(1, keepdim=True).float()
+        water, skin = water + rest, skin + rest
     basal = BASAL * cover * (layers[0] - FREEZING)
     conductance: list[Tensor | float] = [MIXING[0] + STIRRING * (1 - cover) * wind.square(), *MIXING[1:]]
     down = [k * (upper - lower) for k, upper, lower in zip(conductance, layers, layers[1:])]

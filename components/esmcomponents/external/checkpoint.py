@@ -1,0 +1,49 @@
+"""Opens a checkpoint of Ai2's `fme` without letting it run code, which its own loaders would."""
+
+import os
+import pickle
+from datetime import timedelta
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from esmdriver.errors import InputError
+
+
+def load_stepper(path: str, device: torch.device) -> Any:
+    """A `Stepper`, or a `CoupledStepper` for an atmosphere and an ocean together. As in fme, averaged weights win."""
+    try:
+        from fme.ace.stepper.single_module import Stepper
+        from fme.core.dataset.data_typing import VariableMetadata
+        from fme.core.device import force_cpu
+        from fme.core.ema import load_ema_params_if_available
+        from fme.coupled.stepper import CoupledStepper
+    except ImportError:
+        raise InputError("'type: ace' needs the extra 'ace': pip install fme.") from None
+    # The variable also covers any other file that the checkpoint's configuration tells fme to load.
+    guarded = patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1")
+    with guarded, torch.serialization.safe_globals([VariableMetadata, timedelta]), force_cpu(device.type == "cpu"):
+        try:
+            checkpoint = torch.load(path, "cpu", weights_only=True)
+            state = checkpoint["stepper"]
+            with torch.random.fork_rng([]):
+                stepper = (CoupledStepper if "ocean_state" in state else Stepper).from_state(state)
+            load_ema_params_if_available(checkpoint, stepper.modules, path)
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
+        except pickle.UnpicklingError as error:
+            cause = (
+                str(error).partition("WeightsUnpickler error:")[2].strip().partition(" was not")[0].partition("\n")[0]
+            )
+            raise InputError(
+                f"{path} holds more than tensors and plain data ({cause or 'it is no checkpoint'}), so it is not "
+                "loaded: that could run code. A stepper with a 'prebuilt' module is of this kind."
+            ) from None
+        except Exception as error:
+            cause = " ".join(str(error).split())[:300]
+            raise InputError(
+                f"{path} is not a stepper that this fme can build: {type(error).__name__} {cause}"
+            ) from None
+    stepper.set_eval()
+    return stepper
