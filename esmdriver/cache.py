@@ -19,9 +19,13 @@ def cache_directory() -> Path:
     return Path(os.environ.get("ESMDRIVER_CACHE") or platformdirs.user_cache_path("esmdriver"))
 
 
+def place(kind: str, key: str) -> Path:
+    return cache_directory() / kind / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
 def cached(kind: str, key: str, compute: Callable[[], Arrays]) -> Arrays:
     """`kind` carries a version: raise it when `compute` changes its result."""
-    path = cache_directory() / kind / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
+    path = place(kind, key).with_suffix(".npz")
     with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), path.open("rb") as file:
         return dict(np.load(file))
     arrays = compute()

@@ -198,6 +198,16 @@ def export(
         print(f"Wrote {path}")
 
 
+@app.command()
+def schema() -> None:
+    """Prints the namelist's JSON Schema, with the keys of every installed component, for an editor."""
+    import json
+
+    from esmdriver.namelist.editors import json_schema
+
+    print(json.dumps(json_schema(), indent=1))
+
+
 def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     from rich import box
     from rich.console import Console

@@ -51,9 +51,9 @@ def holder(directory: Path) -> dict[str, Any] | None:
 
 
 @contextmanager
-def locked(directory: Path, news: Callable[[], Any]) -> Iterator[None]:
+def locked(directory: Path, news: Callable[[], Any], task: str = "") -> Iterator[None]:
     """Each renewal carries the latest `news`, for `status`."""
-    busy = f"Another process is running in {directory}"
+    busy = f"Another process is {task or f'running in {directory}'}"
     try:
         directory.mkdir(parents=True, exist_ok=True)
         lock = (directory / ".lock").open("a")

@@ -57,7 +57,7 @@ class RunDirectory:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Holds the lock, and copies the log to `run.log`."""
-        with _writing(self.path), locked(self.path, lambda: self.news()):
+        with writing(self.path), locked(self.path, lambda: self.news()):
             if self._read() != self.provenance:
                 raise InputError(f"Another process has just run in {self.path}. Run the command again.")
             for leftover in self.path.glob(".partial-*"):
@@ -82,7 +82,7 @@ class RunDirectory:
         leg = {"began": _now(), "host": platform.node(), "platform": describe_platform(device), "outcome": None, **own}
         identity = self.provenance.get("id") or uuid.uuid4().hex
         self.provenance |= {"format": FORMAT, "id": identity, "namelist": namelist, **facts, "legs": [*legs, leg]}
-        with _writing(self.path):
+        with writing(self.path):
             files.write_json(self.path / "provenance.json", self.provenance)
             files.write_text(self.path / "namelist.yaml", yaml.safe_dump(namelist, sort_keys=False, allow_unicode=True))
         if legs and (changes := list(differences(legs[-1]["platform"], leg["platform"]))):
@@ -110,7 +110,7 @@ class _Log(logging.FileHandler):
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -19,7 +19,7 @@ if __name__ == "__main__":
 
     import torch
 
-    from benchmarks import archives, common, driver, network, operations, scores, whole_run
+    from benchmarks import archives, commands, common, driver, network, operations, scores, whole_run
     from esmdriver.rundir import describe_platform
     from esmkernels.threads import CORES
 
@@ -39,6 +39,7 @@ if __name__ == "__main__":
         "opening": archives.opening,
         "processes": driver.processes,
         "growth": driver.growth,
+        "commands": commands.everything,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))

@@ -140,6 +140,8 @@ def test_the_manuals_example():
         ({"inputs": {"stat": "state"}}, "no input 'stat'"),
         ({"output": "y"}, "name its 'output'"),
         ({"grid": "hpx2"}, "'order' is nested"),
+        ({"fields": {"SST": {"units": "K"}}}, "write SST as sst"),
+        ({"sea": {"lat": [0, 5]}}, "and no box"),
         ({"sea": None}, "an ocean needs 'sea'"),
         ({"fields": {"sst": {"units": "m"}}}, "do not convert"),
         ({"fields": {"sst": {"units": "K", "mean": 15}}}, "cannot be in K"),

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from esmdriver.errors import suggest
-from esmdriver.namelist.values import Location, Settings, Several
+from esmdriver.namelist.values import SHORTHAND, Location, Settings, Several
 
 Latitude = Annotated[float, Field(ge=-90, le=90)]
 Longitude = Annotated[float, Field(ge=-360, le=720)]
@@ -33,6 +33,8 @@ REGIONS: dict[str, tuple[float, float, float, float]] = {
 
 class Region(Settings):
     """A box, a mask file, or the part of the mask in the box. A name alone stands for `{name: NAME}`."""
+
+    model_config = SHORTHAND
 
     name: str | None = Field(None, description=f"a box: {', '.join(f'`{name}`' for name in REGIONS)}")
     lat: tuple[Latitude, Latitude] = Field((-90, 90), description="south and north")

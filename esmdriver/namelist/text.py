@@ -165,7 +165,8 @@ def parse(content: str, label: str, folder: Path, lines: bool = True) -> Any:
         root = yaml.compose(content, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if lines and error.problem_mark else ""
-        raise InputError(f"{label}{line}: this is not valid YAML: {error.problem}.") from None
+        cure = " Indent with spaces, not tabs." * ("'\\t'" in str(error.problem))
+        raise InputError(f"{label}{line}: this is not valid YAML: {error.problem}.{cure}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{label} is not plain text: {str(error).splitlines()[0]}.") from None
     except RecursionError:

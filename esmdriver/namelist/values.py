@@ -28,7 +28,12 @@ from esmdriver.namelist.text import Section, Text
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Settings")
-_TEXT = WithJsonSchema({"type": "string"})
+SHORTHAND = ConfigDict(json_schema_extra={"shorthand": True})  # For a section that may be written as a value alone.
+
+
+def _kind(name: str) -> WithJsonSchema:
+    """What the reference and editors call a value that has a validator of ours."""
+    return WithJsonSchema({"type": "string", "format": name})
 
 
 class Settings(BaseModel):
@@ -150,14 +155,16 @@ def _guessed(value: Any) -> Any:
 Options = Annotated[dict[str, Any], BeforeValidator(_guessed)]
 """Another library's options. They have no schema here, so what reads as a boolean or a whole number is one."""
 Name = Annotated[str, AfterValidator(_name)]
-Location = Annotated[str, PlainValidator(_location), _TEXT]
+Location = Annotated[str, PlainValidator(_location), _kind("path")]
 """A path, made absolute from the namelist that holds it; an fsspec URL; or `builtin:NAME`."""
 LocalPath = Annotated[Location, AfterValidator(_local)]
-Date = Annotated[str, PlainValidator(_date), _TEXT]
-Offset = Annotated[Duration, PlainValidator(lambda value: Duration.parse(_text(value))), PlainSerializer(str), _TEXT]
+Date = Annotated[str, PlainValidator(_date), _kind("date")]
+Offset = Annotated[
+    Duration, PlainValidator(lambda value: Duration.parse(_text(value))), PlainSerializer(str), _kind("duration")
+]
 Span = Annotated[Offset, AfterValidator(_positive)]
 CalendarName = Annotated[str, AfterValidator(_calendar)]
-GridName = Annotated[str, AfterValidator(lambda name: named_grid(name).name)]
+GridName = Annotated[str, AfterValidator(lambda name: named_grid(name).name), _kind("grid")]
 Several = Annotated[
     list[T],
     BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
@@ -201,7 +208,7 @@ def _source(settings: ComponentSettings) -> ComponentSettings:
     return settings
 
 
-_TYPED = PlainValidator(_component), PlainSerializer(Settings.resolved), WithJsonSchema({"type": ["object", "string"]})
-AnyComponent = Annotated[ComponentSettings, *_TYPED]
-AnySource = Annotated[SourceSettings, *_TYPED, AfterValidator(_source)]
+_TYPED = PlainValidator(_component), PlainSerializer(Settings.resolved)
+AnyComponent = Annotated[ComponentSettings, *_TYPED, WithJsonSchema({"format": "component"})]
+AnySource = Annotated[SourceSettings, *_TYPED, AfterValidator(_source), WithJsonSchema({"format": "source"})]
 SourceSettings.model_rebuild()

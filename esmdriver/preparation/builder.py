@@ -1,13 +1,10 @@
 """Writes a product to Zarr in tasks on dask. A record is one chunk, so whatever a killed build wrote is whole."""
 
-import fcntl
 import json
 import logging
-import os
 import threading
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 
@@ -15,15 +12,16 @@ import torch
 import zarr
 
 from esmdriver import cluster, files
-from esmdriver.errors import InputError, RunError
+from esmdriver.errors import InputError
 from esmdriver.grids import cf
 from esmdriver.history.store import Store, attributes_of
+from esmdriver.lock import locked
 from esmdriver.namelist import schema, text
 from esmdriver.namelist.schema import CaseSettings
 from esmdriver.namelist.values import validate
 from esmdriver.preparation.products import Product, build
 from esmdriver.progress import progress
-from esmdriver.rundir import require_same
+from esmdriver.rundir import require_same, writing
 from esmdriver.sources.archive import releasing_files
 from esmdriver.training.calibration import store_calibration
 from esmdriver.training.schema import TrainingSettings
@@ -44,7 +42,8 @@ def prepare(namelist: schema.Namelist, overrides: Iterable[str] = ()) -> Path:
     path, resolved = Path(settings.prepare.output), settings.resolved()
     with single_threaded(), torch.no_grad(), releasing_files():
         product = build(settings)
-        with _claimed(path):
+        # Zarr would take a lock inside the store for a broken array.
+        with writing(path), locked(path.with_name(f".{path.name}.lock"), dict, f"preparing {path}"):
             store = _open(path, product, resolved)
             tasks = [(k, block) for k, column in enumerate(product.columns) for block in column.blocks]
             missing = [
@@ -75,26 +74,10 @@ def _load(tree: text.Section) -> CaseSettings | TrainingSettings:
     return validate(TrainingSettings, tree, schema.calendar_in(tree, "prepare"))
 
 
-@contextmanager
-def _claimed(path: Path) -> Iterator[None]:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError as error:
-        raise InputError(f"Cannot write to {path}: {error.strerror}.") from None
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another process is preparing {path}. Wait for it, or stop it.") from None
-        yield
-    except OSError as error:
-        raise RunError(f"Writing {path} failed: {error}. Once that is mended, the same command continues.") from error
-    finally:
-        os.close(descriptor)
-
-
 def _open(path: Path, product: Product, resolved: dict) -> Store:
+    if path.is_file():
+        raise InputError(f"{path} is a file, and the output is a directory. Use a new output.")
+    path.mkdir(exist_ok=True)
     before, sources = attributes_of(str(path)) or {}, files.checksum_of(product.inputs)
     if "esmdriver_namelist" in before:
         stored = _load(text.from_mapping(json.loads(before["esmdriver_namelist"])))

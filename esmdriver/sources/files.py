@@ -1,7 +1,6 @@
 """From paths, globs and URLs to files that open as datasets: NetCDF, Zarr, GRIB, those in a ZIP, and restarts."""
 
 import glob
-import hashlib
 import os
 import shutil
 import warnings
@@ -16,7 +15,7 @@ import fsspec
 import xarray as xr
 
 from esmdriver import registry
-from esmdriver.cache import cache_directory
+from esmdriver.cache import place
 from esmdriver.errors import InputError
 from esmdriver.files import ATTEMPTS, persist, replacing
 
@@ -117,7 +116,7 @@ def _by_content(location: str, mark: str, path: Path) -> Iterator[File]:
 
 def _copy(key: str, source: Callable[[], IO[bytes]], reuse: bool = True) -> Path:
     """A local copy in the cache, for the libraries that read only plain files."""
-    path = cache_directory() / "unpacked" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    path = place("unpacked", key)
     if not (reuse and path.exists()):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -134,15 +133,10 @@ def _grib(location: str, mark: str, path: Path) -> Iterator[File]:
         from cfgrib import dataset, messages
     except ImportError:
         raise InputError(f"{location} is GRIB, which needs the extra 'grib': pip install cfgrib eccodes.") from None
-    folder = cache_directory() / "grib-index"
+    stem = place("grib-index", f"{path}{mark}")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        index = (
-            str(folder / hashlib.sha256(f"{path}{mark}".encode()).hexdigest()[:32])
-            .replace("{", "{{")
-            .replace("}", "}}")
-        )
-        index += ".{short_hash}"
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        index = str(stem).replace("{", "{{").replace("}", "}}") + ".{short_hash}"
     except OSError:
         index = ""
     keys = dataset.open_fileindex(messages.FileStream(str(path), errors="raise"), index, ["shortName", "typeOfLevel"])

@@ -4,11 +4,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from esmdriver.namelist.values import Location, Options, Settings, Several, SourceSettings
+from esmdriver.namelist.values import SHORTHAND, Location, Options, Settings, Several, SourceSettings
 
 
 class VariableSettings(Settings):
     """For a field that no attribute or known name identifies. A name alone stands for `{name: NAME}`."""
+
+    model_config = SHORTHAND
 
     name: str | None = Field(None, description="the variable in the file")
     units: str | None = Field(None, description="where the file's are missing or wrong")

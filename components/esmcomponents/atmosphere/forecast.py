@@ -29,17 +29,21 @@ CADENCES = {69: DAY // 4, 162: DAY, 166: DAY}  # By the number of channels: OneF
 class Starts(values.Settings):
     """Dates, or the first of a regular series."""
 
-    dates: list[values.Date] | None = None
-    first: values.Date | None = Key(None, alias="from")
-    to: values.Date | None = None
-    every: values.Span | None = None
+    model_config = values.SHORTHAND
+
+    dates: list[values.Date] | None = Key(None, description="a list alone stands for this")
+    first: values.Date | None = Key(None, alias="from", description="the first start")
+    to: values.Date | None = Key(None, description="no start is later")
+    every: values.Span | None = Key(None, description="from one start to the next")
 
 
 class Corners(values.Settings):
     """The centres of the first and last row and column, as the file has them."""
 
-    lat: tuple[Latitude, Latitude]
-    lon: tuple[Longitude, Longitude] | None = None
+    model_config = values.SHORTHAND
+
+    lat: tuple[Latitude, Latitude] = Key(description="a grid such as `1.5deg` stands for rows that are cell centres")
+    lon: tuple[Longitude, Longitude] | None = Key(None, description="by default they begin at 0")
 
 
 def _starts(given: Any) -> Any:
@@ -67,9 +71,13 @@ class Issue:
 
 class Forecast:
     class Settings(FileSettings):
-        starts: Annotated[Starts, BeforeValidator(_starts)] | None = None
-        first_lead: values.Offset | None = None
-        grid: Annotated[Corners, BeforeValidator(_corners)] | None = None
+        starts: Annotated[Starts, BeforeValidator(_starts)] | None = Key(
+            None, description="for files that have no times"
+        )
+        first_lead: values.Offset | None = Key(None, description="likewise; `0h` if the first is the analysis")
+        grid: Annotated[Corners, BeforeValidator(_corners)] | None = Key(
+            None, description="for files with no coordinates"
+        )
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         self._settings, self._setup = settings, setup

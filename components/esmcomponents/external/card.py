@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from esmcomponents.external.arrangement import Arrangement
+from esmdriver.fields import FIELDS
 from esmdriver.grids.shapes import MAX_CELLS, Healpix, named_grid
 from esmdriver.namelist.regions import Latitude, Longitude, Region
 from esmdriver.namelist.values import GridName, LocalPath, Named, Settings, Several, Span
@@ -94,6 +95,16 @@ class Card(Settings):
             raise ValueError("a step of months gives one frame")
         if both := set(self.fields) & {*self.diagnosed, *self.forcing}:
             raise ValueError(f"{both.pop()} is under 'fields', so it cannot also be diagnosed or forcing")
+        if odd := [
+            name
+            for name in self.fields | self.diagnosed | self.forcing
+            if name not in FIELDS and name.lower() in FIELDS
+        ]:
+            raise ValueError(f"write {odd[0]} as {odd[0].lower()}, or no other component will know it")
+        if isinstance(self.sea, Region) and self.sea != Region(
+            mask=self.sea.mask or "?", variable=self.sea.variable, codes=self.sea.codes
+        ):
+            raise ValueError("'sea' takes a 'mask', and no box")
         return self
 
     def arrangement(self) -> Arrangement:
