@@ -9,9 +9,10 @@ import logging
 import os
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from importlib import import_module
 from itertools import islice
@@ -27,6 +28,7 @@ from esmkernels.threads import CORES, limit_cores, single_threaded
 
 T = TypeVar("T")
 
+WORTH_SECONDS = 10
 CORES_OF_JOB = 0  # A worker in a job of its own takes all the cores that it sees.
 
 _LOOPBACK = {"host": "127.0.0.1", "protocol": "tls://", "silence_logs": logging.CRITICAL, "memory_limit": 0}
@@ -45,38 +47,53 @@ def spread(
 
     With `gpus`, local workers take that many in turn. `work` must be a module's own function.
     """
-    if not tasks:
+    done = 0
+    if compute.scheduler is None and (compute.processes == 1 or (compute.processes is None and gpus < 2)):
+        with ThreadPoolExecutor(1, "esmdriver-task") as executor:
+            # Other workers take seconds to start, so this process goes on alone until it sees that they would pay.
+            began = None
+            while done < len(tasks):
+                yield _result(executor.submit(_perform, work, CORES, *tasks[done]), meanwhile)
+                done, now = done + 1, time.monotonic()
+                began = began or now  # The first task also loads what the others share.
+                pace = (now - began) / (done - 1) if done > 1 else 0
+                if not compute.processes and not gpus and CORES > 1 and pace * (len(tasks) - done - 1) > WORTH_SECONDS:
+                    break
+    if not (tasks := tasks[done:]):
         return
     count = min(compute.processes or (1 if compute.scheduler else gpus or CORES), len(tasks))
     with ExitStack() as stack:
-        cores, width = None, 4 * count
-        if compute.scheduler is None:
-            cores = max(1, CORES // count)
-            stack.callback(limit_cores, CORES)
-        if compute.scheduler is None and count == 1:
-            executor: Executor = ThreadPoolExecutor(1, "esmdriver-task")
-            stack.callback(executor.shutdown, cancel_futures=True)
-        else:
-            client = _client(compute, count, gpus, work.__module__, stack)
-            executor, width = client.get_executor(pure=False), max(width, 4 * len(client.nthreads()), 64)
-            stack.callback(executor.shutdown, wait=False)
-            cores = CORES_OF_JOB if isinstance(compute.scheduler, SlurmJobs) else cores
-        submitted = (executor.submit(_perform, work, cores, *task) for task in tasks)
-        futures = deque(islice(submitted, width))
+        cores = (
+            CORES_OF_JOB
+            if isinstance(compute.scheduler, SlurmJobs)
+            else None
+            if compute.scheduler
+            else max(1, CORES // count)
+        )
+        stack.callback(limit_cores, CORES)
+        client = _client(compute, count, gpus, work.__module__, stack)
+        workers = client.get_executor(pure=False)
+        stack.callback(workers.shutdown, wait=False)
+        submitted = (workers.submit(_perform, work, cores, *task) for task in tasks)
+        futures = deque(islice(submitted, max(4 * count, 4 * len(client.nthreads()), 64)))
         while futures:
-            while wait([futures[0]], 0.5).not_done:
-                meanwhile()
-            try:
-                result, failure = futures.popleft().result()
-            except Exception as error:
-                if type(error).__module__.startswith(("distributed", "concurrent")):
-                    raise RunError(f"A dask worker was lost: {error} The same command continues.") from error
-                raise
-            if failure:
-                raise failure
-            meanwhile()
+            yield _result(futures.popleft(), meanwhile)
             futures.extend(islice(submitted, 1))
-            yield result
+
+
+def _result(future: Future, meanwhile: Callable[[], None]) -> Any:
+    while wait([future], 0.5).not_done:
+        meanwhile()
+    try:
+        result, failure = future.result()
+    except Exception as error:
+        if type(error).__module__.startswith(("distributed", "concurrent")):
+            raise RunError(f"A dask worker was lost: {error} The same command continues.") from error
+        raise
+    if failure:
+        raise failure
+    meanwhile()
+    return result
 
 
 def _perform(work: Callable[..., T], cores: int | None, *task: Any) -> tuple[Any, Exception | None]:
@@ -96,6 +113,10 @@ def _perform(work: Callable[..., T], cores: int | None, *task: Any) -> tuple[Any
 def _client(compute: ComputeSettings, count: int, gpus: int, module: str, stack: ExitStack) -> Any:
     from distributed import Client
 
+    # Workers that are shut down at once make it log errors that are none.
+    chatter = logging.getLogger("distributed")
+    stack.callback(chatter.setLevel, chatter.level)
+    chatter.setLevel(logging.CRITICAL)
     try:
         if isinstance(compute.scheduler, SlurmJobs):
             cluster = stack.enter_context(_in_jobs(compute.scheduler.slurm, count))

@@ -1,9 +1,11 @@
 """`verify`: runs a short stretch of a case unbroken, restarted and on another number of processes, and compares."""
 
+import copy
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +43,19 @@ def verify(namelist: Namelist, overrides: Iterable[str] = ()) -> Iterator[tuple[
     tests = {f"restarted at {text(middle)}": [(middle, 1), (stop, 1)]}
     if processes > 1:
         tests[f"on {processes} processes"] = [(stop, processes)]
-    with tempfile.TemporaryDirectory(prefix="esmdriver-verify-") as folder:
-        control = _run(short, Path(folder, "unbroken"), [(text(stop), 1)])
-        for number, (label, legs) in enumerate(tests.items()):
-            other = _run(short, Path(folder, str(number)), [(text(time), count) for time, count in legs])
-            yield f"{members} members to {text(stop)}, {label}", first_difference(control, other)
+    # On a CPU the runs go side by side, since each spends most of its time starting.
+    with (
+        tempfile.TemporaryDirectory(prefix="esmdriver-verify-") as folder,
+        ThreadPoolExecutor(1 if setup.device.type == "cuda" else 2) as pool,
+    ):
+        control, *others = (
+            pool.submit(
+                _run, copy.deepcopy(short), Path(folder, str(number)), [(text(time), count) for time, count in legs]
+            )
+            for number, legs in enumerate([[(stop, 1)], *tests.values()])
+        )
+        for label, other in zip(tests, others):
+            yield f"{members} members to {text(stop)}, {label}", first_difference(control.result(), other.result())
 
 
 def _run(namelist: dict[str, Any], directory: Path, legs: list[tuple[str, int]]) -> Run:

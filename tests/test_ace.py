@@ -197,6 +197,38 @@ def test_an_ocean_agrees_with_fme():
     require_close(out.thetao.sel(depth=50) - 273.15, "fme/autoregressive_predictions.nc", "thetao_1")
 
 
+def test_a_checkpoint_from_fmes_own_training():
+    """It also holds the optimiser, and averaged weights that differ from the stepper's."""
+    from fme.ace.inference.inference import main
+    from fme.ace.train.train import main as train
+
+    air_files()
+    write("data/data.nc", [*AIR, *AIR_FORCING, "TMP2m", "UGRD10m", "VGRD10m"], 6, 8)
+    with xr.open_dataset("data/data.nc") as data:
+        data = data.load().assign(ak_0=0.0, ak_1=0.0, bk_0=0.0, bk_1=1.0)
+    data.to_netcdf("data/data.nc")
+    loader = {"dataset": {"data_path": "data"}, "batch_size": 2, "num_data_workers": 0}
+    config = {
+        "experiment_dir": "training",
+        "stepper": {"step": atmosphere().get_state()["config"]["step"]},
+        "stepper_training": {"n_forward_steps": 1},
+        "train_loader": loader,
+        "validation": {"loader": loader},
+        "optimization": {"lr": 0.05},
+        "max_epochs": 1,
+        "save_checkpoint": True,
+        "logging": {"log_to_wandb": False, "log_to_screen": False, "log_to_file": False},
+    }
+    Path("train.yaml").write_text(yaml.safe_dump(config))
+    with Distributed.context():
+        train("train.yaml")
+    Path("training/training_checkpoints/ckpt.tar").rename("model.tar")
+    theirs(main, initial_condition={"path": "air.nc"}, forcing_loader={"dataset": {"data_path": "air"}}, **INFERENCE)
+    require_close(
+        esmdriver.run(ours(["air.nc"], "air/*.nc", "t2m"))["out"].t2m, "fme/autoregressive_predictions.nc", "TMP2m"
+    )
+
+
 def test_a_coupled_checkpoint_agrees_with_fme():
     from fme.coupled.dataset_info import CoupledDatasetInfo
     from fme.coupled.inference.inference import main

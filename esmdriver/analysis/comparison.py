@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import xarray as xr
 from pydantic import Field
+from scipy.sparse import csr_array
 
 from esmdriver import regions as weighting
 from esmdriver.analysis import arguments, paired
@@ -20,6 +22,9 @@ from esmdriver.namelist.regions import Region
 from esmdriver.namelist.schema import load_case
 from esmdriver.namelist.values import Date, Named, Settings
 from esmdriver.rundir import differences
+from esmkernels.elementwise import accumulate
+from esmkernels.sparse import Sparse
+from esmkernels.threads import single_threaded
 
 COVERS = (
     "The intervals cover the ocean's sampling noise, given this atmosphere and this model. "
@@ -60,7 +65,8 @@ def compare(
         raise InputError(
             f"The runs share no complete record from {first.calendar.text(period[0])}{f' to {until}' * bool(until)}."
         )
-    groups = {stream.name: stream.dataset() for stream in streams}
+    with single_threaded():
+        groups = {stream.name: stream.dataset() for stream in streams}
     if idle := [label for label in request.regions if not any(label in stream.reached for stream in streams)]:
         raise InputError(f"The region {idle[0]} holds no sea of any stream's maps.")
     notes = [COVERS]
@@ -255,18 +261,28 @@ class _Stream:
 
     def _variable(self, store: Stored, name: str, records: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """The period's mean `(member, level, cell)`, and each record's area means `(member, region, level, time)`."""
-        lead, array, total, series = self._stores[0], store.centre(name) or name, np.zeros(1), []
+        lead, array, series = self._stores[0], store.centre(name) or name, []
+        total: torch.Tensor | None = None
         sea = np.min([own.sea for own in self._stores], 0)
         areas = np.stack(
             [weighting.area_within(region, lead.grid) * sea for region in self._request.regions.values() or [Region()]]
         )
         self.reached |= {label for label, area in zip(self._request.regions, areas) if area.any()}
+        summed = Sparse(csr_array(areas / np.maximum(areas.sum(1, keepdims=True), 1e-300)))
         for weight, maps in zip(self._weights, store.maps([array], records)):
-            values = maps[array].double()
-            total = total + weight * values.numpy() if weight else total
-            with np.errstate(invalid="ignore"):
-                series.append(values.nan_to_num(0).numpy() @ areas.T / (values[0].isfinite().numpy() @ areas.T))
-        return total, np.stack(series, -1).swapaxes(1, 2)
+            values = maps[array]
+            total = torch.zeros(values.shape, dtype=torch.float64) if total is None else total
+            if weight:
+                accumulate(total, values, float(weight))
+            known, base = values[:1].isfinite(), values[:1].nan_to_num(0)
+            # The kernel gives float32, so it sums only the members' departures from the first.
+            rest = (
+                summed.apply((values - base).nan_to_num_(0)).double()
+                + torch.tensor(summed.matrix @ base[0].double().numpy().T).T
+            )
+            series.append((rest / torch.tensor(summed.matrix @ known[0].double().numpy().T).T).numpy())
+        assert total is not None
+        return total.numpy(), np.stack(series, -1).swapaxes(1, 2)
 
 
 def _event(event: str, streams: list[_Stream], level: float, coupled: bool) -> xr.Dataset:

@@ -114,7 +114,7 @@ def _write(dataset: xr.Dataset, path: Path) -> Path:
                 chunks = space if field and np.prod(space) > 1024 else [min(size, 1024) for size in array.shape]
                 stored = file.createVariable(
                     str(name),
-                    array.dtype,
+                    array.dtype.name,
                     tuple(map(str, array.dims)),
                     chunksizes=chunks or None,
                     fill_value=np.nan if field else False,

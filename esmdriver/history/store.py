@@ -160,10 +160,8 @@ class Store:
         self._sync()
 
     def _sync(self) -> None:
-        if "://" not in self.location:  # An object store has a value for good once it has accepted it.
+        if self._dirty and "://" not in self.location:  # An object store has a value for good once it has accepted it.
             root = Path(self.location)
             paths = {root / part for key in self._dirty for part in (Path(key), *Path(key).parents)} | {root.parent}
-            for path in sorted(paths, reverse=True):
-                if path.exists():
-                    files.sync(path)
+            files.sync_all(filter(Path.exists, paths))
         self._dirty.clear()

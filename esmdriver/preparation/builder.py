@@ -139,6 +139,5 @@ def _work(namelist: str, build_id: str, number: int, block: range) -> None:
     path, product = _product(namelist, build_id, threading.get_ident())
     column = product.columns[number]
     array = zarr.open_array(path / column.field.name, mode="r+").with_config({"write_empty_chunks": True})
-    for record, values in zip(block, column.make(block)):
-        array[record] = values.numpy().reshape(array.shape[1:])
-        files.sync(_chunk(path, product, number, record))
+    array[block.start : block.stop] = torch.stack(list(column.make(block))).numpy().reshape(-1, *array.shape[1:])
+    files.sync_all(_chunk(path, product, number, record) for record in block)
