@@ -76,7 +76,7 @@ class Case:
     ) -> None:
         """With `existing=False`, whatever is already in the run's directory and stores is of no concern.
 
-        With `whole=False` the run is one of a campaign's, so an edit need not fall within it.
+        With `whole=False` it is only part of what its namelist describes, so an edit may begin after it stops.
         """
         self.settings, self.team = settings, team
         self.directory = RunDirectory(settings.run.directory)

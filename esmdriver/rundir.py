@@ -51,7 +51,7 @@ class RunDirectory:
         for path, mark in self.provenance.get("weights", {}).items():
             if weights.get(path) != mark:
                 raise InputError(
-                    f"{path} has changed since the run in {self.path} started. Put it back, or start a new run."
+                    f"{path} has changed since the run started, in {self.path}. Put it back, or start a new run."
                 )
 
     @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from esmdriver.analysis.results import Campaign, Run, open_run
 from esmdriver.launch import team_for
 from esmdriver.leg import take_part
-from esmdriver.namelist.schema import CampaignSettings, Namelist, load, load_case
+from esmdriver.namelist.schema import CampaignSettings, Namelist, load, load_case, moves_stop
 from esmdriver.stopping import Stopper
 from esmdriver.team import Team
 
@@ -17,7 +17,7 @@ def run(namelist: Namelist, overrides: Iterable[str] = (), *, began: float | Non
     Raises `InputError` for a wrong namelist or input, `Stopped` if the run stopped early with a restart, and `RunError`
     if it failed. The wall time counts from `began`, a reading of `time.monotonic()`, or else from this call.
     """
-    began, settings = began or time.monotonic(), load(namelist, overrides)
+    began, settings = began or time.monotonic(), load(namelist, overrides := list(overrides))
     stopper = Stopper(settings.compute.walltime, began)
     with stopper.listening():
         if isinstance(settings, CampaignSettings):
@@ -26,9 +26,9 @@ def run(namelist: Namelist, overrides: Iterable[str] = (), *, began: float | Non
             run_campaign(settings, stopper, began)
         else:
             with team_for(settings, min(settings.compute.processes or 1, settings.ensemble.members), _assist) as team:
-                take_part(settings, team, stopper)
+                take_part(settings, team, stopper, whole=not moves_stop(overrides))
     return open_run(settings.run.directory)
 
 
 def _assist(namelist: Namelist, team: Team, stopper: Stopper) -> None:
-    take_part(load_case(namelist), team, stopper)
+    take_part(load_case(namelist), team, stopper, whole=False)

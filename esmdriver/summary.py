@@ -10,7 +10,7 @@ from esmdriver.campaign import Shelf, check_starts
 from esmdriver.case import Case, checked
 from esmdriver.coupler.links import Link, SourceLink
 from esmdriver.history.layout import layout
-from esmdriver.namelist.schema import CampaignSettings, Namelist, load
+from esmdriver.namelist.schema import CampaignSettings, Namelist, load, moves_stop
 from esmkernels.threads import CORES
 
 
@@ -25,13 +25,13 @@ class Summary:
 
 def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
     """Raises `InputError` for whatever would keep `run` from starting, and writes nothing."""
-    settings, notes, wiring, count = load(namelist, overrides), [], [], 1
+    settings, notes, wiring, count = load(namelist, overrides := list(overrides)), [], [], 1
     if isinstance(settings, CampaignSettings):
         starts = settings.run.starts
         case, count = check_starts(settings, starts, Shelf()), len(starts)
         notes.append(f"A campaign of {count} starts, from {starts[0]} to {starts[-1]}. The first:")
     else:
-        case = checked(settings)
+        case = checked(settings, whole=not moves_stop(overrides))
     run = case.settings.run
     if case.control:
         notes.append(f"A branch of {case.control.directory.path} at {case.control.at}.")

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 import esmcomponents.ocean.slab.model  # noqa: F401
-from esmdriver import leg
+from esmdriver import running
 from esmdriver.analysis.results import Run
 from esmdriver.verification import first_difference
 
@@ -42,7 +42,7 @@ def attempt(directory: Path, processes: int, delay: float | None) -> float | Non
     """Kills the leg `delay` seconds after it takes its lock. If it finishes first, returns how long it took."""
     lock = directory / ".lock"
     lock.unlink(missing_ok=True)
-    child = FORK.Process(target=leg.run, args=[case(directory, processes)])
+    child = FORK.Process(target=running.run, args=[case(directory, processes)])
     child.start()
     while child.is_alive() and not lock.exists():
         time.sleep(0.002)

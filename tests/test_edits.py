@@ -75,6 +75,10 @@ def test_an_edit_that_reaches_nothing_is_an_error(edit):
 def test_an_edit_that_begins_after_the_stop_or_lies_on_land_is_an_error():
     with pytest.raises(InputError, match="begins after the run stops"):
         received("climatology", {"fields": "ws10", "add": 1, "from": "2010-01-01"})
+    late = case(
+        {"type": "bucket"}, "climatology", length="1y", edits=[{"fields": "ws10", "add": 1, "from": "2001-06-01"}]
+    )
+    assert esmdriver.run(late, ["run.length=2d", "run.directory=trial"]).finished
     sahara = {"fields": "ws10", "add": 1, "region": {"lat": [18, 26], "lon": [0, 20]}}
     with pytest.raises(InputError, match="holds no sea"):
         esmdriver.check(case({"type": "slab"}, "climatology", edits=[sahara]))

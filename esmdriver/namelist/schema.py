@@ -199,6 +199,11 @@ def load(namelist: Namelist, overrides: Iterable[str] = ()) -> CaseSettings | Ca
     return validate(CaseSettings, tree, calendar)
 
 
+def moves_stop(overrides: Iterable[str]) -> bool:
+    """Then the run may be a trial, or a first leg, of the one that the namelist describes."""
+    return any(override.partition("=")[0].strip() in ("run.stop", "run.length") for override in overrides)
+
+
 def load_case(namelist: Namelist, overrides: Iterable[str] = ()) -> CaseSettings:
     """A run's settings, or those of a campaign's first start."""
     settings = load(namelist, overrides)

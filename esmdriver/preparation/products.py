@@ -87,7 +87,7 @@ def _column(
 
 
 def _cache_of_run(settings: CaseSettings) -> Product:
-    case = Case(settings, Team(), existing=False)
+    case = Case(settings, Team(), existing=False, whole=False)
     links = {name: found for name in case.models if (found := case.wiring.source_links(name))}
     if len(links) != 1:
         raise InputError(f"A cache serves one model, and {len(links)} of this run's take forcing from a source.")
