@@ -109,6 +109,8 @@ def _cache_of_run(settings: CaseSettings) -> Product:
 
 def _forcing(prepare: PrepareSettings, setup: Setup, names: Sequence[str] | None) -> tuple[Reader, list[Feed]]:
     """With no names, every atmospheric field that the source has."""
+    if prepare.forcing is None:
+        raise InputError("prepare.forcing: this key is required.")
     reader, changes = (
         Reader(prepare.forcing, setup),
         [Change(k, edit, setup.calendar) for k, edit in enumerate(prepare.edits)],
@@ -129,7 +131,7 @@ def _forcing(prepare: PrepareSettings, setup: Setup, names: Sequence[str] | None
 
 
 def _for_model(prepare: PrepareSettings, model: Any) -> Product:
-    """A trainable model's recipe has a `grid`, a `frame`, `fields`, `depth` and `forcing`."""
+    """A trainable model's recipe has a `grid`, a `frame`, `fields`, `depth`, `forcing` and `forcing_time`."""
     setup, grid = Setup(Calendar(prepare.calendar), *prepare.times), named_grid(model.grid)
     frames = Schedule(setup.calendar, setup.start, model.frame)
     bounds = [(frames.tick(k), frames.tick(k + 1)) for k in range(frames.index(setup.stop))]
@@ -143,20 +145,19 @@ def _for_model(prepare: PrepareSettings, model: Any) -> Product:
         delivery = Delivery(feed, grid, np.zeros(grid.cells, bool), depth, bounds[0][not mean], bounds[0][1])
         columns.append(_column(delivery, depth, bounds, mean, masked=feed.field.marine))
     sea = np.any([next(column.make(range(1))).isfinite().reshape(-1, grid.cells)[0].numpy() for column in columns], 0)
-    reader, feeds = _forcing(prepare, setup, model.forcing)
-    needed = sea if columns else np.ones(grid.cells, bool)
-    columns += [
-        _column(Delivery(feed, grid, needed, feed.depth, *bounds[0]), feed.depth, bounds, True) for feed in feeds
-    ]
+    kind, needed = ("training", sea) if readers else ("cache", np.ones(grid.cells, bool))
+    if model.forcing or not readers:
+        reader, feeds = _forcing(prepare, setup, model.forcing)
+        middle = model.forcing_time == "middle"
+        times = [((t0 + t1) // 2,) * 2 if middle else (t0, t1) for t0, t1 in bounds]
+        for feed in feeds:
+            columns.append(_column(Delivery(feed, grid, needed, feed.depth, *times[0]), feed.depth, times, not middle))
+        readers.append(reader)
     origins = ", ".join(
-        dict.fromkeys(
-            reader.settings.resolved().get("path", ["?"])[0].rpartition("/")[2] for reader in [*readers, reader]
-        )
+        dict.fromkeys(reader.settings.resolved().get("path", ["?"])[0].rpartition("/")[2] for reader in readers)
     )
-    inputs = {path: mark for source in [*readers, reader] for path, mark in source.inputs.items()}
-    return Product(
-        "training" if readers else "cache", f"Prepared from {origins}.", setup.calendar, grid, columns, inputs
-    )
+    inputs = {path: mark for source in readers for path, mark in source.inputs.items()}
+    return Product(kind, f"Prepared from {origins}.", setup.calendar, grid, columns, inputs)
 
 
 def _climatology(prepare: PrepareSettings) -> Product:

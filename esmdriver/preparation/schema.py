@@ -11,7 +11,7 @@ from esmdriver.namelist.values import AnySource, GridName, LocalPath, Several
 
 class PrepareSettings(Period):
     output: LocalPath = Field(description="the store, on a file system")
-    forcing: AnySource = Field(description="the source of a cache, a training set's forcing, or a climatology")
+    forcing: AnySource | None = Field(None, description="the source of a cache, a climatology or a model's forcing")
     states: Several[AnySource] = Field([], description="for a training set: the first source that has each field")
     edits: list[Edit] = []
     time: Literal["instant", "mean"] = Field("instant", description="whether a training set's states are means")

@@ -20,6 +20,11 @@ def _purpose(settings: TrainingSettings, years: tuple[int, int]) -> str:
     return json.dumps([settings.model.resolved(), years], sort_keys=True)
 
 
+def _buffers(learner: Any) -> list[tuple[str, torch.Tensor]]:
+    kept = learner.module.state_dict()
+    return [(name, buffer) for name, buffer in learner.module.named_buffers() if name in kept]
+
+
 def store_calibration(settings: TrainingSettings, path: Path) -> None:
     """Over the training years if the namelist names them, and otherwise over all."""
     assert settings.model and settings.prepare
@@ -31,7 +36,7 @@ def store_calibration(settings: TrainingSettings, path: Path) -> None:
     learner = registry.component_class(settings.model.type).Learner(settings.model, TrainingSet([str(path)], years, 0))
     learner.calibrate()
     group.attrs["purpose"] = None
-    for name, buffer in learner.module.named_buffers():
+    for name, buffer in _buffers(learner):
         values = buffer.numpy()
         group.create_array(
             name, data=values, dimension_names=[f"{name}_{k}" for k in range(values.ndim)], overwrite=True
@@ -47,5 +52,5 @@ def calibrate(learner: Any, data: TrainingSet, settings: TrainingSettings) -> No
         if group is None or group.attrs.get("purpose") != _purpose(settings, data.years):
             learner.calibrate()
             return
-        for name, buffer in learner.module.named_buffers():
+        for name, buffer in _buffers(learner):
             buffer.copy_(torch.from_numpy(np.asarray(group[name])))

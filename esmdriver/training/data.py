@@ -1,8 +1,10 @@
 """Training sets: history stores of states and of the forcing as it was received. Each member is a trajectory."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from esmdriver.sources.files import find
 from esmdriver.sources.settings import FileSettings
 
 CACHE_BYTES = 4 << 30  # Of records that stay in memory.
+READERS = 8  # Threads, each of which reads one variable of a large record.
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class Batch:
     values: dict[str, Tensor]  # Each variable as (sample, record, [depth,] cell).
     times: list[int]  # The end of each sample's first record.
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch({name: function(values) for name, values in self.values.items()}, self.times)
+
 
 class TrainingSet:
     def __init__(self, locations: Sequence[str], years: tuple[int, int], cache: int = CACHE_BYTES) -> None:
@@ -40,15 +46,27 @@ class TrainingSet:
         self.years, self.calendar = years, Calendar()
         self._ends: list[np.ndarray] = []  # For each store, the times of its whole records.
         self._members: list[int] = []
-        self._frame = 0
+        self._frame = Duration()
+        self._readers = ThreadPoolExecutor(READERS, "esmdriver-records")
         self._load: Callable[[int, int], dict[str, Tensor]]
 
     def select(
-        self, names: Sequence[str], grid: str, frame: Duration, depth: Sequence[float] | None
+        self,
+        names: Sequence[str],
+        grid: str,
+        frame: Duration,
+        depth: Sequence[float] | None,
+        middles: Sequence[str] = (),
     ) -> dict[str, Stored]:
-        """Fixes the variables that samples hold, and describes them. Without `depth` they have all their levels."""
-        self._frame = frame.seconds
-        stores = [{name: _Column(archive, name, grid, frame, depth) for name in names} for archive in self.archives]
+        """Fixes the variables that samples hold, and describes them. Without `depth` they have all their levels.
+
+        Those in `middles` are instants in the middle of each frame.
+        """
+        self._frame = frame
+        stores = [
+            {name: _Column(archive, name, grid, frame, depth, name in middles) for name in names}
+            for archive in self.archives
+        ]
         lead = stores[0]
         self.calendar = lead[names[0]].records.calendar
         for archive, store in zip(self.archives, stores):
@@ -60,11 +78,13 @@ class TrainingSet:
             self._members.append(max(column.members for column in store.values()))
 
         def load(store: int, time: int) -> dict[str, Tensor]:
-            values = {name: column.load(time) for name, column in stores[store].items()}
+            values = dict(zip(names, each(lambda column: column.load(time), stores[store].values())))
             return {name: x.expand(self._members[store], *x.shape[1:]) for name, x in values.items()}
 
         levels = sum(len(column.stored.depth or [0]) for column in lead.values())
-        self._load = lru_cache(self._cache // (4 * max(self._members) * levels * named_grid(grid).cells))(load)
+        size = 4 * max(self._members) * levels * named_grid(grid).cells
+        each: Any = self._readers.map if size > 1 << 20 else map
+        self._load = lru_cache(self._cache // size)(load)
         return {name: column.stored for name, column in lead.items()}
 
     def _within(self, store: int, years: tuple[int, int]) -> np.ndarray:
@@ -83,7 +103,8 @@ class TrainingSet:
         for store, members in enumerate(self._members):
             ends = self._within(store, years)
             firsts = ends[: max(0, len(ends) - length + 1)]
-            firsts = firsts[ends[length - 1 :] - firsts == (length - 1) * self._frame]
+            lasts = [self.calendar.add(time, self._frame, length - 1) for time in firsts.tolist()]
+            firsts = firsts[ends[length - 1 :] == lasts]
             found += [(store, member, time) for time in firsts for member in range(members)]
         if not found:
             raise InputError(f"The training data hold no {length} records in a row within {years[0]} to {years[1]}.")
@@ -91,7 +112,7 @@ class TrainingSet:
 
     def batch(self, windows: np.ndarray, length: int) -> Batch:
         samples = [
-            (member, [self._load(store, time + k * self._frame) for k in range(length)])
+            (member, [self._load(store, self.calendar.add(time, self._frame, k)) for k in range(length)])
             for store, member, time in windows.tolist()
         ]
         names = samples[0][1][0]
@@ -104,7 +125,9 @@ class TrainingSet:
 class _Column:
     """One variable of one store."""
 
-    def __init__(self, archive: Archive, name: str, grid: str, frame: Duration, depth: Sequence[float] | None) -> None:
+    def __init__(
+        self, archive: Archive, name: str, grid: str, frame: Duration, depth: Sequence[float] | None, middle: bool
+    ) -> None:
         own = archive.headers[0].variables.get(name)
         field = field_of(name, own.text("units") if own else "1")
         if own is None or not (records := archive.records(field)):
@@ -113,8 +136,14 @@ class _Column:
         layout, (starts, ends) = records.layouts[0], self.records.timeline.bounds.T
         if layout.space.grid != named_grid(grid):
             raise InputError(f"{archive.origin} is on the grid {layout.space.grid}, and the model is on {grid}.")
-        if len(ends) < 2 or ends[1] - ends[0] != frame.seconds:
+        befores = np.array([records.calendar.add(end, frame, -1) for end in ends.tolist()])
+        if len(ends) < 2 or befores[1] != ends[0]:
             raise InputError(f"The model needs a record every {frame}, which {archive.origin} does not have.")
+        if middle and starts[0] < ends[0]:
+            raise InputError(
+                f"{archive.origin} has {name} as means, and the model takes it in the middle of each frame. "
+                "Give 'model.forcing_time: mean'."
+            )
         self.members, self._levels = layout.members, None
         if layout.depth and depth:
             if missing := [level for level in depth if level not in layout.depth]:
@@ -123,7 +152,8 @@ class _Column:
         self.stored = Stored(
             field.units, bool(starts[0] < ends[0]), tuple(depth) if self._levels and depth else layout.depth
         )
-        self.places = {int(ends[k]): int(k) for k in np.flatnonzero(np.isin(ends - starts, (0, frame.seconds)))}
+        whole = np.flatnonzero((starts == ends) | (starts == befores))
+        self.places = {int(ends[k]) + middle * frame.seconds // 2: int(k) for k in whole}
 
     def load(self, time: int) -> Tensor:
         values = self.records.load(self.places[time])

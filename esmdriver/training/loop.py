@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,9 @@ import torch
 
 from esmdriver import files, registry, weights
 from esmdriver.case import pick_device
+from esmdriver.component import Setup
 from esmdriver.errors import InputError, RunError, Stopped
+from esmdriver.launch import team_for
 from esmdriver.namelist.schema import Namelist
 from esmdriver.progress import progress
 from esmdriver.rundir import RunDirectory, require_same
@@ -19,10 +22,12 @@ from esmdriver.team import Team
 from esmdriver.training import schema
 from esmdriver.training.calibration import calibrate
 from esmdriver.training.data import TrainingSet
+from esmdriver.training.learner import Learner
 from esmdriver.training.trainer import Trainer
 from esmkernels.threads import single_threaded
 
 FREE = ("train.directory", "train.about", "prepare", "compute")
+SAVE_EVERY = 600  # Seconds, within an epoch.
 
 log = logging.getLogger("esmdriver")
 
@@ -32,60 +37,129 @@ def train(namelist: Namelist, overrides: Iterable[str] = ()) -> Path:
     began, settings = time.monotonic(), schema.load(namelist, overrides)
     if settings.model is None or settings.train is None:
         raise InputError("A namelist for training needs the sections 'model' and 'train'.")
-    directory, device = RunDirectory(settings.train.directory), pick_device(settings.compute.device, Team())
-    directory.require_free()
-    if stored := directory.provenance.get("namelist"):
-        require_same(
-            directory.path, schema.load(stored).resolved() if "train" in stored else stored, settings.resolved(), FREE
-        )
-    with single_threaded(), torch.random.fork_rng([]), torch.enable_grad():
-        torch.default_generator.manual_seed(settings.train.seed)
-        data = TrainingSet(settings.train.data, settings.train.years.train)
-        learner = registry.component_class(settings.model.type).Learner(settings.model, data)
-        trainer, checkpoint = Trainer(learner, data, settings.train, device), directory.path / "checkpoint.safetensors"
-        trainer.start(checkpoint, partial(calibrate, learner, data, settings))
-        stopper = Stopper(settings.compute.walltime, began)
-        with directory.claimed(), stopper.listening():
-            directory.begin_leg(settings.resolved(), device, {})
-            stopper.mind_slurm()
-            try:
-                _epochs(trainer, checkpoint, stopper)
-            except RunError as error:
+    gpus = 0 if settings.compute.device == "cpu" else torch.cuda.device_count()
+    size = min(settings.compute.processes or 1, settings.train.batch, gpus or settings.train.batch)
+    stopper = Stopper(settings.compute.walltime, began)
+    with stopper.listening(), team_for(settings, size, _assist) as team:
+        return _take_part(settings, team, stopper)
+
+
+def _assist(namelist: Namelist, team: Team, stopper: Stopper) -> None:
+    _take_part(schema.load(namelist), team, stopper)
+
+
+def _take_part(settings: schema.TrainingSettings, team: Team, stopper: Stopper) -> Path:
+    """What each process does. Only the leader writes."""
+    assert settings.model and settings.train
+    with single_threaded(), torch.random.fork_rng([]), torch.enable_grad(), ExitStack() as stack:
+        with team.together():
+            directory, device = RunDirectory(settings.train.directory), pick_device(settings.compute.device, team)
+            checkpoint = directory.path / "checkpoint.safetensors"
+            start = _require_same_training(directory, settings)
+            if team.size > settings.train.batch:
+                raise InputError(f"{team.size} processes cannot share a batch of {settings.train.batch}.")
+            torch.default_generator.manual_seed(settings.train.seed)
+            data = TrainingSet(settings.train.data, settings.train.years.train)
+            component = registry.component_class(settings.model.type)
+            learner = component.Learner(settings.model, data)
+            learner.plan(settings.train.stages, start)
+            precision = directory.provenance.get("precision") or _precision(settings.compute.precision, device)
+            setup = Setup(data.calendar, 0, 0, device, precision)
+            trainer = Trainer(learner, component.around, data, settings.train, setup, team)
+            stack.callback(trainer.loader.close)
+            trainer.start(
+                checkpoint, partial(_adopt, learner, start) if start else partial(calibrate, learner, data, settings)
+            )
+        with team.together():
+            if team.leads:
+                stack.enter_context(directory.claimed())
+                facts = {"precision": precision, "weights": {start.location: start.checksum} if start else {}}
+                legs = directory.provenance.get("legs", [])
+                directory.begin_leg(settings.resolved(), device, {"processes": team.size}, **facts)
+                if legs and legs[-1].get("processes", 1) != team.size:
+                    log.warning("The number of processes has changed, so the training will not match an unbroken one.")
+                stopper.mind_slurm()
+        path = directory.path / "weights.safetensors"
+        try:
+            _epochs(trainer, checkpoint, stopper, team)
+        except RunError as error:
+            if team.leads:
                 directory.end_leg(str(error))
-                raise
-            path = directory.path / "weights.safetensors"
-            with trainer.optimiser.averaged():
-                weights.save(
-                    path,
-                    settings.model.type,
-                    learner.module.state_dict(),
-                    learner.describe(),
-                    *_card(settings, data, trainer),
-                )
-            directory.end_leg("finished")
+            raise
+        with team.together(), trainer.optimiser.averaged():
+            if team.leads:
+                files.write_json(checkpoint.with_name("losses.json"), trainer.curve)
+                card = _card(settings, data, trainer, start)
+                weights.save(path, settings.model.type, learner.module.state_dict(), learner.describe(), *card)
+                directory.end_leg("finished")
     return path
 
 
-def _epochs(trainer: Trainer, checkpoint: Path, stopper: Stopper) -> None:
-    with progress(
-        trainer.done, trainer.total, lambda step, rate: f"step {step} of {trainer.total}, {rate:.2g} a second"
-    ) as bar:
-        for epoch in trainer.epochs[len(trainer.curve) :]:
-            while trainer.done < epoch.first + epoch.steps:
-                trainer.step(epoch)
-                bar(trainer.done)
-                if reason := stopper.reason(1):
-                    trainer.save(checkpoint)
-                    raise Stopped(f"Stopped by {reason} at step {trainer.done}. Run the same command to continue.")
-            entry = trainer.close(epoch)
+def _require_same_training(directory: RunDirectory, settings: schema.TrainingSettings) -> weights.Weights | None:
+    """Returns the weights that it starts from, if any."""
+    assert settings.model and settings.train
+    directory.require_free()
+    if stored := directory.provenance.get("namelist"):
+        before = schema.load(stored).resolved() if "train" in stored else stored
+        require_same(directory.path, before, settings.resolved(), FREE)
+    if not settings.train.weights:
+        return None
+    start = weights.load(settings.train.weights, settings.model.type)
+    if directory.provenance.get("weights", {}).get(start.location, start.checksum) != start.checksum:
+        raise InputError(
+            f"{start.location} has changed since the training started. Put it back, or use a new directory."
+        )
+    return start
+
+
+def _adopt(learner: Learner, start: weights.Weights) -> None:
+    with start.reading():
+        learner.module.load_state_dict(start.tensors)
+
+
+def _precision(asked: str, device: torch.device) -> str:
+    """Gradients need the range of bfloat16, so that serves for both 16-bit types."""
+    if device.type == "cuda":
+        return "bfloat16" if asked != "float32" and torch.cuda.is_bf16_supported(False) else "float32"
+    return "bfloat16" if asked == "bfloat16" else "float32"
+
+
+def _epochs(trainer: Trainer, checkpoint: Path, stopper: Stopper, team: Team) -> None:
+    saved, cost = time.monotonic(), 0.0
+
+    def save() -> None:
+        nonlocal saved, cost
+        began = time.monotonic()
+        if team.leads:
             trainer.save(checkpoint)
             files.write_json(checkpoint.with_name("losses.json"), trainer.curve)
-            log.info(
-                "Epoch %(epoch)d, %(calls)d calls: loss %(train).4g in training, %(validate).4g in validation.", entry
-            )
+        saved, cost = time.monotonic(), time.monotonic() - began
+
+    def describe(step: float, rate: float) -> str:
+        return f"step {step} of {trainer.total}, {rate:.2g} a second"
+
+    stopper.start()
+    with progress(trainer.done, trainer.total, describe, team.leads) as bar:
+        for epoch in trainer.epochs[len(trainer.curve) :]:
+            for _ in trainer.steps(epoch):
+                bar(trainer.done)
+                reason = team.first(stopper.reason(2 * cost + 1))
+                if reason or time.monotonic() > saved + SAVE_EVERY:
+                    save()
+                if reason:
+                    raise Stopped(f"Stopped by {reason} at step {trainer.done}. Run the same command to continue.")
+            entry = trainer.close(epoch)
+            save()
+            if team.leads:
+                log.info(
+                    "Epoch %(epoch)d, %(calls)d calls: loss %(train).4g in training, %(validate).4g in validation.",
+                    entry,
+                )
 
 
-def _card(settings: schema.TrainingSettings, data: TrainingSet, trainer: Trainer) -> tuple[str, dict]:
+def _card(
+    settings: schema.TrainingSettings, data: TrainingSet, trainer: Trainer, start: weights.Weights | None
+) -> tuple[str, dict]:
     """What the weights say of their training: the user's words, or else what the data say of themselves."""
     assert settings.model and settings.train
     train = settings.train
@@ -93,6 +167,8 @@ def _card(settings: schema.TrainingSettings, data: TrainingSet, trainer: Trainer
     said = " ".join(dict.fromkeys(origins.values())).strip()
     first, last = train.years.train
     about = f"A {settings.model.type} emulator trained on {', '.join(origins)}, {first} to {last}."
-    about = train.about or about + (f" The data are from: {said}" if said else "")
+    about += f" The data are from: {said}" if said else ""
+    about = train.about or about + (f" It was fine-tuned from: {start.about}" if start else "")
     recipe = {key: value for key, value in train.resolved().items() if key not in ("directory", "data", "about")}
+    recipe |= {"weights": {"sha256": start.checksum, "training": start.training}} if start else {}
     return about, {"data": origins, **recipe, "validation_loss": trainer.curve[-1]["terms"]}

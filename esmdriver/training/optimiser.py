@@ -13,7 +13,7 @@ CLIP_FLOOR = 1e-3
 
 def clipped(gradient: Tensor, weight: Tensor, factor: float) -> Tensor:
     """Bounds each output unit's gradient by `factor` times its weights' norm. Biases are left alone."""
-    if weight.ndim < 2:
+    if weight.ndim < 2 or not factor:
         return gradient
     size, limit = gradient.flatten(1).norm(dim=1), factor * weight.flatten(1).norm(dim=1).clamp(min=CLIP_FLOOR)
     return gradient * (limit / size.clamp(min=1e-12)).clamp(max=1).view(-1, *[1] * (weight.ndim - 1))
@@ -23,18 +23,22 @@ class Optimiser:
     def __init__(self, module: nn.Module, settings: TrainSettings) -> None:
         self.parameters = [parameter for parameter in module.parameters() if parameter.numel()]
         self._settings = settings
-        self._adam = torch.optim.AdamW(self.parameters, betas=(0.9, 0.99), weight_decay=settings.weight_decay)
+        self._adam = torch.optim.AdamW(
+            self.parameters, betas=(0.9, 0.99), weight_decay=settings.weight_decay, fused=True
+        )
         self._average = [parameter.detach().clone() for parameter in self.parameters]
 
     @torch.no_grad()
-    def step(self, gradients: Sequence[Tensor], rate: float, averaging: bool) -> None:
-        """Until `averaging`, the average is just the weights."""
+    def step(self, gradients: Sequence[Tensor | None], rate: float, averaging: bool) -> None:
+        """Until `averaging`, the average is just the weights. A parameter with no gradient stays as it is."""
         for parameter, gradient in zip(self.parameters, gradients):
-            parameter.grad = clipped(gradient, parameter, self._settings.clip)
+            parameter.grad = gradient if gradient is None else clipped(gradient, parameter, self._settings.clip)
         self._adam.param_groups[0]["lr"] = rate
         self._adam.step()
-        for average, parameter in zip(self._average, self.parameters):
-            average.lerp_(parameter, 1 - self._settings.ema) if averaging else average.copy_(parameter)
+        torch.autograd.graph.increment_version(
+            [p for p in self.parameters if p.grad is not None]
+        )  # Fused steps do not.
+        torch._foreach_lerp_(self._average, list(self.parameters), 1 - self._settings.ema if averaging else 1)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

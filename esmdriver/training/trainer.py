@@ -1,157 +1,216 @@
 """One training's state, and its steps. A step depends only on the state and on its number."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from esmdriver import weights
+from esmdriver.component import Model, Setup
 from esmdriver.errors import RunError
 from esmdriver.snapshot import Snapshot
+from esmdriver.team import Team
 from esmdriver.training.data import Batch, TrainingSet
+from esmdriver.training.learner import Learner
+from esmdriver.training.loader import Loader
 from esmdriver.training.optimiser import Optimiser
+from esmdriver.training.rollout import Rollouts
 from esmdriver.training.schema import Stage, TrainSettings
 from esmkernels import noise
 from esmkernels.threads import parallel
 
-WARM_UP = 0.03  # The share of a stage over which the rate rises. It then falls to zero as a cosine.
-
-
-class Learner(Protocol):
-    """A trainable component's `Learner`, built from its `Recipe` and the `TrainingSet`."""
-
-    module: nn.Module  # Its state is what the weights file holds.
-    terms: list[str]  # The parts of the loss, which the loop balances.
-
-    def window(self, stage: Stage) -> int:
-        """The records in one sample."""
-
-    def calibrate(self) -> None:
-        """Fills the module's buffers, such as normalisation and masks, from the data."""
-
-    def loss(self, batch: Batch, stage: Stage, noise: Callable[..., Tensor]) -> Tensor:
-        """Each term's mean over the batch. `noise(*shape)` gives standard normal `(sample, *shape)`."""
-
-    def describe(self) -> dict[str, Any]:
-        """What the component needs to build the module again."""
+WARM_UP = 0.03  # The share of a stage over which the rate rises.
 
 
 @dataclass(frozen=True)
 class Epoch:
     stage: Stage
+    order: int  # Its stage's, from 1.
     number: int  # Within its stage.
     first: int  # Its first step, counted over the whole training.
     steps: int
     averaging: bool
 
+    def rate(self, step: int) -> float:
+        share = (self.number * self.steps + step - self.first + 0.5) / (self.stage.epochs * self.steps)
+        if self.stage.decay == "root":
+            return self.stage.rate * min(share / WARM_UP, (WARM_UP / share) ** 0.5)
+        return self.stage.rate * min(share / WARM_UP, 1) * (1 + math.cos(math.pi * share)) / 2
+
 
 class Trainer:
-    def __init__(self, learner: Learner, data: TrainingSet, settings: TrainSettings, device: torch.device) -> None:
-        self.learner, self._data, self._settings, self._device = learner, data, settings, device
-        self._windows = lru_cache(2)(data.windows)
+    """Every process holds the whole state, and takes its share of each batch's samples."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        around: Callable[[Any, Setup], Model],
+        data: TrainingSet,
+        settings: TrainSettings,
+        setup: Setup,
+        team: Team,
+    ) -> None:
+        self.learner, self._around, self._settings, self._setup, self._team = learner, around, settings, setup, team
+        self._windows, self.loader = lru_cache(2)(data.windows), Loader(data, setup.device)
+        self._size = settings.micro_batch or (settings.batch if setup.device.type == "cuda" else 1)
         self.epochs: list[Epoch] = []
         self.total = 0
         for k, stage in enumerate(settings.stages):
             self._windows(learner.window(stage), settings.years.validation)
-            samples = settings.samples or len(self._windows(learner.window(stage), settings.years.train))
-            steps, average = math.ceil(samples / settings.batch), k > 0 if stage.average is None else stage.average
+            available = len(self._windows(learner.window(stage), settings.years.train))
+            steps = math.ceil((stage.samples or settings.samples or available) / settings.batch)
+            average = k > 0 if stage.average is None else stage.average
             for number in range(stage.epochs):
                 # Averaging begins after one epoch of warming up, and goes on through later stages.
                 averaging = average and (number > 0 or (bool(self.epochs) and self.epochs[-1].averaging))
-                self.epochs.append(Epoch(stage, number, self.total, steps, averaging))
+                self.epochs.append(Epoch(stage, k + 1, number, self.total, steps, averaging))
                 self.total += steps
         self.done, self.running = 0, 0.0  # Steps, and the sum of this epoch's losses.
         self.curve: list[dict[str, Any]] = []
-        self.balance = torch.ones(len(learner.terms))
+        self.balance = dict.fromkeys(learner.terms, 1.0)
 
-    def start(self, checkpoint: Path, calibrate: Callable[[], None]) -> None:
+    def start(self, checkpoint: Path, prepare: Callable[[], None]) -> None:
+        """From the checkpoint, or if there is none from what `prepare` puts in the module."""
         stored = None
         if checkpoint.exists():
             tensors, card, _ = weights.read(str(checkpoint))
-            stored, self.balance = Snapshot(tensors), tensors["balance"]
+            stored, self.balance = Snapshot(tensors), dict(zip(self.balance, tensors["balance"].tolist()))
             self.done, self.running, self.curve = card["done"], card["running"], card["curve"]
             self.learner.module.load_state_dict(stored.under("module/"))
         else:
-            calibrate()
-        self.optimiser = Optimiser(self.learner.module.to(self._device), self._settings)
+            prepare()
+        self.optimiser = Optimiser(self.learner.module.to(self._setup.device), self._settings)
         if stored:
             self.optimiser.restore(stored.under("optimiser/"))
+        if self._settings.rollout:
+            self._windows(self._rollouts().length, self._settings.years.validation)
 
     def save(self, checkpoint: Path) -> None:
         parts = {"module": self.learner.module.state_dict(), "optimiser": self.optimiser.state()}
         tensors = {f"{part}/{key}": value for part, state in parts.items() for key, value in state.items()}
         card = {"format": weights.FORMAT, "done": self.done, "running": self.running, "curve": self.curve}
-        weights.write(checkpoint, tensors | {"balance": self.balance}, card)
+        weights.write(checkpoint, tensors | {"balance": torch.tensor(list(self.balance.values()))}, card)
 
-    def step(self, epoch: Epoch) -> None:
-        settings, stage, place = self._settings, epoch.stage, self.done - epoch.first
-        windows = self._windows(self.learner.window(stage), settings.years.train)
-        order = np.random.default_rng([settings.seed, epoch.first]).permutation(len(windows))
-        chosen = windows[order.take(range(place * settings.batch, (place + 1) * settings.batch), mode="wrap")]
-        parameters, balance = self.optimiser.parameters, self.balance.to(self._device)
+    def steps(self, epoch: Epoch) -> Iterator[None]:
+        """Takes the epoch's remaining steps, and yields after each."""
+        settings, length, parameters = self._settings, self.learner.window(epoch.stage), self.optimiser.parameters
+        windows, parts = self._windows(length, settings.years.train), self._parts(range(settings.batch))
+        windows = windows[np.random.default_rng([settings.seed, epoch.first]).permutation(len(windows))]
+        places = range(self.done - epoch.first, epoch.steps)
+        groups = ([windows[(place * settings.batch + part) % len(windows)] for part in parts] for place in places)
+        reached = [False] * len(parameters)
 
-        def gradients(terms: Tensor) -> list[Tensor]:
-            loss = (terms * balance).mean()
-            return [loss.detach(), *torch.autograd.grad(loss, parameters, materialize_grads=True)]
+        def gradients(terms: dict[str, Tensor]) -> Tensor:
+            """The loss and then its gradient, flat."""
+            loss = self._balanced(terms)
+            found = torch.autograd.grad(loss, parameters, allow_unused=True)
+            reached[:] = (x is not None for x in found)
+            return torch.cat([loss.detach()[None], *(x.flatten() for x in found if x is not None)])
 
-        loss, *mean = self._average(chosen, stage, self.done, gradients)
-        if not all(tensor.isfinite().all() for tensor in (loss, *mean)):
-            raise RunError(f"The loss is not finite at step {self.done}. Train in a new directory with a lower 'rate'.")
-        share = (epoch.number * epoch.steps + place + 0.5) / (stage.epochs * epoch.steps)
-        rate = stage.rate * min(share / WARM_UP, 1) * (1 + math.cos(math.pi * share)) / 2
-        self.optimiser.step(mean, rate, epoch.averaging)
-        self.done, self.running = self.done + 1, self.running + float(loss)
+        stream = self.loader.stream(groups, length)
+        for _ in places:
+            with self._team.together():
+                total = self._sum(next(stream), parts, epoch.stage, self.done, gradients)
+            mean = self._team.sum(total.div_(settings.batch))
+            loss, check = torch.stack([mean[0], mean.sum()]).tolist()
+            if not math.isfinite(check):
+                raise RunError(
+                    f"The loss is not finite at step {self.done}. Train in a new directory with a lower 'rate'."
+                )
+            pieces = iter(mean[1:].split([p.numel() for p, used in zip(parameters, reached) if used]))
+            found = [next(pieces).view(p.shape) if used else None for p, used in zip(parameters, reached)]
+            self.optimiser.step(found, epoch.rate(self.done), epoch.averaging)
+            self.done, self.running = self.done + 1, self.running + loss
+            yield
 
     def close(self, epoch: Epoch) -> dict[str, Any]:
         """Validates, and sets each term's weight to 0.001 over its validation loss when the time has come."""
-        windows = self._windows(self.learner.window(epoch.stage), self._settings.years.validation)
-        chosen = windows[np.random.default_rng(0).permutation(len(windows))[: self._settings.validation_samples]]
+        stage, rollout = epoch.stage, self._settings.rollout
+        entry: dict[str, Any] = {"epoch": len(self.curve) + 1, "stage": epoch.order, "part": stage.part}
         with self.optimiser.averaged(), torch.no_grad():
-            terms = self._average(chosen, epoch.stage, -1, lambda terms: [terms])[0].cpu()
-        entry: dict[str, Any] = {
-            "epoch": len(self.curve) + 1,
-            "calls": epoch.stage.calls,
-            "train": self.running / epoch.steps,
-        }
-        entry |= {
-            "validate": float((terms * self.balance).mean()),
-            "terms": dict(zip(self.learner.terms, terms.tolist())),
-        }
+            terms = self._validate(stage)
+            entry |= {"calls": stage.calls, "train": self.running / epoch.steps}
+            entry |= {"validate": float(self._balanced(terms)), "terms": {k: float(x) for k, x in terms.items()}}
+            if rollout and ((epoch.number + 1) % rollout.every == 0 or epoch.number == stage.epochs - 1):
+                entry["rollout"] = self._roll_out(rollout.starts)
         self.curve.append(entry)
         self.running = 0.0
         if len(self.curve) == self._settings.balance_after:
-            self.balance = 0.001 / terms.clamp(min=1e-3 * float(terms.max()) + 1e-12)
+            values = torch.stack(list(terms.values()))
+            self.balance |= zip(terms, (0.001 / values.clamp(min=1e-3 * float(values.max()) + 1e-12)).tolist())
         return entry
 
-    def _average(
-        self, windows: np.ndarray, stage: Stage, step: int, use: Callable[[Tensor], list[Tensor]]
-    ) -> list[Tensor]:
-        """The mean over samples of `use(terms)`. On a CPU each core takes whole samples, summed in their order."""
-        length, gpu = self.learner.window(stage), self._device.type == "cuda"
-        size = self._settings.batch if gpu else 1
-        total: list[Tensor] = []
-        for first in range(0, len(windows), self._settings.batch):
-            stop = min(first + self._settings.batch, len(windows))
-            parts = [range(k, min(k + size, stop)) for k in range(first, stop, size)]
-            batches = [self._data.batch(windows[part], length) for part in parts]
-            results: dict[int, list[Tensor]] = {}
+    def _balanced(self, terms: dict[str, Tensor]) -> Tensor:
+        values = torch.stack(list(terms.values())).float()
+        return (values * values.new_tensor([self.balance[name] for name in terms])).mean()
 
-            def work(
-                k: int, parts: list[range] = parts, batches: list[Batch] = batches, results: dict = results
-            ) -> None:
-                def draw(*shape: int) -> Tensor:
-                    return noise.normal((self._settings.seed, "train"), parts[k], step, shape).to(self._device)
+    def _held_out(self, length: int, count: int) -> np.ndarray:
+        windows = self._windows(length, self._settings.years.validation)
+        return windows[np.random.default_rng(0).permutation(len(windows))[:count]]
 
-                batch = Batch({name: x.to(self._device) for name, x in batches[k].values.items()}, batches[k].times)
-                results[k] = [x * (len(parts[k]) / len(windows)) for x in use(self.learner.loss(batch, stage, draw))]
+    def _validate(self, stage: Stage) -> dict[str, Tensor]:
+        length, batch, names = self.learner.window(stage), self._settings.batch, []
+        windows = self._held_out(length, self._settings.validation_samples)
+        numbers = range(len(windows))
+        groups = [parts for first in numbers[::batch] if (parts := self._parts(numbers[first : first + batch]))]
 
+        def stacked(terms: dict[str, Tensor]) -> Tensor:
+            names[:] = terms
+            return torch.stack(list(terms.values()))
+
+        with self._team.together():
+            stream = self.loader.stream(([windows[part] for part in parts] for parts in groups), length)
+            sums = [self._sum(batches, parts, stage, -1, stacked).cpu() for batches, parts in zip(stream, groups)]
+        total = torch.stack([x for own in self._team.gather(sums) for x in own]).sum(0)
+        return dict(zip(self._team.share(names), total / len(windows)))
+
+    def _rollouts(self) -> Rollouts:
+        assert self._settings.rollout
+        setup = Setup(self._setup.calendar, 0, 0, self._setup.device, "float32")
+        return Rollouts(self._around(self.learner.module, setup), setup, self._settings.rollout)
+
+    def _roll_out(self, starts: int) -> dict[str, Any]:
+        rollouts, team = self._rollouts(), self._team
+        windows = self._held_out(rollouts.length, starts)
+        with team.together():
+            own = ([window[None]] for window in windows[team.rank :: team.size])
+            total = rollouts.sums(batch for (batch,) in self.loader.stream(own, rollouts.length))
+        return rollouts.report(team.sum(total) / len(windows))
+
+    def _parts(self, samples: range) -> list[np.ndarray]:
+        """This process's micro-batches."""
+        own = np.array(samples[self._team.rank :: self._team.size])
+        return [own[first : first + self._size] for first in range(0, len(own), self._size)]
+
+    def _sum(
+        self,
+        batches: Sequence[Batch],
+        parts: Sequence[np.ndarray],
+        stage: Stage,
+        step: int,
+        use: Callable[[dict[str, Tensor]], Tensor],
+    ) -> Tensor:
+        """The sum over samples of `use(terms)`. On a CPU each core takes whole micro-batches, summed in their order."""
+        device, results = self._setup.device, {}
+        mixed = self._setup.precision == "bfloat16" and torch.is_grad_enabled()
+
+        def work(k: int) -> None:
+            def draw(label: str, *shape: int) -> Tensor:
+                return noise.normal((self._settings.seed, "train", label), parts[k].tolist(), step, shape).to(device)
+
+            with torch.autocast(device.type, torch.bfloat16, mixed):
+                terms = self.learner.loss(batches[k], stage, draw)
+            results[k] = use(terms) * len(parts[k])
+
+        if device.type == "cpu":
             parallel(work, len(parts))
+        else:
             for k in range(len(parts)):
-                total = [a + b for a, b in zip(total, results[k])] if total else results[k]
-        return total
+                work(k)
+        return sum((results[k] for k in range(1, len(parts))), results[0])

@@ -1,4 +1,4 @@
-"""The fused layers that networks are built from, on channels-last `[batch, cell, channel]` HEALPix tensors.
+"""The fused layers that networks are built from, on channels-last `[batch, cell, channel]` tensors.
 
 With gradients enabled a call runs the plain torch reference, and otherwise the tuned back end of its device. A linear
 map and a sum with a skip are float32. On a GPU other results have the type of the matrix operands.
@@ -116,28 +116,50 @@ class Pointwise(Layer):
             raise ValueError(f"a pointwise layer has two or three widths, not {widths}")
         self.weights = nn.ParameterList(nn.Linear(i, o).weight for i, o in itertools.pairwise(widths))
         self.biases = nn.ParameterList(torch.zeros(o) for o in widths[1:])
+        self.activated = len(widths) == 3  # Whether the last convolution has the activation.
 
-    def forward(self, *x: Tensor) -> Tensor:
+    def forward(self, *x: Tensor, skip: Tensor | None = None) -> Tensor:
+        """The cells may have several axes. `skip` is added last, and may be one for the whole batch."""
         if torch.is_grad_enabled():
-            return self.reference(*x)
-        out = backend("pointwise", x[0]).pointwise(self, _checked(x, self.weights[0].shape[1]))
-        return self._verified(out, lambda: self.reference(*(part[-1:] for part in x)))
+            return self.reference(*x, skip=skip)
+        parts = _checked([part.flatten(1, -2) for part in x], self.weights[0].shape[1])
+        shape = *x[0].shape[:-1], len(self.biases[-1])
+        added = None if skip is None else skip.detach().float().expand(shape).contiguous()
+        out = backend("pointwise", x[0]).pointwise(self, parts, added).view(shape)
+        return self._verified(
+            out, lambda: self.reference(*(p[-1:] for p in x), skip=None if skip is None else skip[-1:])
+        )
 
-    def reference(self, *x: Tensor) -> Tensor:
-        # As a convolution with a batch of 16 or more this goes to oneDNN, which on AMD is twice as fast as `linear`.
-        y = _joined(x)
-        y = y.reshape(math.gcd(y.shape[0] * y.shape[1], 48), -1, 1, y.shape[2]).permute(0, 3, 1, 2)
-        for weight, bias in zip(self.weights, self.biases):
-            y = functional.conv2d(y, weight[..., None, None], bias)
-            y = capped_gelu(y) if len(self.weights) == 2 else y
-        return y.permute(0, 2, 3, 1).reshape(*x[0].shape[:2], -1)
+    def reference(self, *x: Tensor, skip: Tensor | None = None) -> Tensor:
+        y = linear(_joined(x), self.weights[0], self.biases[0])
+        if len(self.weights) == 2:
+            y = linear(capped_gelu(y), self.weights[1], self.biases[1])
+        y = capped_gelu(y) if self.activated else y
+        return y if skip is None else y + skip
+
+
+class Dense(Pointwise):
+    """A linear map, or with three widths a perceptron that ends in one. With `zero` it starts by giving nothing."""
+
+    def __init__(self, *widths: int, zero: bool = False) -> None:
+        super().__init__(*widths)
+        self.activated = False
+        if zero:
+            nn.init.zeros_(self.weights[-1])
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """As a convolution with a batch of 16 or more this goes to oneDNN, which on AMD is twice as fast as `linear`."""
+    y = x.reshape(math.gcd(x.numel() // x.shape[-1], 48), -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+    return functional.conv2d(y, weight[..., None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
 def noise_norm(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
-    """`(1 + gain) * LayerNorm(x) + shift` over the channels, with one gain and shift for each batch element."""
-    if x.is_cuda and not torch.is_grad_enabled():
-        return backend("norm", x).noise_norm(x.contiguous(), gain.contiguous(), shift.contiguous())
-    return noise_norm_reference(x, gain, shift)
+    """`(1 + gain) * LayerNorm(x) + shift` over the channels, with one gain and shift for each batch element, or all."""
+    if torch.is_grad_enabled():
+        return noise_norm_reference(x.flatten(1, -2), gain, shift).view(x.shape)
+    gain, shift = (part.detach().float().expand(len(x), x.shape[-1]).contiguous() for part in (gain, shift))
+    return backend("norm", x).noise_norm(x.detach().flatten(1, -2).contiguous(), gain, shift).view(x.shape)
 
 
 def noise_norm_reference(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ def noisy(self, initial, step):
 
 
 def advance(self, state, inputs, step):
-    self._emulator.season(self._sun, step.calendar, step.start)
+    self.emulator.season(step.calendar, step.start)
     step.noise("z", 32)
     return state, state
 

@@ -23,19 +23,19 @@ def _pack(layer: Pointwise) -> tuple[np.ndarray, ...]:
     return weights[0], biases[0], weights[-1], biases[-1], np.array([len(bias) for bias in layer.biases])
 
 
-def pointwise(layer: Pointwise, parts: Sequence[Tensor]) -> Tensor:
+def pointwise(layer: Pointwise, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
     *weights, widths = layer.packed(_pack)
     batch, cells, _ = parts[0].shape
     out = empty(batch, cells, int(widths[-1]))
     x, other = (part.float().numpy().reshape(batch * cells, -1) for part in (parts[0], parts[-1]))
     channels = x.shape[1], other.shape[1] * (len(parts) - 1)
     stride = padded(max(sum(channels), *widths)) + 2 * LANES | LANES  # An odd number of lines spreads over the cache.
+    modes = layer.precision == torch.bfloat16, layer.activated, skip is not None
+    ends = (out if skip is None else skip.view(out.shape)).numpy(), out.numpy()
 
     def work(first: int, last: int) -> None:
         scratch = empty(2, CELLS, stride).numpy()
-        _pointwise(
-            x, other, *channels, *weights, widths, layer.precision == torch.bfloat16, out.numpy(), *scratch, first, last
-        )
+        _pointwise(x, other, *channels, *weights, widths, *modes, *ends, *scratch, first, last)
 
     parallel_ranges(work, batch * cells, CELLS * (1 + 2**24 // (CELLS * stride * sum(channels))))
     return out
@@ -66,6 +66,9 @@ def _pointwise(
     last_bias: np.ndarray,
     widths: np.ndarray,
     paired: bool,
+    activated: bool,
+    skipping: bool,
+    skip: np.ndarray,
     out: np.ndarray,
     narrow: np.ndarray,
     wide: np.ndarray,
@@ -106,7 +109,7 @@ def _pointwise(
                         store(wide, at + c, low)
                         store(wide, at + c + LANES, high)
             depth = (hidden + 1) // 2 if paired else hidden
-            target = out, start * outputs, CELLS * outputs
+            target = skip, start * outputs, CELLS * outputs
             product(
                 (wide, 0, stride),
                 (last_weight, 0, -(-outputs // LANES) * LANES),
@@ -120,4 +123,5 @@ def _pointwise(
         for row in range(rows):
             for c in range(0, outputs, LANES):
                 value = load(result, row * stride + c) + load(last_bias, c)
-                put(out, (start + row) * outputs + c, activate(value) if len(widths) == 2 else value, outputs - c)
+                value, at = activate(value) if activated else value, (start + row) * outputs + c
+                put(out, at, value + load_some(skip, at, outputs - c) if skipping else value, outputs - c)

@@ -193,6 +193,40 @@ def sqrt(_: Any, x: Any) -> Any:
     return lanewise(lambda b, x: call(b, f"llvm.sqrt.v{LANES}f32", FLOATS, x), x)
 
 
+@intrinsic
+def total(_: Any, x: Any) -> Any:
+    """The sum of the lanes, in every lane."""
+
+    def emit(b: Any, x: Any) -> Any:
+        for bit in range(LANES.bit_length() - 1):
+            x = b.fadd(x, b.shuffle_vector(x, x, INTS([lane ^ 1 << bit for lane in range(LANES)])))
+        return x
+
+    return lanewise(emit, x)
+
+
+@intrinsic
+def _exp2_parts(_: Any, x: Any) -> Any:
+    """x minus its nearest integer n, and 2 to the n."""
+
+    def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        whole = call(b, f"llvm.rint.v{LANES}f32", FLOATS, args[0])
+        bits = b.shl(b.add(b.fptosi(whole, INTS), INTS([127] * LANES)), INTS([23] * LANES))
+        return context.make_tuple(b, signature.return_type, [b.fsub(args[0], whole), b.bitcast(bits, FLOATS)])
+
+    return types.UniTuple(vector, 2)(x), generate
+
+
+@inlined
+def exp(x: Vector) -> Vector:
+    """For x up to 0, by Taylor's series about the nearest power of two. The relative error is below 3e-7 near 0."""
+    rest, power = _exp2_parts(maximum(-80, x) * 1.4426950408889634)
+    t, series = rest * 0.6931471805599453, splat(1 / 720)
+    for term in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = fma(series, t, term)
+    return series * power
+
+
 def _define(symbol: Callable[[Any, Any], Any], instruction: str) -> None:
     @type_callable(symbol)
     def _(context: Any) -> Any:

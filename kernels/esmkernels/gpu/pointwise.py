@@ -23,16 +23,17 @@ def _pack_pair(layer: Pointwise) -> tuple[Tensor, ...]:
     return *(weight.to(layer.precision) for weight in weights), gemm.pad_to(rise, hidden), gemm.pad_to(fall, outputs)
 
 
-def pointwise(layer: Pointwise, parts: Sequence[Tensor]) -> Tensor:
+def pointwise(layer: Pointwise, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
+    result = layer.precision if layer.activated and skip is None else torch.float32
     if len(layer.weights) == 1:
-        return gemm.multiply(parts, layer.packed(_pack_each)[0], torch.float32, False)
+        return gemm.multiply(parts, layer.packed(_pack_each)[0], result, False, skip)
     x, (hidden, inputs), outputs = parts[0], layer.weights[0].shape, len(layer.weights[1])
     half = layer.precision != torch.float32
     if len(parts) > 1 or max(inputs, outputs) > (gemm.MAX_WHOLE if half else 64):  # Too wide for the registers.
         up, down = layer.packed(_pack_each)
-        return gemm.multiply([gemm.multiply(parts, up, layer.precision, True)], down, layer.precision, True)
+        return gemm.multiply([gemm.multiply(parts, up, layer.precision, True)], down, result, layer.activated, skip)
     out, count, rows = (
-        x.new_empty(*x.shape[:2], outputs, dtype=layer.precision),
+        x.new_empty(*x.shape[:2], outputs, dtype=result),
         len(x) * x.shape[1],
         128 if half else 64,
     )
@@ -40,11 +41,14 @@ def pointwise(layer: Pointwise, parts: Sequence[Tensor]) -> Tensor:
     _pair[(triton.cdiv(count, rows),)](
         x,
         *layer.packed(_pack_pair),
+        out if skip is None else skip,
         out,
         count,
         INPUTS=inputs,
         HIDDEN=triton.cdiv(hidden, 64) * 64,
         OUTPUTS=outputs,
+        ACTIVATION=layer.activated,
+        SKIP=skip is not None,
         PRECISION=gemm.dot_precision(layer.precision),
         ROWS=rows,
         RUN=64 if half else 32,
@@ -62,11 +66,14 @@ def _pair(
     down,
     rise,
     fall,
+    skip,
     out,
     count,
     INPUTS: tl.constexpr,
     HIDDEN: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SKIP: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     RUN: tl.constexpr,
@@ -92,6 +99,6 @@ def _pair(
         main = tl.dot(active, tl.load(lines + tl.arange(0, MAIN)[None, :]), main, input_precision=PRECISION)
         if TAIL:
             tail = tl.dot(active, tl.load(lines + MAIN + tl.arange(0, TAIL)[None, :]), tail, input_precision=PRECISION)
-    finish(main, fall, out, out, row, inside, 0, OUTPUTS, True, False)
+    finish(main, fall, skip, out, row, inside, 0, OUTPUTS, ACTIVATION, SKIP)
     if TAIL:
-        finish(tail, fall, out, out, row, inside, MAIN, OUTPUTS, True, False)
+        finish(tail, fall, skip, out, row, inside, MAIN, OUTPUTS, ACTIVATION, SKIP)

@@ -9,7 +9,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from esmkernels import layers, sparse, statistics
+from esmkernels import attention, factors, layers, sparse, statistics
 from esmkernels.backends import KernelError
 
 # Relative to the largest value. These find wrong indices and compiler faults; the tests bound the rounding.
@@ -48,5 +48,11 @@ def require(name: str, device: torch.device) -> None:
     elif name == "norm":
         three = x, x[:, 0].contiguous(), x[:, 1].contiguous()
         pairs = [(module.noise_norm(*(tensor.to(device) for tensor in three)), layers.noise_norm_reference(*three))]
+    elif name == "factors":
+        three = x, x[..., :3].softmax(-1), x[0, :3, :3].contiguous()
+        pairs = [(module.gated_mix(*(tensor.to(device) for tensor in three)), factors.reference(*three))]
+    elif name == "attention":
+        three = x.unflatten(1, (43, 7)), x[0, :7], x[0, 0, :1]
+        pairs = [(module.attend_columns(*(tensor.to(device) for tensor in three), 2), attention.reference(*three, 2))]
     for got, expected in pairs:
         require_close(name, got, expected, 1e-4)

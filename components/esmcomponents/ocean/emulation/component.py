@@ -1,0 +1,156 @@
+"""The part of an emulator's component that does not depend on its network: its weights and its `Spec`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Self
+
+import torch
+from pydantic import WrapValidator, model_validator
+
+from esmcomponents import geography
+from esmcomponents.ocean.emulation.channels import Channels, Variable
+from esmcomponents.ocean.emulation.recipe import EmulatorRecipe
+from esmcomponents.ocean.slab.model import SPUN_UP
+from esmdriver import weights
+from esmdriver.clock import Duration
+from esmdriver.component import Export, Import, Setup, Spec, Tensors
+from esmdriver.errors import InputError
+from esmdriver.fields import ANY, field_of
+from esmdriver.namelist.values import AnySource, ComponentSettings, Location, Several
+from esmdriver.registry import BUILTIN
+from esmkernels.layers import set_precision
+
+RANDOM = "random"
+HALF_IS_SAFE = (RANDOM, "builtin:dlesym-demo")  # Random weights have no climate; run/precision.py tested the demo.
+RANDOM_ABOUT = "RANDOM, UNTRAINED WEIGHTS: this run is for timing only, and its output means nothing."
+
+
+class EmulatorSettings(ComponentSettings):
+    weights: Annotated[Location, WrapValidator(lambda value, inner: RANDOM if value == RANDOM else inner(value))]
+    initial: Several[AnySource] | None = None
+
+    @model_validator(mode="after")
+    def _only_random(self) -> Self:
+        if getattr(self, "model", None) and self.weights != RANDOM:
+            raise ValueError("'model' shapes random weights, and trained ones bring their own")
+        return self
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        """The keys of the recipe that shape random weights. Trained ones must agree with any that are given."""
+        model = getattr(self, "model", None)
+        return {key: value for key, value in model.resolved().items() if key in model.model_fields_set} if model else {}
+
+
+class EmulatedOcean:
+    """A subclass steps `self.emulator`, whose call advances `LAG` frames."""
+
+    Settings: ClassVar[Any]
+    Recipe: ClassVar[Any]
+    Learner: ClassVar[Any]
+    RANDOM_DEPTH: ClassVar[Sequence[float]]
+    HISTORY: ClassVar[int]  # The frames that it starts from.
+    FORCING: ClassVar[int]  # The frames of forcing that a step reads, up to its last.
+
+    def __init__(self, settings: EmulatorSettings, setup: Setup, emulator: Any = None) -> None:
+        """With an `emulator`, which is one in training, the settings' weights are not read."""
+        self.trained: list[str] | None = None
+        about, inputs, starts = RANDOM_ABOUT, {}, emulator is not None or settings.weights != RANDOM
+        if emulator is None and settings.weights == RANDOM:
+            emulator = self._random(self.Recipe(**{"type": settings.type} | settings.shape)).requires_grad_(False)
+        elif emulator is None:
+            stored = weights.load(settings.weights, settings.type)
+            emulator, about = self._stored(stored, settings).requires_grad_(False), stored.about
+            inputs, self.trained = {settings.weights: stored.checksum}, stored.model.get("trained")
+        self.emulator = emulator = emulator.to(setup.device)
+        frame, grid, calendar = emulator.recipe.frame, emulator.grid, setup.calendar
+        if frame.months and setup.start != calendar.month_start(calendar.month(setup.start)):
+            raise InputError(f"{settings.weights} steps by calendar months. Start on the first of a month.")
+        automatic = "float16" if setup.device.type == "cuda" and settings.weights in HALF_IS_SAFE else "float32"
+        precision = set_precision(emulator, automatic if setup.precision == "auto" else setup.precision, setup.device)
+        sources = settings.initial or ([SPUN_UP] if settings.weights.startswith(BUILTIN) else [])
+        wet, frames = emulator.unpack(emulator.wet[None, None].cpu()), emulator.LAG
+        back = 0.5 * (emulator.recipe.forcing_time == "middle")
+        batch, member_bytes = self.sizes(setup.device.type == "cuda")
+        self.spec = Spec(
+            grid,
+            emulator.wet.any(0).cpu().numpy(),
+            Duration(frames * frame.months, frames * frame.seconds),
+            imports=[self._frames(variable, frames - back, self.FORCING) for variable in emulator.forcing],
+            exports=[Export(v.name, v.units, v.mean, v.depth, wet[v.name][0, 0].numpy()) for v in emulator.fields],
+            frames=frames,
+            initial=[self._frames(variable, 0, self.HISTORY) for variable in emulator.fields if sources or starts],
+            initial_sources=sources,
+            batch=batch,
+            precision=precision,
+            about=about,
+            inputs=inputs,
+            coupled=self.coupled(settings),
+            member_bytes=member_bytes,
+        )
+
+    @classmethod
+    def around(cls, emulator: Channels, setup: Setup) -> Self:
+        """For rollouts during training."""
+        return cls(cls.Settings(type=emulator.recipe.type, weights=RANDOM), setup, emulator)
+
+    def sizes(self, gpu: bool) -> tuple[int, int]:
+        """The members in a micro-batch, and the working memory of each."""
+        raise NotImplementedError
+
+    def coupled(self, settings: Any) -> bool:
+        return False
+
+    def starting(self, initial: Tensors) -> Tensors:
+        """The initial fields. Random weights may start from typical values."""
+        emulator = self.emulator
+        typical = emulator.centre_at(0)[None, None, : emulator.channels]
+        return initial or emulator.unpack(typical.expand(1, self.HISTORY, -1, emulator.grid.cells))
+
+    def _frames(self, variable: Variable, last: float, count: int) -> Import:
+        """So many frames, of which the last ends `last` frames after the step's start."""
+        ends, frames = [last - k for k in reversed(range(count))], self.emulator.LAG
+        when = [((end - variable.mean) / frames, end / frames) for end in ends]
+        return Import(variable.name, variable.units, when, variable.depth)
+
+    def _stored(self, stored: weights.Weights, settings: EmulatorSettings) -> Channels:
+        with stored.reading():
+            recipe = self.Recipe(**stored.model["recipe"])
+            groups = ([Variable(**entry) for entry in stored.model[key]] for key in ("fields", "forcing"))
+            emulator = self.Learner.Emulator(
+                recipe, *([replace(v, depth=v.depth and tuple(v.depth)) for v in group] for group in groups)
+            )
+            emulator.load_state_dict(stored.tensors)
+        emulator.raise_limits()
+        for key, value in settings.shape.items():
+            if value != (own := recipe.resolved().get(key)):
+                raise InputError(f"{settings.weights} was trained with {key}: {own}, not {value}. Leave '{key}' out.")
+        return emulator
+
+    def _random(self, recipe: EmulatorRecipe) -> Channels:
+        def variable(name: str, mean: bool) -> Variable:
+            field = field_of(name)
+            return Variable(
+                name, field.units, mean, tuple(recipe.depth or self.RANDOM_DEPTH) if field.layered else None
+            )
+
+        fields = [variable(name, self.Learner.Emulator.LAG == 1) for name in recipe.fields]
+        forcing = [variable(name, recipe.forcing_time == "mean") for name in recipe.forcing]
+        with torch.random.fork_rng([]), torch.no_grad():
+            torch.default_generator.manual_seed(0)
+            emulator = self.Learner.Emulator(recipe, fields, forcing)
+            for parameter in emulator.parameters():
+                if parameter is not emulator.embedding and parameter.ndim > 1 and not parameter.any():
+                    parameter.normal_(0, min(0.1, parameter.shape[-1] ** -0.5))  # Lets the noise through.
+        typical = [field_of(name).typical for name in emulator.names]
+        low, high = torch.tensor([(-1, 1) if span == ANY else span for span in typical], dtype=torch.float32).T[
+            ..., None
+        ]
+        middle, emulator.scale[:] = (low + high) / 2, (high - low) / 4
+        emulator.centre[:] = middle[emulator.centred]
+        if len(emulator.centred) < emulator.rows:
+            emulator.level[:] = middle
+        emulator.tendency[:] = 1e-3 * emulator.scale[: emulator.channels]  # Small, so that long runs stay finite.
+        emulator.wet[:] = torch.tensor(geography.sea(emulator.grid))
+        emulator.set_constants()
+        return emulator
