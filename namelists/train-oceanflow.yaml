@@ -31,7 +31,7 @@ train:
     good for demonstrations and tests, not for science. It has no ocean dynamics, and its spread imitates the slab's
     synthetic weather.
   batch: 4
-  micro_batch: 2
+  micro_batch: 4
   samples: 2000
   validation_samples: 32
   rollout: {calls: 12, members: 8, starts: 6, every: 10}
@@ -39,6 +39,6 @@ train:
   clip: 0
   ema: 0.99
   stages:
-    - {part: reference, epochs: 12, rate: 5e-3, recompute: false}
+    - {part: reference, epochs: 20, rate: 5e-3, recompute: false}
     - {part: reference, epochs: 3, samples: 1000, calls: 5, score: all, rate: 1.5e-3, recompute: false}
     - {part: flow, epochs: 2, samples: 200, calls: 3, score: all, rate: 3e-3, recompute: false}

@@ -29,7 +29,7 @@ train:
     good for demonstrations and tests, not for science. It has no ocean dynamics, and its spread imitates the slab's
     synthetic weather.
   batch: 4
-  micro_batch: 2
+  micro_batch: 4
   samples: 2000
   validation_samples: 32
   rollout: {calls: 12, members: 8, starts: 6, every: 10}

@@ -25,7 +25,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tenso
 
 
 def attend_columns(x: Tensor, places: Tensor, strength: Tensor, heads: int) -> Tensor:
-    """`x + strength * attention` over the levels of `(..., level, channel)`. `x + places` are the queries and the keys."""
+    """`x + strength * attention` over the levels of `(..., level, channel)`. Queries and keys are `x + places`."""
     if places.shape != x.shape[-2:] or x.shape[-1] % heads:
         raise ValueError(f"{heads} heads and the shapes {tuple(x.shape)} and {tuple(places.shape)} do not fit together")
     if torch.is_grad_enabled():

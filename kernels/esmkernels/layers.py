@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 
 def capped_gelu(x: Tensor) -> Tensor:
-    return functional.gelu(x).clamp(max=CAP)
+    return functional.hardtanh(functional.gelu(x), -CAP, CAP)  # Its backward pass is quicker than that of `clamp`.
 
 
 class Layer(nn.Module):

@@ -1,4 +1,4 @@
-"""OceanFlow's networks, and what each does for one member. All fields are normalised, `(batch, row, column, channel)`."""
+"""OceanFlow's networks, and what each does for one member. All fields are normalised."""
 
 import math
 from collections.abc import Sequence

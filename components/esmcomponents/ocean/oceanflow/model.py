@@ -1,4 +1,4 @@
-"""`oceanflow`: the emulator as a component. The reference members carry the state, and the flow shapes what is reported."""
+"""`oceanflow` as a component. The reference members carry the state, and the flow shapes what is reported."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal

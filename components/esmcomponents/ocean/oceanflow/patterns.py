@@ -13,7 +13,7 @@ OCTAVES = 3
 
 
 class Perlin:
-    """Gradient noise. The first lattice has `rows` cells from pole to pole. Each next is half as coarse and as strong."""
+    """Gradient noise. The first lattice has `rows` from pole to pole. Each next is half as coarse and as strong."""
 
     def __init__(self, grid: Grid, rows: int) -> None:
         octaves = [_octave(grid, rows << k) / 2**k for k in range(OCTAVES) if not k or rows << k <= grid.shape[0]]

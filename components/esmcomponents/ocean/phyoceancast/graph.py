@@ -35,7 +35,7 @@ class Encoder(nn.Module):
 
 
 class Tiles(nn.Module):
-    """Attention within some hops on the mesh. A tile of nodes attends, under a mask, to all that any of them can see."""
+    """Attention within some hops on the mesh. A tile of nodes attends, under a mask, to all that any can see."""
 
     seen: Tensor
 

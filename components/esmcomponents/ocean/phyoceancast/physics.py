@@ -82,7 +82,7 @@ class ConvGru(nn.Module):
 
 
 class AdvectionDiffusion(nn.Module):
-    """One step of -u . grad + k Laplacian + S. The stencils start as central differences, and each cell weighs the terms."""
+    """One step of -u . grad + k Laplacian + S, whose terms each cell weighs. Stencils start as central differences."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
