@@ -94,7 +94,8 @@ class Archive:
         if not (layouts := self.layouts(field)):
             return None
         sea = self.sea(layouts[0])
-        if sea is None and field.name in ("sic", "sit"):
+        ours = "complete_until" in layouts[0].header.attrs  # There, each field is missing just where it has no value.
+        if sea is None and field.name in ("sic", "sit") and not ours:
             sea = self._sea_of_others(layouts[0])
         return Records(
             self.origin, self.settings, field, layouts, [times(layout) for layout in layouts], self.dataset, sea
