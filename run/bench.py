@@ -19,7 +19,7 @@ if __name__ == "__main__":
 
     import torch
 
-    from benchmarks import archives, commands, common, driver, network, operations, scores, whole_run
+    from benchmarks import archives, commands, common, driver, emulators, network, operations, recipes, scores, whole_run
     from esmdriver.rundir import describe_platform
     from esmkernels.threads import CORES
 
@@ -29,6 +29,11 @@ if __name__ == "__main__":
         "regridding": operations.regridding,
         "network": network.calls,
         "training": network.training_step,
+        "oceanflow": emulators.oceanflow,
+        "phyoceancast": emulators.phyoceancast,
+        "twenty": emulators.twenty,
+        "recipes": recipes.needs,
+        "loading": recipes.loading,
         "run": whole_run.against_peer,
         "headline": whole_run.headline,
         "score": scores.campaign,

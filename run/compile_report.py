@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for an H100 (sm_90), with no GPU, and prints the compiler's resource report.
 
-It runs the paper-size network's layers with each launch turned into a compilation, so the shapes and the
+It runs the paper-size networks' layers with each launch turned into a compilation, so the shapes and the
 specialisations are those of a real run.
 """
 
@@ -20,7 +20,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
 from esmcomponents.ocean.dlesym.network import UNet
-from esmkernels import halo, layers, sparse, statistics
+from esmkernels import attention, axial, factors, halo, layers, sparse, statistics
 
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
 TYPES |= {torch.int32: "i32", torch.int64: "i64"}
@@ -75,15 +75,24 @@ def launch_everything(quick: bool) -> None:
         sparse.Sparse(matrix).apply(x[..., 0])
     for names in (["mean", "std"], ["mean", "std", "q10", "q90", "crps"]):
         statistics.statistics(torch.zeros(50, 64), names, torch.zeros(64) if "crps" in names else None)
+    cells = torch.zeros(1, 90, 180, 256)
+    axial.Axial(256, activated=True)(cells)
+    factors.gated_mix(cells, cells[..., :4], torch.eye(4))
+    attention.attend_columns(torch.zeros(8, 36, 16), torch.zeros(36, 16), torch.ones(()), 2)
     network = UNet(56, 46)
     for precision in [torch.float16] if quick else [torch.float16, torch.bfloat16, torch.float32]:
         layers.set_precision(network, str(precision).removeprefix("torch."), torch.device("cuda"))
+        for widths in [] if quick else [(256, 1024, 256), (192, 384, 192), (128, 128, 186), (372, 256)]:
+            layers.set_precision(
+                dense := layers.Dense(*widths), str(precision).removeprefix("torch."), torch.device("cuda")
+            )
+            dense(torch.zeros(1, 16200, widths[0]), skip=torch.zeros(1, 16200, widths[-1]))
         network.decoder[0]([x, x], x) if quick else network(x[..., :56], torch.zeros(1, 32))
 
 
 if __name__ == "__main__":
     JITFunction.run = compile_only
-    for module in (sparse, statistics, layers):
+    for module in (sparse, statistics, layers, axial, factors, attention):
         module.backend = lambda name, _: import_module(f"esmkernels.gpu.{name}")
     launch_everything("--quick" in sys.argv)
     rows = list(reports.values())

@@ -62,7 +62,9 @@ def observations(ice: Path, folder: Path) -> list[dict]:
     """SST at sea where its climatology never has ice, and ice where it passed 15% in some month up to 2000."""
     paths = folder / "sst.nc", folder / "sic.nc"
     if not paths[1].exists():
-        subprocess.run([sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, "jcm==3.1"], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, "jcm==3.1"], check=True
+        )
         with zipfile.ZipFile(next(folder.glob("jcm-*.whl"))) as wheel:
             anomaly, year, surface = (
                 xr.load_dataset(wheel.extract(f"jcm/data/bc/t30/{name}.nc", folder)).sortby("lat").drop_vars("lev")

@@ -13,7 +13,7 @@ import pytest
 import scipy.sparse
 import torch
 
-from esmkernels import halo, healpix, layers, noise, sparse, statistics, threads
+from esmkernels import attention, axial, factors, halo, healpix, layers, noise, sparse, statistics, threads
 from esmkernels.backends import KernelError
 from esmkernels.memory import empty
 from helpers import ROOT
@@ -30,7 +30,7 @@ def device(request, monkeypatch):
         return torch.device("cpu")
     pytest.importorskip("triton")
     if GPU.type == "cpu":
-        for module in (sparse, statistics, layers):
+        for module in (sparse, statistics, layers, axial, factors, attention):
             monkeypatch.setattr(module, "backend", lambda name, _: import_module(f"esmkernels.gpu.{name}"))
     return GPU
 
@@ -158,6 +158,62 @@ def test_pointwise(device, request, parts, widths, precision):
     torch.testing.assert_close(layer(*x).float(), expected, rtol=0, atol=tolerance)
 
 
+@pytest.mark.parametrize(("widths", "batch"), [([5, 19], 1), ([7, 40, 33], 2), ([3, 20, 200], 1)])
+@torch.no_grad()
+def test_dense(device, widths, batch):
+    layer, x, skip = (
+        with_biases(layers.Dense(*widths), "cpu"),
+        torch.randn(2, 3, 5, widths[0]),
+        torch.randn(batch, 3, 5, widths[-1]),
+    )
+    y = x @ layer.weights[0].T + layer.biases[0]
+    y = layers.capped_gelu(y) @ layer.weights[1].T + layer.biases[1] if len(widths) == 3 else y
+    torch.testing.assert_close(layer.to(device)(x.to(device), skip=skip.to(device)).cpu(), y + skip, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("shape", "size", "dilation"), [((5, 7, 19), 7, 1), ((2, 3, 4), 3, 4), ((9, 38, 70), 5, 2)])
+def test_axial_and_its_gradients(device, shape, size, dilation):
+    layer, x = (
+        with_biases(axial.Axial(shape[2], size, dilation, True), "cpu"),
+        torch.randn(2, *shape, requires_grad=True),
+    )
+    total, reach = layer.bias, size // 2 * dilation
+    for k in range(size):
+        north = torch.nn.functional.pad(x, (0, 0, 0, 0, reach, reach))[:, k * dilation :][:, : shape[0]]
+        total = total + layer.weight[0, k] * north + layer.weight[1, k] * x.roll(reach - k * dilation, 2)
+    results = layers.capped_gelu(total), layer.reference(x)
+    expected, plain = (torch.autograd.grad(y.square().mean(), [x, *layer.parameters()]) for y in results)
+    torch.testing.assert_close(plain, expected)
+    with torch.no_grad():
+        torch.testing.assert_close(layer.to(device)(x.to(device)).cpu(), results[0])
+    if hasattr(axial.backend("axial", x.to(device)), "weight_gradient"):
+        torch.testing.assert_close(torch.autograd.grad(layer(x).square().mean(), [x, *layer.parameters()]), expected)
+
+
+@pytest.mark.parametrize(("groups", "width"), [(1, 3), (3, 17), (4, 32)])
+@torch.no_grad()
+def test_norm_and_gated_mix(device, groups, width):
+    x, gate, mixing = 5 + torch.randn(2, 7, groups * width), torch.rand(2, 7, groups), torch.randn(groups, groups)
+    expected = x @ torch.kron(mixing, torch.eye(width)).T * gate.repeat_interleave(width, -1)
+    torch.testing.assert_close(factors.reference(x, gate, mixing), expected)
+    torch.testing.assert_close(factors.gated_mix(*(y.to(device) for y in (x, gate, mixing))).cpu(), expected)
+    given = x, torch.randn(2, groups * width), torch.randn(1, groups * width)
+    normal = layers.noise_norm(*(y.to(device) for y in given)).cpu()
+    torch.testing.assert_close(normal, layers.noise_norm_reference(*given), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize(("levels", "channels", "heads"), [(1, 4, 1), (36, 16, 2), (5, 9, 3)])
+@torch.no_grad()
+def test_attention_over_columns(device, levels, channels, heads):
+    x, places, strength = 2 * torch.randn(3, 7, levels, channels), torch.randn(levels, channels), torch.tensor(0.7)
+    keys, values = ((y.unflatten(-1, (heads, -1)).transpose(-2, -3)).double() for y in (x + places, x))
+    attended = (keys @ keys.mT / keys.shape[-1] ** 0.5).softmax(-1) @ values
+    expected = x + 0.7 * attended.transpose(-2, -3).flatten(-2).float()
+    torch.testing.assert_close(attention.reference(x, places, strength, heads), expected)
+    got = attention.attend_columns(*(y.to(device) for y in (x, places, strength)), heads)
+    torch.testing.assert_close(got.cpu(), expected, rtol=0, atol=2e-5)  # Scores reach 50.
+
+
 @torch.no_grad()
 def test_activation_over_its_whole_range(device):
     layer = layers.Pointwise(1, 1, 1).to(device)
@@ -180,7 +236,7 @@ def test_layers_notice_new_weights_and_wrong_shapes():
 
 @pytest.mark.triton
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", ["sparse", "statistics", "norm"])
+@pytest.mark.parametrize("name", ["sparse", "statistics", "norm", "factors", "attention"])
 def test_first_use_checks_pass(name):
     pytest.importorskip("triton")
     from esmkernels.gpu import selftest
@@ -202,10 +258,11 @@ def test_kernels_compile_for_hopper_on_its_tensor_cores():
     )
     assert done.returncode == 0, done.stderr
     rows = json.loads(done.stdout)
-    assert {row["kernel"] for row in rows} == {"_apply", "_mix", "_reduce", "_norm", "_multiply", "_pair"}
+    products = {"_multiply", "_pair", "_attend"}
+    assert {row["kernel"] for row in rows} == {"_apply", "_mix", "_reduce", "_norm", "_axial", "_gated_mix", *products}
     for row in rows:
         assert row["spilled"] == 0 and row["shared"] <= 227 * 1024, row
-        assert row["wgmma"] == (row["kernel"] in ("_multiply", "_pair")), row
+        assert row["wgmma"] == (row["kernel"] in products), row
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="it names x86 features")

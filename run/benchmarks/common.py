@@ -37,11 +37,11 @@ class Timing:
     result: object
 
 
-def timed(work: Callable[[], object], ours: bool = False, budget: float = 1.5) -> Timing:
+def timed(work: Callable[[], object], ours: bool = False, budget: float = 1.5, runs: int = 3) -> Timing:
     """Our side runs as in the driver: one thread for each operation, and the cores share out whole pieces."""
     times, result = [], None
     with single_threaded() if ours else nullcontext():
-        while len(times) < 3 or (sum(times[1:]) < budget and len(times) < 200):
+        while len(times) < runs or (sum(times[1:]) < budget and len(times) < 200):
             del result
             begin = time.perf_counter()
             result = work()

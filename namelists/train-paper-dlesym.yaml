@@ -1,0 +1,27 @@
+# DLESyM-Ocean at its paper's size, on UFS-Replay and ERA5. Give it to `prepare`, and then to `train`.
+model:
+  type: dlesym
+  depth: [0.5, 25, 50, 100, 200]  # With sic, sit and ssh, 23 fields. The paper does not list its own.
+prepare:
+  output: dlesym.zarr
+  start: 1994-01-01
+  stop: 2022-01-01
+  states: {path: ufs-replay.zarr}
+  forcing: {path: era5/*.nc}
+train:
+  directory: runs/dlesym
+  data: dlesym.zarr
+  years: {train: [1994, 2018], validate: [2019, 2021]}
+  batch: 8
+  micro_batch: 1
+  rollout: {calls: 12, members: 8, starts: 8, every: 50}
+  stages:
+    - {epochs: 1500, calls: 3}
+    # The paper gives 600 epochs for 4 to 10 calls, and 100 for each.
+    - {epochs: 100, calls: 4, rate: 1e-4}
+    - {epochs: 100, calls: 5, rate: 1e-4}
+    - {epochs: 100, calls: 6, rate: 1e-4}
+    - {epochs: 100, calls: 7, rate: 1e-4}
+    - {epochs: 100, calls: 8, rate: 1e-4}
+    - {epochs: 100, calls: 10, rate: 1e-4}
+compute: {processes: 8}
