@@ -2,8 +2,8 @@
 
     python run/score_demo.py [WEIGHTS]
 
-It prints the figures in docs/dlesym.md, in about two minutes. It exits with 1 if SST misses a bound, or if
-ice loses to a baseline in RMSE; the other figures for ice are only reported.
+WEIGHTS is builtin:dlesym-demo unless given. It prints the figures on the model's page, in a few minutes. It exits with 1
+if SST misses a bound, or if ice loses to a baseline in RMSE; ice's other figures are only reported.
 """
 
 import sys
@@ -13,10 +13,9 @@ from pathlib import Path
 import numpy as np
 
 import esmdriver
-from esmdriver.analysis import scoring
+from esmdriver import weights
 
 WINDS = {"type": "replay", "path": "builtin:winds", "fallback": "climatology"}
-SLAB = {"type": "slab", "grid": "hpx16", "step": "1d"}
 INDICES = ["global_sst", "ice_extent_north", "ice_extent_south"]
 
 
@@ -34,17 +33,19 @@ def area_mean(field) -> float:
     return float(field.weighted(field.wet_area).mean())
 
 
-def hindcasts(folder: Path, emulator: dict) -> bool:
-    states = {"variables": ["sst", "sic", "sit", "thetao"], "every": "4d", "members": True}
-    truth = run(folder, SLAB, "1982-01-02", "4012d", 1, states, seed=7).location("out")
-    starts = np.datetime64("1982-01-02") + 4 * np.arange(645, 978, 14)  # Every 56 days from January 1989.
-    stream = states | {"variables": ["sst", "sic"]}
+def hindcasts(folder: Path, emulator: dict, teacher: dict) -> bool:
+    frame = weights.read(emulator["weights"])[1]["model"]["recipe"]["frame"]
+    days = int(frame.removesuffix("d"))
+    states = {"variables": ["sst", "sic", "sit", "thetao"], "every": frame, "members": True}
+    truth = run(folder, teacher, "1982-01-02", f"{4012 // days * days}d", 1, states, seed=7).location("out")
+    starts = np.datetime64("1982-01-02") + 2580 // days * days + 56 * np.arange(24)  # From January 1989.
+    stream, leads = states | {"variables": ["sst", "sic"]}, days * np.arange(1, -(-92 // days) + 1)
     ocean = emulator | {"initial": {"path": truth}}
-    runs = [run(folder, ocean, str(start), "92d", 20, stream).directory for start in starts]
-    scores = scoring.score(runs, truth, climatology=(1982, 1988)).sel(lead=slice(2, None))
-    print(f"{len(runs)} hindcasts of 20 members; the climatology is {scores.climatology}.")
-    heads, rows = scoring.table(scores.reindex(lead=np.arange(1, 24)))
-    print(*("".join(f"{cell:>13}" for cell in row) for row in [heads, *rows] if row[2] != "-"), sep="\n")
+    runs = [run(folder, ocean, str(start), f"{leads[-1]}d", 20, stream).directory for start in starts]
+    scores = esmdriver.score(runs, truth, climatology=(1982, 1988)).assign_coords(lead=leads).sel(lead=slice(8, None))
+    print(f"{len(runs)} hindcasts of 20 members; the climatology is of 1982 to 1988.")
+    shown = scores[["rmse", "crps", "spread_skill"]].sel(lead=[8, 16, 32, leads[-1]]).reset_coords(drop=True)
+    print(shown.to_dataframe().dropna(how="all").to_string(float_format="{:.3g}".format))
     good = True
     for field in scores.field.values:
         own = scores.sel(field=field)
@@ -54,14 +55,14 @@ def hindcasts(folder: Path, emulator: dict) -> bool:
         )
         ratio = own.spread_skill.sel(forecast="model").values
         print(
-            f"{field}, 8 to 92 days, at worst: RMSE {rmse:.2f} and CRPS {crps:.2f} of the better baseline's.", end=" "
+            f"{field}, from 8 days, at worst: RMSE {rmse:.2f} and CRPS {crps:.2f} of the better baseline's.", end=" "
         )
         print(f"Spread/skill {ratio.min():.2f} to {ratio.max():.2f}.")
         good &= rmse < 1 and (field != "sst" or (crps < 1 and 0.7 <= ratio.min() <= ratio.max() <= 1.3))
     return good
 
 
-def responses(folder: Path, emulator: dict) -> bool:
+def responses(folder: Path, emulator: dict, teacher: dict) -> bool:
     edits = {
         "control": [],
         "2 K warmer": [{"fields": "t2m", "add": 2}],
@@ -72,7 +73,7 @@ def responses(folder: Path, emulator: dict) -> bool:
         (model, name): run(folder, ocean, "1989-01-01", "3y", 10, stream, edits=edit)["out"]
         .isel(time=slice(1, None))
         .mean("time")
-        for model, ocean in (("slab", SLAB), ("emulator", emulator))
+        for model, ocean in (("slab", teacher), ("emulator", emulator))
         for name, edit in edits.items()
     }
     good = True
@@ -88,11 +89,11 @@ def responses(folder: Path, emulator: dict) -> bool:
     return good
 
 
-def stability(folder: Path, emulator: dict) -> bool:
+def stability(folder: Path, emulator: dict, teacher: dict) -> bool:
     stream = {"variables": ["sst"], "indices": INDICES, "every": "1y"}
     atmosphere = WINDS | {"cycle": [1990, 1992]}
     slab, ours = (
-        run(folder, ocean, "1990-01-01", "30y", 5, stream, atmosphere=atmosphere)["out"] for ocean in (SLAB, emulator)
+        run(folder, ocean, "1990-01-01", "30y", 5, stream, atmosphere=atmosphere)["out"] for ocean in (teacher, emulator)
     )
     early, late = ({"time": slice(first, first + 9)} for first in (3, 21))  # Whole cycles of the winds.
     for name in INDICES:
@@ -111,8 +112,10 @@ def stability(folder: Path, emulator: dict) -> bool:
 
 
 if __name__ == "__main__":
-    ocean = {"type": "dlesym", "weights": sys.argv[1] if len(sys.argv) > 1 else "builtin:dlesym-demo"}
-    ocean["initial"] = {"type": "climatology", "path": "builtin:slab-state"}
+    location = sys.argv[1] if len(sys.argv) > 1 else "builtin:dlesym-demo"
+    card = weights.read(location)[1]
+    ocean = {"type": card["type"], "weights": location, "initial": {"type": "climatology", "path": "builtin:slab-state"}}
+    teacher = {"type": "slab", "grid": card["model"]["recipe"]["grid"], "step": "1d"}
     with tempfile.TemporaryDirectory() as scratch:
-        passed = [check(Path(scratch), ocean) for check in (hindcasts, responses, stability)]
+        passed = [check(Path(scratch), ocean, teacher) for check in (hindcasts, responses, stability)]
     sys.exit(not all(passed))

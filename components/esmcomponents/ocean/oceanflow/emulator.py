@@ -35,7 +35,7 @@ class Emulator(LatLonChannels):
         self.reference = Operator(recipe, recipe.reference, own, outer, count, 1.0)
         self.static = nn.Parameter(torch.randn(1, recipe.context))
         self.log_error = nn.Parameter(torch.zeros(count))
-        self.log_amplitude = nn.Parameter(torch.tensor(math.log(0.5) / QUICK))
+        self.log_amplitude = nn.Parameter(torch.zeros(()))
         self.centre_in, self.centre_near = Dense(own + 2 * count + outer, width), Axial(width, recipe.kernel, 1, True)
         self.centre_out = Dense(width, width, 2 * count, zero=True)
         self.embed = nn.Sequential(
@@ -90,7 +90,7 @@ class Emulator(LatLonChannels):
             return x - unit * (over_grid(x) / over_grid(unit).clamp(min=1e-30))
 
         anchor = bounded(after + level(CORRECTION * torch.tanh(level(correction * unit) / CORRECTION)), season)
-        size = nn.functional.softplus(size) / math.log(2) * self.sea
+        size = nn.functional.softplus(size) * self.sea
         return {"anchor": anchor, "size": size, "embedding": hidden.float().mean((1, 2))}
 
     def prepare_velocity(self, summaries: Sequence[Tensor], outer: Tensor, embedding: Tensor, time: Tensor) -> Tensors:

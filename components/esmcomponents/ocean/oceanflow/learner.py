@@ -19,6 +19,7 @@ from esmdriver.training.schema import Stage
 from esmdriver.weights import Weights
 
 PATTERN = 0.05  # Gamma p: the share of the error's own pattern in the flow's target.
+LEAST_SHARE = 0.25  # Of the error, that the flow is to make however wide the reference is.
 TARGET_BOUNDS = (0.05, 10.0)  # Of the spread's target, in the season's unit.
 
 
@@ -131,7 +132,8 @@ class Learner(EmulatorLearner):
         centre, reference_mean = transport.anchor(before, after), after.mean(0, keepdim=True)
         anchor, before, (_, reference) = centre["anchor"], before[:count], transport.centred(after[:count])
         error, rms = truth - anchor.detach(), norm(unit) / norm(emulator.sea)
-        target = (norm(error) / norm(unit)).clamp(*TARGET_BOUNDS)
+        whole, covered = (norm(error) / norm(unit)).clamp(*TARGET_BOUNDS), norm(transport.deviation(reference)) / norm(unit)
+        target = (whole**2 - covered**2).clamp(min=0).sqrt().maximum(LEAST_SHARE * whole)
 
         noise, (_, share) = transport.noise(normal["residual"]), transport.centred(normal["pattern"])
         first = START * noise
@@ -157,7 +159,7 @@ class Learner(EmulatorLearner):
             "crps": score,
             "gain": (score - crps(after[:count] / rms, truth / rms)).relu(),
             "member": relative(members).mean(),
-            "spread": square(emulator.smooth(spread) - emulator.smooth(target * unit)),
+            "spread": square(emulator.smooth(spread) - emulator.smooth(whole * unit)),
             "spread_map": (centre["size"] - target * emulator.sea).square().mean(),
             "floor": square((FLOOR * transport.deviation(reference) - spread).relu()),
         }
