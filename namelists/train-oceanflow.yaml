@@ -41,4 +41,4 @@ train:
   stages:
     - {part: reference, epochs: 20, rate: 5e-3, recompute: false}
     - {part: reference, epochs: 3, samples: 1000, calls: 5, score: all, rate: 1.5e-3, recompute: false}
-    - {part: flow, epochs: 2, samples: 200, calls: 3, score: all, rate: 3e-3, recompute: false}
+    - {part: flow, epochs: 2, samples: 160, calls: 4, score: all, rate: 6e-3, average: false, recompute: false}

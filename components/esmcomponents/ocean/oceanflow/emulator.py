@@ -16,6 +16,7 @@ from esmkernels.axial import Axial
 from esmkernels.layers import Dense
 
 CORRECTION = 0.25  # The bound on the anchor's correction.
+AFTERMATH = 2 - math.sqrt(3)  # The means of a random walk change by e(t) plus this times e(t - 1).
 HARMONICS = 4  # Of the flow's time.
 QUICK = 10  # The scalars below are held this much smaller than they act, so that they learn as fast as the networks.
 
@@ -68,6 +69,11 @@ class Emulator(LatLonChannels):
         room = torch.minimum(state - season["least"], season["most"] - state).clamp(min=0)
         return state + (self.pattern(normal) * (self.amplitude * self.unit(season))).clamp(-room, room)
 
+    def carried(self, after: Tensor, perturbation: Tensor, season: Tensors) -> Tensor:
+        """The next step's state, with `renew`. A frame's mean shows only a part of what happened within it."""
+        room = torch.minimum(after - season["low"], season["high"] - after).clamp(min=0)
+        return after + (AFTERMATH * self.fields[0].mean * perturbation).clamp(-room, room)
+
     def prepare(self, forcing: Tensors, season: Tensors) -> Tensors:
         return self.reference.prepare(self.surroundings(forcing, season), self.static)
 
@@ -90,7 +96,7 @@ class Emulator(LatLonChannels):
             return x - unit * (over_grid(x) / over_grid(unit).clamp(min=1e-30))
 
         anchor = bounded(after + level(CORRECTION * torch.tanh(level(correction * unit) / CORRECTION)), season)
-        size = nn.functional.softplus(size) * self.sea
+        size = nn.functional.softplus(size - 1) * self.sea
         return {"anchor": anchor, "size": size, "embedding": hidden.float().mean((1, 2))}
 
     def prepare_velocity(self, summaries: Sequence[Tensor], outer: Tensor, embedding: Tensor, time: Tensor) -> Tensors:

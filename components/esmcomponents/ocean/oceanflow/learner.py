@@ -114,10 +114,11 @@ class Learner(EmulatorLearner):
             with torch.no_grad(), torch.autocast(emulator.wet.device.type, enabled=False):
                 season, outer, truth = self._setting(sample, call)
                 if not call:
-                    after = truth[:, 0]
+                    state = truth[:, 0]
                 fresh = not call or emulator.recipe.renew
-                before = emulator.perturbed(after, normal["perturbation"][call], season) if fresh else after
+                before = emulator.perturbed(state, normal["perturbation"][call], season) if fresh else state
                 after = emulator.advance(before, season, emulator.reference.prepare(outer, emulator.static))
+                state = emulator.carried(after, before - state, season) if emulator.recipe.renew else after
             if stage.scores(call):
                 transport = Transport(emulator, Together(stage), season, outer)
                 own = {label: x[call] for label, x in normal.items()}

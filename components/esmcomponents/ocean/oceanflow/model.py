@@ -80,8 +80,10 @@ class OceanFlow(EmulatedOcean):
             after = members.each(emulator.advance, [before], season, emulator.prepare(inputs, season))
         else:
             after = members.each(self._forced, [before, *(inputs[v.name] for v in emulator.forcing)], season)
+        renewed = emulator.recipe.renew and self._variant != "deterministic"
+        state = {"reference": emulator.carried(after, before - state["reference"], season) if renewed else after}
         if not step.wanted:
-            return {"reference": after}, {}
+            return state, {}
         reported = after
         if self._variant == "flow":
             forcing = {
@@ -89,7 +91,7 @@ class OceanFlow(EmulatedOcean):
             }
             transport = Transport(emulator, members, season, emulator.surroundings(forcing, season))
             reported = transport(before, after, self._normal("residual", step))
-        return {"reference": after}, step.map(lambda x: emulator.physical(x["/"], season), {"/": reported})
+        return state, step.map(lambda x: emulator.physical(x["/"], season), {"/": reported})
 
     def _forced(self, state: Tensor, *others: Any) -> Tensor:
         """For members that each have their own forcing."""

@@ -11,7 +11,7 @@ from esmcomponents.ocean.oceanflow.patterns import over_grid
 from esmdriver.component import Tensors
 
 UPDATES = 2
-START = 0.5  # Sigma 0: the size of the first residuals.
+START = 0.3  # Sigma 0: the size of the first residuals.
 RESIDUAL_BOUND = 20.0  # In the season's unit.
 DEPARTURE_BOUND = 5.0  # In standard deviations of the normalised field.
 FLOOR = 0.8  # Rho: the least share of the reference's spread that a channel keeps.
