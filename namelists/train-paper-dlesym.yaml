@@ -1,4 +1,5 @@
 # DLESyM-Ocean at its paper's size, on UFS-Replay and ERA5. Give it to `prepare`, and then to `train`.
+# For the example `five-years`, copy runs/dlesym/weights.safetensors to dlesym-ocean.safetensors.
 model:
   type: dlesym
   depth: [0.5, 25, 50, 100, 200]  # With sic, sit and ssh, 23 fields. The paper does not list its own.
@@ -6,7 +7,7 @@ prepare:
   output: dlesym.zarr
   start: 1994-01-01
   stop: 2022-01-01
-  states: {path: ufs-replay.zarr}
+  states: {path: ufs.zarr}
   forcing: {path: era5/*.nc}
 train:
   directory: runs/dlesym

@@ -2,8 +2,8 @@
 
     python run/score_demo.py [WEIGHTS]
 
-WEIGHTS is builtin:dlesym-demo unless given. It prints the figures on the model's page, in a few minutes. It exits with 1
-if SST misses a bound, or if ice loses to a baseline in RMSE; ice's other figures are only reported.
+WEIGHTS is builtin:dlesym-demo unless given. It prints the figures on the model's page, in a few minutes. It exits with
+1 if SST misses a bound, or if ice loses to a baseline in RMSE; ice's other figures are only reported.
 """
 
 import sys
@@ -42,7 +42,11 @@ def hindcasts(folder: Path, emulator: dict, teacher: dict) -> bool:
     stream, leads = states | {"variables": ["sst", "sic"]}, days * np.arange(1, -(-92 // days) + 1)
     ocean = emulator | {"initial": {"path": truth}}
     runs = [run(folder, ocean, str(start), f"{leads[-1]}d", 20, stream).directory for start in starts]
-    scores = esmdriver.score(runs, truth, climatology=(1982, 1988)).assign_coords(lead=leads).sel(lead=slice(8, None))
+    scores = (
+        esmdriver.score(runs, truth, climatology=(1982, 1988), measures=["rmse", "crps", "spread_skill"])
+        .assign_coords(lead=leads)
+        .sel(lead=slice(8, None))
+    )
     print(f"{len(runs)} hindcasts of 20 members; the climatology is of 1982 to 1988.")
     shown = scores[["rmse", "crps", "spread_skill"]].sel(lead=[8, 16, 32, leads[-1]]).reset_coords(drop=True)
     print(shown.to_dataframe().dropna(how="all").to_string(float_format="{:.3g}".format))
@@ -50,13 +54,11 @@ def hindcasts(folder: Path, emulator: dict, teacher: dict) -> bool:
     for field in scores.field.values:
         own = scores.sel(field=field)
         rmse, crps = (
-            float((s.sel(forecast="model") / s.drop_sel(forecast="model").min("forecast")).max())
+            float((s.sel(forecast="model") / s.sel(forecast=["persistence", "climatology"]).min("forecast")).max())
             for s in (own.rmse, own.crps)
         )
         ratio = own.spread_skill.sel(forecast="model").values
-        print(
-            f"{field}, from 8 days, at worst: RMSE {rmse:.2f} and CRPS {crps:.2f} of the better baseline's.", end=" "
-        )
+        print(f"{field}, from 8 days, at worst: RMSE {rmse:.2f} and CRPS {crps:.2f} of the better baseline's.", end=" ")
         print(f"Spread/skill {ratio.min():.2f} to {ratio.max():.2f}.")
         good &= rmse < 1 and (field != "sst" or (crps < 1 and 0.7 <= ratio.min() <= ratio.max() <= 1.3))
     return good
@@ -93,7 +95,8 @@ def stability(folder: Path, emulator: dict, teacher: dict) -> bool:
     stream = {"variables": ["sst"], "indices": INDICES, "every": "1y"}
     atmosphere = WINDS | {"cycle": [1990, 1992]}
     slab, ours = (
-        run(folder, ocean, "1990-01-01", "30y", 5, stream, atmosphere=atmosphere)["out"] for ocean in (teacher, emulator)
+        run(folder, ocean, "1990-01-01", "30y", 5, stream, atmosphere=atmosphere)["out"]
+        for ocean in (teacher, emulator)
     )
     early, late = ({"time": slice(first, first + 9)} for first in (3, 21))  # Whole cycles of the winds.
     for name in INDICES:
@@ -114,7 +117,11 @@ def stability(folder: Path, emulator: dict, teacher: dict) -> bool:
 if __name__ == "__main__":
     location = sys.argv[1] if len(sys.argv) > 1 else "builtin:dlesym-demo"
     card = weights.read(location)[1]
-    ocean = {"type": card["type"], "weights": location, "initial": {"type": "climatology", "path": "builtin:slab-state"}}
+    ocean = {
+        "type": card["type"],
+        "weights": location,
+        "initial": {"type": "climatology", "path": "builtin:slab-state"},
+    }
     teacher = {"type": "slab", "grid": card["model"]["recipe"]["grid"], "step": "1d"}
     with tempfile.TemporaryDirectory() as scratch:
         passed = [check(Path(scratch), ocean, teacher) for check in (hindcasts, responses, stability)]

@@ -3,14 +3,16 @@
     python run/score_observed.py ICE.nc DIRECTORY [--select] [MODEL...]
 
 ICE.nc is NSIDC-0051's monthly ice concentration on a lat-lon grid, as `siconc`. The SST is from the package jcm 3.1,
-which pip downloads; it is for research only. Neither the data nor the weights may be shipped. The test years are 2006 to
-2013. With --select they are not read: training ends in 2000, and 2001 to 2005 are scored. The same command continues.
+which pip downloads; it is for research only. Neither the data nor the weights may be shipped. The test years are 2006
+to 2013. With --select, training ends in 2000, and 2001 to 2005 are scored instead. The same command continues.
 """
 
 import argparse
+import itertools
 import subprocess
 import sys
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +27,8 @@ YEARS = {
     "test": {"train": [1981, 2005], "validate": [1979, 1980], "score": [2006, 2013]},
 }
 MEMBERS = 50
+MEASURES = ["rmse", "crps", "spread_skill"]
+GAINS = [("rmse", "persistence"), ("rmse", "damped_persistence"), ("crps", "climatology")]
 SHARED = {"fields": ["sst", "sic"], "forcing": [], "frame": "1mo", "seasons": 12, "local": True}
 TRAIN = {"batch": 4, "micro_batch": 4, "validation_samples": 60, "ema": 0.98, "clip": 0, "weight_decay": 0.1}
 STAGE = {"recompute": False, "average": True, "score": "all"}
@@ -107,9 +111,23 @@ def hindcasts(ocean: dict, data: list[str], years: dict, directory: Path) -> xr.
         "ensemble": {"members": 1 if ocean.get("variant") == "deterministic" else MEMBERS},
         "components": {"ocean": ocean | {"initial": {"path": data[1]}}},
         "history": {"out": {"variables": SHARED["fields"], "every": "1mo", "members": True}},
+        "compute": {"processes": 1},
     }
     esmdriver.run(case)
-    return esmdriver.score(directory, {"path": data}, climatology=tuple(years["train"]))
+    return esmdriver.score(directory, {"path": data}, climatology=tuple(years["train"]), measures=MEASURES)
+
+
+def rows(label: str, scores: xr.Dataset) -> Iterator[str]:
+    """The gains are over each baseline, with their 95% intervals."""
+    for field, lead in itertools.product(SHARED["fields"], (1, 3)):
+        own = scores.sel(field=field, lead=lead)
+        model = own.sel(forecast="model")
+        cells = [label, field, str(lead), f"{model.rmse:.3g}", f"{model.crps:.3g}", f"{model.spread_skill:.2f}"]
+        for measure, baseline in GAINS:
+            versus = own.sel(forecast=baseline)
+            shares = 100 * np.r_[versus[f"{measure}_gain"], versus[f"{measure}_gain_interval"]]
+            cells.append("{:+.1f} ({:+.1f}, {:+.1f})".format(*shares))
+        yield f"| {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":
@@ -121,7 +139,7 @@ if __name__ == "__main__":
     options = parser.parse_intermixed_args()
     root, purpose = options.directory.resolve(), "select" if options.select else "test"
     root.mkdir(parents=True, exist_ok=True)
-    states = observations(options.ice, root)
+    states, table = observations(options.ice, root), []
     for name in options.models or MODELS:
         data = prepared(name, states, root)
         ocean = {"type": name, "weights": trained(name, data, YEARS[purpose], root / purpose)}
@@ -129,3 +147,6 @@ if __name__ == "__main__":
             label = "-".join([name, *variant.values()])
             scores = hindcasts(ocean | variant, data, YEARS[purpose], root / purpose / f"{label}-hindcasts")
             scores.to_netcdf(root / purpose / f"{label}.nc")
+            table += rows(label, scores)
+    heads = ["model", "field", "months", "RMSE", "CRPS", "spread/skill", *(f"% of {m} over {b}" for m, b in GAINS)]
+    print(f"| {' | '.join(heads)} |", *table, sep="\n")

@@ -15,15 +15,20 @@ from esmdriver.preparation.schema import PrepareSettings
 
 
 class Stage(Settings):
-    epochs: int = Field(ge=1)
-    part: str | None = None
-    calls: int = Field(1, ge=1)
-    rate: float = Field(5e-4, gt=0)
-    decay: Literal["cosine", "root"] = "cosine"
-    samples: int | None = Field(None, ge=1)
-    score: Literal["last", "all"] = "last"
-    recompute: bool = True
-    average: bool | None = None
+    epochs: int = Field(ge=1, description="its length")
+    part: str | None = Field(None, description="what it trains, for a model that has parts")
+    calls: int = Field(1, ge=1, description="the length of the rollout that the loss is taken over")
+    rate: float = Field(5e-4, gt=0, description="AdamW's peak rate, after a short warm-up")
+    decay: Literal["cosine", "root"] = Field(
+        "cosine", description="the rate then falls to zero as a cosine, or as one over the root of the step"
+    )
+    samples: int | None = Field(None, ge=1, description="in each of its epochs, in place of `train.samples`")
+    score: Literal["last", "all"] = Field("last", description="which calls the loss counts")
+    recompute: bool = Field(True, description="gradient checkpointing")
+    average: bool | None = Field(
+        None,
+        description="a moving average of the weights, from its second epoch; by default in every stage but the first",
+    )
 
     def scores(self, call: int) -> bool:
         return self.score == "all" or call == self.calls - 1
@@ -36,15 +41,15 @@ class Stage(Settings):
 
 
 class Rollout(Settings):
-    calls: int = Field(ge=1)
-    members: int = Field(4, ge=2)
-    starts: int = Field(8, ge=1)
-    every: int = Field(1, ge=1)
+    calls: int = Field(ge=1, description="its length, in the model's steps")
+    members: int = Field(4, ge=2, description="of each ensemble")
+    starts: int = Field(8, ge=1, description="in the validation years")
+    every: int = Field(1, ge=1, description="epochs between them; a stage also ends with one")
 
 
 class Years(Settings):
-    train: tuple[int, int]
-    validation: tuple[int, int] = Field(alias="validate")
+    train: tuple[int, int] = Field(description="the first and the last")
+    validation: tuple[int, int] = Field(alias="validate", description="the first and the last")
 
     @model_validator(mode="after")
     def _apart(self) -> Self:
@@ -55,22 +60,32 @@ class Years(Settings):
 
 
 class TrainSettings(Settings):
-    directory: LocalPath
-    data: Several[Location] = Field(min_length=1)
-    years: Years
-    stages: list[Stage] = Field(min_length=1)
-    about: str | None = None
-    weights: Location | None = None
-    batch: int = Field(8, ge=1)
-    micro_batch: int | None = Field(None, ge=1)
-    samples: int | None = Field(None, ge=1)
-    validation_samples: int = Field(64, ge=1)
-    rollout: Rollout | None = None
-    balance_after: int | None = Field(None, ge=0)
-    clip: float = Field(0.05, ge=0)
-    ema: float = Field(0.999, ge=0, lt=1)
-    weight_decay: float = Field(0, ge=0)
-    seed: int = Field(0, ge=0, lt=2**32)
+    directory: LocalPath = Field(description="for the weights, the checkpoint and the losses")
+    data: Several[Location] = Field(min_length=1, description="one training set or several")
+    years: Years = Field(description="to train on, and to validate on")
+    stages: list[Stage] = Field(min_length=1, description="in order")
+    about: str | None = Field(
+        None, description="what the weights say of themselves in every output; by default, what the data say"
+    )
+    weights: Location | None = Field(None, description="to fine-tune, with their normalisation")
+    batch: int = Field(8, ge=1, description="samples in a step, over all processes")
+    micro_batch: int | None = Field(
+        None,
+        ge=1,
+        description="samples computed together; by default 1 on a CPU, and a process's share on a GPU",
+    )
+    samples: int | None = Field(None, ge=1, description="in an epoch; by default all")
+    validation_samples: int = Field(64, ge=1, description="in a validation")
+    rollout: Rollout | None = Field(None, description="validation by free-running ensembles")
+    balance_after: int | None = Field(
+        None,
+        ge=0,
+        description="after this epoch a term weighs 0.001 over its validation loss; 0 is never; 10 for dlesym, else 0",
+    )
+    clip: float = Field(0.05, ge=0, description="adaptive gradient clipping; 0 for none")
+    ema: float = Field(0.999, ge=0, lt=1, description="the moving average's decay")
+    weight_decay: float = Field(0, ge=0, description="AdamW's")
+    seed: int = Field(0, ge=0, lt=2**32, description="of the first weights, the samples' order and the noise")
 
 
 def _recipe(given: Any, info: ValidationInfo) -> ComponentSettings:
@@ -89,7 +104,7 @@ AnyRecipe = Annotated[
 class TrainingSettings(Settings):
     """`train` needs `model` and `train`. `prepare` needs its own section, and mostly `model`."""
 
-    model: AnyRecipe | None = None
+    model: AnyRecipe | None = Field(None, description="an emulator's `type`, and its recipe")
     prepare: PrepareSettings | None = None
     train: TrainSettings | None = None
     compute: ComputeSettings = ComputeSettings()

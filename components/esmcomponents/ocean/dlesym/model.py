@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from esmcomponents.ocean.dlesym.learner import Learner
 from esmcomponents.ocean.dlesym.recipe import Blocks, Dilations, Recipe
@@ -21,13 +21,13 @@ class Dlesym(EmulatedOcean):
     HISTORY = FORCING = 2
 
     class Settings(EmulatorSettings):
-        grid: GridName | None = None
-        widths: Widths | None = None
-        dilations: Dilations | None = None
-        blocks: Blocks | None = None
-        fields: Names | None = None
-        depth: Depths | None = None
-        forcing: Names | None = None
+        grid: GridName | None = Field(None, description="shapes random weights, as in a training's `model`")
+        widths: Widths | None = Field(None, description="shapes random weights, as in a training's `model`")
+        dilations: Dilations | None = Field(None, description="shapes random weights, as in a training's `model`")
+        blocks: Blocks | None = Field(None, description="shapes random weights, as in a training's `model`")
+        fields: Names | None = Field(None, description="shapes random weights, as in a training's `model`")
+        depth: Depths | None = Field(None, description="shapes random weights, as in a training's `model`")
+        forcing: Names | None = Field(None, description="shapes random weights, as in a training's `model`")
 
         @property
         def shape(self) -> dict[str, Any]:

@@ -17,17 +17,17 @@ class Recipe(EmulatorRecipe):
     BALANCE_AFTER = 10
     FREE = ("members", "alpha")
 
-    grid: GridName = "hpx64"
-    fields: Names = ["sic", "sit", "ssh", "thetao", "so", "uo", "vo"]
-    forcing: Several[str] = ["ws10", "z1000", "olr"]
-    frame: Span = Duration(seconds=4 * DAY)
-    widths: Widths = [136, 64, 34]
-    dilations: Dilations | None = None
-    blocks: Blocks = 2
-    halo: Literal["isolatitude", "karlbauer"] = "isolatitude"
-    noise: int = Field(32, ge=0, le=4096)
-    members: int = Field(2, ge=1, le=64)
-    alpha: float = Field(0.95, ge=0, le=1)
+    grid: GridName = Field("hpx64", description="the model's grid")
+    fields: Names = Field(["sic", "sit", "ssh", "thetao", "so", "uo", "vo"], description="the state")
+    forcing: Several[str] = Field(["ws10", "z1000", "olr"], description="what it imports; it may be empty")
+    frame: Span = Field(Duration(seconds=4 * DAY), description="a call makes two: a fixed duration, or 1mo")
+    widths: Widths = Field([136, 64, 34], description="for each level, from the finest")
+    dilations: Dilations | None = Field(None, description="for each level; by default 1, 2, 4 and so on")
+    blocks: Blocks = Field(2, description="in each level")
+    halo: Literal["isolatitude", "karlbauer"] = Field("isolatitude", description="how faces meet")
+    noise: int = Field(32, ge=0, le=4096, description="the length of the noise vector; 0 makes the model deterministic")
+    members: int = Field(2, ge=1, le=64, description="of the almost-fair patch energy score")
+    alpha: float = Field(0.95, ge=0, le=1, description="how fair that score is")
 
     @model_validator(mode="after")
     def _fits(self) -> Self:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
-from pydantic import WrapValidator, model_validator
+from pydantic import Field, WrapValidator, model_validator
 
 from esmcomponents import geography
 from esmcomponents.ocean.emulation.channels import Channels, Variable
@@ -26,8 +26,12 @@ RANDOM_ABOUT = "RANDOM, UNTRAINED WEIGHTS: this run is for timing only, and its 
 
 
 class EmulatorSettings(ComponentSettings):
-    weights: Annotated[Location, WrapValidator(lambda value, inner: RANDOM if value == RANDOM else inner(value))]
-    initial: Several[AnySource] | None = None
+    weights: Annotated[Location, WrapValidator(lambda value, inner: RANDOM if value == RANDOM else inner(value))] = (
+        Field(description="a file from `train`, a URL, builtin:NAME, or `random` for timing")
+    )
+    initial: Several[AnySource] | None = Field(
+        None, description="sources of its fields; only built-in and random weights start without"
+    )
 
     @model_validator(mode="after")
     def _only_random(self) -> Self:

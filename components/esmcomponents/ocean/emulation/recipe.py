@@ -19,17 +19,25 @@ class EmulatorRecipe(ComponentSettings):
     BALANCE_AFTER: ClassVar[int] = 0  # The default of `train.balance_after`.
     FREE: ClassVar[tuple[str, ...]] = ()  # The keys that may differ from those of weights that are fine-tuned.
 
-    grid: GridName = "1deg"
-    fields: Names = ["ssh", "thetao", "so", "uo", "vo"]
-    depth: Depths | None = None
-    forcing: Several[str] = ["u10", "v10", "t2m", "msl"]
-    forcing_time: Literal["mean", "middle"] = "mean"
-    frame: Span = Duration(seconds=DAY)
-    seasons: int = Field(0, ge=0, le=366)
-    anomalies: Names | None = None
-    local: bool = False
-    embedding: int = Field(0, ge=0, le=256)
-    at_least: dict[str, float] = {}
+    grid: GridName = Field("1deg", description="the model's grid")
+    fields: Names = Field(["ssh", "thetao", "so", "uo", "vo"], description="the state")
+    depth: Depths | None = Field(None, description="levels in metres; by default all that the data have")
+    forcing: Several[str] = Field(["u10", "v10", "t2m", "msl"], description="what it imports; it may be empty")
+    forcing_time: Literal["mean", "middle"] = Field(
+        "mean", description="forcing is each frame's mean, or the instant in its middle"
+    )
+    frame: Span = Field(
+        Duration(seconds=DAY), description="the time from one state to the next: a fixed duration, or 1mo"
+    )
+    seasons: int = Field(
+        0, ge=0, le=366, description="with N, the networks work on anomalies from a year that is fitted at N dates"
+    )
+    anomalies: Names | None = Field(None, description="the fields that `seasons` applies to")
+    local: bool = Field(
+        False, description="start from each cell's damped persistence, and scale changes by what it leaves"
+    )
+    embedding: int = Field(0, ge=0, le=256, description="learned maps that are added to the inputs")
+    at_least: dict[str, float] = Field({}, description="lower bounds that runs enforce, such as {sst: 271.35}")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -133,7 +133,10 @@ class Learner(EmulatorLearner):
         centre, reference_mean = transport.anchor(before, after), after.mean(0, keepdim=True)
         anchor, before, (_, reference) = centre["anchor"], before[:count], transport.centred(after[:count])
         error, rms = truth - anchor.detach(), norm(unit) / norm(emulator.sea)
-        whole, covered = (norm(error) / norm(unit)).clamp(*TARGET_BOUNDS), norm(transport.deviation(reference)) / norm(unit)
+        whole, covered = (
+            (norm(error) / norm(unit)).clamp(*TARGET_BOUNDS),
+            norm(transport.deviation(reference)) / norm(unit),
+        )
         target = (whole**2 - covered**2).clamp(min=0).sqrt().maximum(LEAST_SHARE * whole)
 
         noise, (_, share) = transport.noise(normal["residual"]), transport.centred(normal["pattern"])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+from pydantic import Field
 from torch import Tensor
 
 from esmcomponents.ocean.emulation.component import EmulatedOcean, EmulatorSettings
@@ -38,8 +39,10 @@ class OceanFlow(EmulatedOcean):
     HISTORY, FORCING = 1, 2
 
     class Settings(EmulatorSettings):
-        variant: Literal["flow", "perlin", "deterministic"] = "flow"
-        model: Recipe | None = None
+        variant: Literal["flow", "perlin", "deterministic"] = Field(
+            "flow", description="the whole model, its perturbed reference alone, or its reference unperturbed"
+        )
+        model: Recipe | None = Field(None, description="shapes random weights: any keys of a training's `model`")
 
     def __init__(self, settings: Settings, setup: Setup, emulator: Any = None) -> None:
         super().__init__(settings, setup, emulator)

@@ -14,42 +14,46 @@ Weight = Annotated[float, Field(ge=0)]
 class Shape(Settings):
     """Of one operator's encoding and decoding streams."""
 
-    widths: tuple[Width, Width]
-    blocks: tuple[Count, Count]
+    widths: tuple[Width, Width] = Field(description="of the encoding and the decoding stream")
+    blocks: tuple[Count, Count] = Field(description="in each of them")
 
 
 class LossWeights(Settings):
-    matching: Weight = 1
-    anchor: Weight = 0.5
-    mean: Weight = 0.5
-    improvement: Weight = 1
-    crps: Weight = 1
-    gain: Weight = 1
-    member: Weight = 0.05
-    spread: Weight = 1
-    spread_map: Weight = 0.5
-    floor: Weight = 0.5
+    matching: Weight = Field(1, description="flow matching")
+    anchor: Weight = Field(0.5, description="the anchor's relative error")
+    mean: Weight = Field(0.5, description="the ensemble mean's relative error")
+    improvement: Weight = Field(1, description="a mean that is worse than the reference's")
+    crps: Weight = Field(1, description="the empirical CRPS")
+    gain: Weight = Field(1, description="a CRPS that is worse than the reference's")
+    member: Weight = Field(0.05, description="each member's relative error")
+    spread: Weight = Field(1, description="the ensemble's spread against the error")
+    spread_map: Weight = Field(0.5, description="the learned spread against its target")
+    floor: Weight = Field(0.5, description="a spread below the reference's")
 
 
 class Recipe(EmulatorRecipe):
     FREE = ("members", "references", "loss", "renew")
 
     type: str = "oceanflow"
-    forcing_time: Literal["mean", "middle"] = "middle"
-    seasons: int = Field(365, ge=0, le=366)
-    reference: Shape = Shape(widths=(256, 512), blocks=(12, 6))
-    velocity: Shape = Shape(widths=(256, 384), blocks=(6, 2))
-    patch: int = Field(2, ge=1, le=16)
-    kernel: int = Field(7, ge=1, le=31)
-    factors: int = Field(4, ge=1, le=64)
-    expansion: int = Field(4, ge=1, le=16)
-    context: Width = 128
-    response: Width = 128
-    lattice: int = Field(6, ge=1, le=1024)
-    renew: bool = False
-    members: int = Field(10, ge=2, le=64)
-    references: int = Field(20, ge=2, le=64)
-    loss: LossWeights = LossWeights()
+    forcing_time: Literal["mean", "middle"] = Field(
+        "middle", description="forcing is each frame's mean, or the instant in its middle"
+    )
+    seasons: int = Field(
+        365, ge=0, le=366, description="with N, the networks work on anomalies from a year that is fitted at N dates"
+    )
+    reference: Shape = Field(Shape(widths=(256, 512), blocks=(12, 6)), description="the deterministic operator")
+    velocity: Shape = Field(Shape(widths=(256, 384), blocks=(6, 2)), description="the flow's operator")
+    patch: int = Field(2, ge=1, le=16, description="the side of the blocks of cells that an operator works on")
+    kernel: int = Field(7, ge=1, le=31, description="the taps along each axis")
+    factors: int = Field(4, ge=1, le=64, description="the groups that a block's channels form")
+    expansion: int = Field(4, ge=1, le=16, description="of the channel update")
+    context: Width = Field(128, description="the width of the context vector")
+    response: Width = Field(128, description="the width of the state response and of the anchor's network")
+    lattice: int = Field(6, ge=1, le=1024, description="the rows of the coarsest Perlin lattice")
+    renew: bool = Field(False, description="perturb at every step, and not only at the start")
+    members: int = Field(10, ge=2, le=64, description="residual particles in training")
+    references: int = Field(20, ge=2, le=64, description="reference members in training")
+    loss: LossWeights = Field(LossWeights(), description="the weights of the flow stage's terms")
 
     @model_validator(mode="after")
     def _fits(self) -> Self:

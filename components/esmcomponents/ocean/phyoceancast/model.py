@@ -3,6 +3,7 @@
 from functools import cached_property
 
 import torch
+from pydantic import Field
 
 from esmcomponents.ocean.emulation.component import EmulatedOcean, EmulatorSettings
 from esmcomponents.ocean.emulation.latlon import GLORYS_DEPTH
@@ -19,7 +20,7 @@ class PhyOceanCast(EmulatedOcean):
     HISTORY, FORCING = 2, 1
 
     class Settings(EmulatorSettings):
-        model: Recipe | None = None
+        model: Recipe | None = Field(None, description="shapes random weights: any keys of a training's `model`")
 
     def sizes(self, gpu: bool) -> tuple[int, int]:
         emulator, recipe, cells = self.emulator, self.emulator.recipe, self.emulator.grid.cells

@@ -11,47 +11,51 @@ from esmdriver.namelist.values import Settings
 class Graph(Settings):
     """SGAN-MOC."""
 
-    enabled: bool = True
-    encoder: Width = 32
-    mesh: int = Field(5, ge=0, le=7)
-    hops: int = Field(4, ge=1, le=32)
-    width: Width = 256
-    heads: int = Field(4, ge=1)
-    layers: int = Field(6, ge=1, le=64)
+    enabled: bool = Field(True, description="false leaves the module out")
+    encoder: Width = Field(32, description="the width of each variable's encoder")
+    mesh: int = Field(5, ge=0, le=7, description="how often the icosahedron's edges are halved")
+    hops: int = Field(4, ge=1, le=32, description="the reach of the attention, in edges")
+    width: Width = Field(256, description="of a node")
+    heads: int = Field(4, ge=1, description="of the attention")
+    layers: int = Field(6, ge=1, le=64, description="of attention")
 
 
 class Physics(Settings):
     """PWTC."""
 
-    enabled: bool = True
-    width: Width = 64
-    scales: int = Field(2, ge=1, le=6)
-    depth_width: Width = 16
-    depth_heads: int = Field(2, ge=1)
-    memory: int = Field(2, ge=1, le=8)
+    enabled: bool = Field(True, description="false leaves the module out")
+    width: Width = Field(64, description="of its features")
+    scales: int = Field(2, ge=1, le=6, description="of the wavelet transform and of the pyramid")
+    depth_width: Width = Field(16, description="of a level in the depth attention")
+    depth_heads: int = Field(2, ge=1, description="of that attention")
+    memory: int = Field(2, ge=1, le=8, description="ConvGRU layers")
 
 
 class Sampler(Settings):
-    steps: int = Field(20, ge=2, le=1000)
-    highest: float = Field(80, gt=0)
-    lowest: float = Field(0.03, gt=0)
+    steps: int = Field(20, ge=2, le=1000, description="levels of noise, each one call of the denoiser")
+    highest: float = Field(80, gt=0, description="the first level")
+    lowest: float = Field(0.03, gt=0, description="the last level")
 
 
 class Recipe(EmulatorRecipe):
     FREE = ("sampler", "dropout", "draws", "depth_scale")
 
     type: str = "phyoceancast"
-    features: Width = 192
-    graph: Graph = Graph()
-    physics: Physics = Physics()
-    widths: Widths = [192, 256, 384]
-    blocks: int = Field(2, ge=1, le=16)
-    kernel: int = Field(7, ge=1, le=31)
-    guess: bool = False
-    sampler: Sampler = Sampler()
-    dropout: float = Field(0.13, ge=0, lt=1)
-    draws: int = Field(1, ge=1, le=64)
-    depth_scale: float = Field(1000, gt=0)
+    features: Width = Field(192, description="the width of what conditions the denoiser")
+    graph: Graph = Field(Graph(), description="the spherical graph module, SGAN-MOC")
+    physics: Physics = Field(Physics(), description="the physics module, PWTC")
+    widths: Widths = Field([192, 256, 384], description="of the denoiser's levels, from the finest")
+    blocks: int = Field(2, ge=1, le=16, description="in each level")
+    kernel: int = Field(7, ge=1, le=31, description="the denoiser's taps along each axis")
+    guess: bool = Field(False, description="predict the change's mean and spread, and diffuse only the rest")
+    sampler: Sampler = Field(Sampler(), description="DPM-Solver++(2M)")
+    dropout: float = Field(
+        0.13, ge=0, lt=1, description="the share of each denoiser block's channels that training drops"
+    )
+    draws: int = Field(1, ge=1, le=64, description="levels of noise for each training sample")
+    depth_scale: float = Field(
+        1000, gt=0, description="the depth in metres at which a level's weight in the loss is doubled"
+    )
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
