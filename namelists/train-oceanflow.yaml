@@ -8,6 +8,7 @@ model:
   forcing: [ws10, t2m]
   forcing_time: mean
   seasons: 24
+  anomalies: [sst, sic, sit, thetao, ws10, t2m]
   local: true
   embedding: 6
   at_least: {sst: 271.35, thetao: 271.35}  # The slab's freezing point.
@@ -39,6 +40,7 @@ train:
   clip: 0
   ema: 0.99
   stages:
-    - {part: reference, epochs: 20, rate: 5e-3, recompute: false}
-    - {part: reference, epochs: 3, samples: 1000, calls: 5, score: all, rate: 1.5e-3, recompute: false}
-    - {part: flow, epochs: 2, samples: 160, calls: 4, score: all, rate: 6e-3, average: false, recompute: false}
+    - {part: reference, epochs: 14, rate: 5e-3, recompute: false}
+    - {part: reference, epochs: 3, samples: 1000, calls: 5, score: all, rate: 2e-3, recompute: false}
+    - {part: reference, epochs: 2, samples: 300, calls: 16, score: all, rate: 5e-4, recompute: false}
+    - {part: flow, epochs: 1, samples: 240, calls: 4, score: all, rate: 6e-3, average: false, recompute: false}

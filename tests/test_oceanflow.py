@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import esmdriver
-from emulators import built, random_ocean, step_for, typical_forcing
+from emulators import TOYS, built, random_ocean, step_for, typical_forcing
 from esmcomponents.ocean.emulation.channels import Variable
 from esmcomponents.ocean.oceanflow.emulator import Emulator
 from esmcomponents.ocean.oceanflow.learner import crps, relative_error
@@ -31,7 +31,10 @@ def test_the_papers_size():
 @torch.no_grad()
 def test_a_block_follows_the_papers_equations():
     torch.manual_seed(0)
-    block, h, context = Block(Recipe(factors=3, context=2), 12), torch.randn(2, 4, 8, 12), torch.randn(1, 2)
+    shapes = {"factors": 3, "context": 2} | {
+        key: {"widths": [3, 3], "blocks": [0, 0]} for key in ("reference", "velocity")
+    }
+    block, h, context = Block(Recipe(**TOYS["oceanflow"] | shapes), 12), torch.randn(2, 4, 8, 12), torch.randn(1, 2)
     for parameter in block.parameters():
         parameter.normal_(0, 0.3)
     a, b, c, d = block.modulation(context).chunk(4, -1)
@@ -103,7 +106,7 @@ def test_permuting_the_members_permutes_the_output_and_members_are_coupled(ensem
 def test_the_losses_follow_their_formulas():
     torch.manual_seed(0)
     members, truth = torch.randn(4, 3, 6, 2), torch.randn(1, 3, 6, 2)
-    assert crps(members, truth) == pytest.approx(reference(members, ["crps"], truth[0])["crps"].mean(), rel=1e-5)
+    torch.testing.assert_close(crps(members, truth), reference(members, ["crps"], truth[0])["crps"].mean())
     torch.testing.assert_close(relative_error(1.5 * truth, truth), torch.full((2,), 0.5))
 
 

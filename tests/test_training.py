@@ -154,7 +154,7 @@ def test_monthly_fields_with_their_own_masks_and_no_forcing(model, stages):
 
 def test_oceanflow_is_trained_and_run_on_the_forcing_at_noon():
     hours = days(4 * 740, "2001-01-01", "6h")
-    dataset(hours, t2m=280 + hours.hour + hours.dayofyear / 100).to_netcdf("air.nc")
+    dataset(hours, t2m=280 + hours.hour + hours.day_of_year / 100).to_netcdf("air.nc")
     dataset(days(740), sst=290 + red_noise(740, 0.9, (6, 12))).to_netcdf("sea.nc")
     model = {"type": "oceanflow"} | TOYS["oceanflow"] | {"fields": "sst", "forcing": "t2m", "seasons": 0}
     model |= {"forcing_time": None, "depth": None}

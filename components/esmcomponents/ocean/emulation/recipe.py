@@ -32,7 +32,9 @@ class EmulatorRecipe(ComponentSettings):
     seasons: int = Field(
         0, ge=0, le=366, description="with N, the networks work on anomalies from a year that is fitted at N dates"
     )
-    anomalies: Names | None = Field(None, description="the fields that `seasons` applies to")
+    anomalies: Names | None = Field(
+        None, description="what `seasons` applies to; by default all, but for oceanflow not currents or forcing"
+    )
     local: bool = Field(
         False, description="start from each cell's damped persistence, and scale changes by what it leaves"
     )
@@ -49,9 +51,10 @@ class EmulatorRecipe(ComponentSettings):
             raise ValueError("'depth' lists levels from the top down")
         if both := set(self.fields) & set(self.forcing):
             raise ValueError(f"{both.pop()} is in both 'fields' and 'forcing'")
-        for key, names in (("at_least", self.at_least), ("anomalies", self.anomalies or [])):
-            if unknown := set(names) - set(self.fields):
-                raise ValueError(f"'{key}' names {unknown.pop()}, which is not in 'fields'")
+        if unknown := set(self.at_least) - set(self.fields):
+            raise ValueError(f"'at_least' names {unknown.pop()}, which is not in 'fields'")
+        if unknown := set(self.anomalies or []) - {*self.fields, *self.forcing}:
+            raise ValueError(f"'anomalies' names {unknown.pop()}, which is in neither 'fields' nor 'forcing'")
         return self
 
     def require_rows(self, multiple: int, why: str) -> None:
