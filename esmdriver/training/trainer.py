@@ -155,7 +155,8 @@ class Trainer:
         return windows[np.random.default_rng(0).permutation(len(windows))[:count]]
 
     def _validate(self, stage: Stage) -> dict[str, Tensor]:
-        length, batch, names = self.learner.window(stage), self._settings.batch, []
+        length, batch = self.learner.window(stage), self._settings.batch
+        names: list[str] = []
         windows = self._held_out(length, self._settings.validation_samples)
         numbers = range(len(windows))
         groups = [parts for first in numbers[::batch] if (parts := self._parts(numbers[first : first + batch]))]

@@ -76,7 +76,10 @@ class Learner(EmulatorLearner):
         if stage.part == "reference":
             return self._reference(batch, stage)
         recipe, size = self.module.recipe, (self.module.perlin.size, self.module.channels)
-        draws = {"perturbation": (recipe.references, *size), "residual": (recipe.members, *size)}
+        draws: dict[str, tuple[int, ...]] = {
+            "perturbation": (recipe.references, *size),
+            "residual": (recipe.members, *size),
+        }
         draws |= {"pattern": (recipe.members, 1, 1, 1), "time": ()}
         normal = {label: noise(label, stage.calls, *shape) for label, shape in draws.items()}
         scores = []

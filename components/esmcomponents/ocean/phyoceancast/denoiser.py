@@ -24,13 +24,20 @@ class Block(nn.Module):
         return self.channel(noise_norm(self.near(x), next(modulation), next(modulation)), skip=x)
 
 
+class Level(nn.ModuleList):
+    def forward(self, x: Tensor, modulation: Iterator[Tensor]) -> Tensor:
+        for block in self:
+            x = block(x, modulation)
+        return x
+
+
 class UNet(nn.Module):
     def __init__(self, recipe: Recipe, channels: int) -> None:
         super().__init__()
         widths, count = recipe.widths, recipe.blocks
 
-        def level(width: int) -> nn.ModuleList:
-            return nn.ModuleList(Block(width, recipe.kernel) for _ in range(count))
+        def level(width: int) -> Level:
+            return Level(Block(width, recipe.kernel) for _ in range(count))
 
         self.enter, self.enter_features = Dense(channels, widths[0]), Dense(recipe.features, widths[0])
         self.encoder, self.decoder = nn.ModuleList(map(level, widths)), nn.ModuleList(map(level, widths[:-1]))
@@ -55,13 +62,8 @@ class UNet(nn.Module):
     def forward(self, x: Tensor, features: Tensor, modulation: Iterator[Tensor]) -> Tensor:
         """`features` have been through `enter_features`. The last two modulations are left for the caller."""
         hidden, skips = self.enter(x, skip=features).float(), []
-        for k, blocks in enumerate(self.encoder):
-            hidden = self.down[k - 1](patches(hidden, 2)).float() if k else hidden
-            for block in blocks:
-                hidden = block(hidden, modulation)
-            skips.append(hidden)
+        for k, level in enumerate(self.encoder):
+            skips.append(hidden := level(self.down[k - 1](patches(hidden, 2)).float() if k else hidden, modulation))
         for k in reversed(range(len(self.decoder))):
-            hidden = unpatched(self.up[k](hidden, skip=patches(skips[k], 2)), 2)
-            for block in self.decoder[k]:
-                hidden = block(hidden, modulation)
+            hidden = self.decoder[k](unpatched(self.up[k](hidden, skip=patches(skips[k], 2)), 2), modulation)
         return self.leave(hidden).float()

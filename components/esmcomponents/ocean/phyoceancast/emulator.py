@@ -28,6 +28,8 @@ class Emulator(LatLonChannels):
     """
 
     recipe: Recipe
+    places: Tensor
+    sigmas: Tensor
 
     def __init__(self, recipe: Recipe, fields: Sequence[Variable], forcing: Sequence[Variable]) -> None:
         super().__init__(recipe, fields, forcing)

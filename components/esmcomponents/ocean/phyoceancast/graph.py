@@ -52,7 +52,7 @@ class Tiles(nn.Module):
             return x.unflatten(2, (heads, -1)).unflatten(1, (len(self.seen), -1)).transpose(2, 3)
 
         parts = split(self._own.mix(queries)), *map(split, self._near.mix(keys_and_values).chunk(2, 2))
-        attended = torch.stack([attend(*member, self.seen).transpose(1, 2) for member in zip(*parts)])
+        attended = torch.stack([attend(q, k, v, self.seen).transpose(1, 2) for q, k, v in zip(*parts)])
         return self._back.mix(attended.flatten(1, 2).flatten(2))
 
 
