@@ -27,6 +27,7 @@ YEARS = {
     "test": {"train": [1981, 2005], "validate": [1979, 1980], "score": [2006, 2013]},
 }
 MEMBERS = 50
+INFLATION = 1.2  # In 2001 to 2005, spreads at one month were about 0.85 of the error for SST, and 0.75 for ice.
 MEASURES = ["rmse", "crps", "spread_skill"]
 GAINS = [("rmse", "persistence"), ("rmse", "damped_persistence"), ("crps", "climatology")]
 SHARED = {"fields": ["sst", "sic"], "forcing": [], "frame": "1mo", "seasons": 12, "local": True}
@@ -35,16 +36,15 @@ STAGE = {"recompute": False, "average": True, "score": "all"}
 MODELS = {
     "dlesym": (
         {"grid": "hpx16", "widths": [16, 16, 16], "dilations": [1, 1, 1], "blocks": 1, "noise": 16},
-        [{"epochs": 12, "rate": 4e-3}, {"epochs": 2, "calls": 2, "rate": 1e-3}],
+        [{"epochs": 12, "rate": 4e-3}, {"epochs": 4, "calls": 2, "rate": 1e-3}],
     ),
     "oceanflow": (
         {"grid": "5deg", "reference": {"widths": [16, 16], "blocks": [1, 1]}, "factors": 2, "kernel": 7}
         | {"velocity": {"widths": [16, 16], "blocks": [1, 0]}, "expansion": 2, "context": 8, "response": 16}
-        | {"renew": True, "members": 8, "references": 8},
+        | {"renew": True, "members": 6, "references": 6},
         [
-            {"part": "reference", "epochs": 8, "rate": 4e-3},
-            {"part": "reference", "epochs": 3, "calls": 3, "rate": 1.5e-3},
-            {"part": "flow", "epochs": 1, "samples": 120, "calls": 3, "rate": 3e-3},
+            {"part": "reference", "epochs": 8, "calls": 3, "rate": 4e-3},
+            {"part": "flow", "epochs": 1, "samples": 160, "calls": 2, "rate": 5e-3, "average": False},
         ],
     ),
     "phyoceancast": (
@@ -53,9 +53,9 @@ MODELS = {
         | {"physics": {"width": 8, "scales": 1, "memory": 1}, "sampler": {"steps": 10, "highest": 20, "lowest": 0.1}}
         | {"dropout": 0, "draws": 2},
         [
-            {"part": "guess", "epochs": 8, "rate": 4e-3},
+            {"part": "guess", "epochs": 12, "rate": 4e-3},
             {"part": "guess", "epochs": 3, "calls": 3, "rate": 1.5e-3},
-            {"part": "denoiser", "epochs": 8, "rate": 5e-3},
+            {"part": "denoiser", "epochs": 6, "rate": 5e-3},
         ],
     ),
 }
@@ -142,7 +142,7 @@ if __name__ == "__main__":
     states, table = observations(options.ice, root), []
     for name in options.models or MODELS:
         data = prepared(name, states, root)
-        ocean = {"type": name, "weights": trained(name, data, YEARS[purpose], root / purpose)}
+        ocean = {"type": name, "inflation": INFLATION, "weights": trained(name, data, YEARS[purpose], root / purpose)}
         for variant in VARIANTS.get(name, [{}]):
             label = "-".join([name, *variant.values()])
             scores = hindcasts(ocean | variant, data, YEARS[purpose], root / purpose / f"{label}-hindcasts")

@@ -51,7 +51,7 @@ class Dlesym(EmulatedOcean):
 
     def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         season, graphed = self.emulator.season(step.calendar, step.start), self._graphed
-        noise = {"z": step.noise("z", self.emulator.recipe.noise)}
+        noise = {"z": step.noise("z", self.emulator.recipe.noise) * self.emulator.inflation}
         state = step.map(lambda *batch: graphed(*batch, season), state, inputs, noise)
         return state, state
 

@@ -45,6 +45,7 @@ class Channels(nn.Module):
     """
 
     LAG = 1  # The frames that a call advances.
+    inflation = 1.0  # Of the noise, in a run.
 
     centre: Tensor
     level: Tensor

@@ -32,6 +32,7 @@ class EmulatorSettings(ComponentSettings):
     initial: Several[AnySource] | None = Field(
         None, description="sources of its fields; only built-in and random weights start without"
     )
+    inflation: float = Field(1, gt=0, le=10, description="scales the noise, for errors larger than those in training")
 
     @model_validator(mode="after")
     def _only_random(self) -> Self:
@@ -67,6 +68,7 @@ class EmulatedOcean:
             emulator, about = self._stored(stored, settings).requires_grad_(False), stored.about
             inputs, self.trained = {settings.weights: stored.checksum}, stored.model.get("trained")
         self.emulator = emulator = emulator.to(setup.device)
+        emulator.inflation = settings.inflation
         frame, grid, calendar = emulator.recipe.frame, emulator.grid, setup.calendar
         if frame.months and setup.start != calendar.month_start(calendar.month(setup.start)):
             raise InputError(f"{settings.weights} steps by calendar months. Start on the first of a month.")

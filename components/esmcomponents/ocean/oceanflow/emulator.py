@@ -56,7 +56,7 @@ class Emulator(LatLonChannels):
         return (QUICK * self.log_amplitude).exp()
 
     def unit(self, season: Tensors) -> Tensor:
-        return season["pace"] * self.error.detach()
+        return season["pace"] * (self.inflation * self.error.detach())
 
     def smooth(self, x: Tensor) -> Tensor:
         return self._smoothing.mix(x.flatten(1, 2)).view(x.shape)

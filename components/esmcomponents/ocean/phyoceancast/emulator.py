@@ -18,7 +18,9 @@ from esmdriver.clock import Calendar
 from esmdriver.component import Tensors
 from esmkernels.layers import Dense
 
-LEAST_SPREAD = 0.01  # Of a guess, in the season's pace.
+# A guess's spread and the residual multiply, so without bounds a large draw can feed on itself.
+SPREAD_BOUNDS = (0.01, 2.0)  # In the season's pace.
+RESIDUAL_BOUND = 4.0  # In that spread.
 
 
 class Emulator(LatLonChannels):
@@ -67,7 +69,7 @@ class Emulator(LatLonChannels):
             return features, mean, pace
         shift, gain, spread = self.guess(features).float().chunk(3, -1)
         mean = bounded(torch.addcmul(mean, torch.addcmul(shift, gain, latest), pace), season)
-        return features, mean, (functional.softplus(spread) + LEAST_SPREAD) * pace
+        return features, mean, (functional.softplus(spread) + SPREAD_BOUNDS[0]).clamp(max=SPREAD_BOUNDS[1]) * pace
 
     def denoise(self, noisy: Tensor, sigma: Tensor, features: Tensor, modulation: Sequence[Tensor]) -> Tensor:
         """EDM's preconditioning, for residuals of unit variance. The gains of both paths also learn from the noise."""
@@ -82,6 +84,9 @@ class Emulator(LatLonChannels):
         features, modulations = self.network.enter_features(features), self.network.modulations(self.sigmas)
 
         def denoise(noisy: Tensor, k: int) -> Tensor:
-            return self.denoise(noisy, self.sigmas[k : k + 1], features, [x[k : k + 1] for x in modulations])
+            clean = self.denoise(noisy, self.sigmas[k : k + 1], features, [x[k : k + 1] for x in modulations])
+            return clean.clamp_(-RESIDUAL_BOUND, RESIDUAL_BOUND) if self.guess else clean
 
-        return torch.addcmul(mean, diffusion.solve(denoise, normal, diffusion.levels(self.recipe.sampler)), spread)
+        return torch.addcmul(
+            mean, diffusion.solve(denoise, normal, diffusion.levels(self.recipe.sampler)), spread, value=self.inflation
+        )
