@@ -26,8 +26,8 @@ YEARS = {
     "select": {"train": [1979, 2000], "validate": [2001, 2005], "score": [2001, 2005]},
     "test": {"train": [1981, 2005], "validate": [1979, 1980], "score": [2006, 2013]},
 }
-MEMBERS = 50
-INFLATION = 1.2  # In 2001 to 2005, spreads at one month were about 0.85 of the error for SST, and 0.75 for ice.
+MEMBERS = 100
+INFLATION = {"dlesym": 1.2, "oceanflow": 1.08, "phyoceancast": 1.1}  # For the right spread in 2001 to 2005.
 MEASURES = ["rmse", "crps", "spread_skill"]
 GAINS = [("rmse", "persistence"), ("rmse", "damped_persistence"), ("crps", "climatology")]
 SHARED = {"fields": ["sst", "sic"], "forcing": [], "frame": "1mo", "seasons": 12, "local": True}
@@ -142,7 +142,11 @@ if __name__ == "__main__":
     states, table = observations(options.ice, root), []
     for name in options.models or MODELS:
         data = prepared(name, states, root)
-        ocean = {"type": name, "inflation": INFLATION, "weights": trained(name, data, YEARS[purpose], root / purpose)}
+        ocean = {
+            "type": name,
+            "inflation": INFLATION[name],
+            "weights": trained(name, data, YEARS[purpose], root / purpose),
+        }
         for variant in VARIANTS.get(name, [{}]):
             label = "-".join([name, *variant.values()])
             scores = hindcasts(ocean | variant, data, YEARS[purpose], root / purpose / f"{label}-hindcasts")

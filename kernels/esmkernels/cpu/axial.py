@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from esmkernels.cpu.gemm import activate
-from esmkernels.cpu.simd import LANES, Vector, fma, inlined, kernel, load_some, put, splat
+from esmkernels.cpu.simd import LANES, Vector, fma, inlined, kernel, load_some, prefetch, put, splat
 from esmkernels.memory import empty
 from esmkernels.threads import parallel_ranges
 
@@ -67,6 +67,9 @@ def _axial(
             for column in range(begin, min(begin + 32, columns), 4):
                 for c in range(0, channels, LANES):
                     left, at = channels - c, line * stride + c
+                    for k in range(4):  # The row that the next line is the first to read, and the one it writes.
+                        prefetch(x, at + (reach + 1) * stride + (column + k) * channels)
+                        prefetch(out, at + stride + (column + k) * channels)
                     start = load_some(bias, c, left)
                     sums = start, start, start, start
                     for k in range(low, high):

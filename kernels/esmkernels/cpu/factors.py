@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from esmkernels.cpu.simd import LANES, fma, kernel, load_some, put, splat
+from esmkernels.cpu.simd import LANES, fma, kernel, load_some, prefetch, put, splat
 from esmkernels.memory import empty
 from esmkernels.threads import parallel_ranges
 
@@ -23,6 +23,8 @@ def _mix(x: np.ndarray, gate: np.ndarray, mixing: np.ndarray, out: np.ndarray, f
         for c in range(0, width, LANES):
             at = cell * channels + c
             for k in range(groups):
+                prefetch(x, at + k * width + 4 * channels)
+                prefetch(out, at + k * width + 4 * channels)
                 total = splat(0)
                 for j in range(groups):
                     total = fma(mixing[k, j], load_some(x, at + j * width, width - c), total)

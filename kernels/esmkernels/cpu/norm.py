@@ -3,10 +3,12 @@
 import numpy as np
 from torch import Tensor
 
-from esmkernels.cpu.simd import LANES, fma, kernel, load_some, put, splat, sqrt, total
+from esmkernels.cpu.simd import LANES, fma, kernel, load_some, prefetch, put, splat, sqrt, total
 from esmkernels.layers import NORM_EPSILON
 from esmkernels.memory import empty
 from esmkernels.threads import parallel_ranges
+
+AHEAD = 2048  # Values.
 
 
 def noise_norm(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
@@ -27,6 +29,8 @@ def _norm(
         for cell in range(max(first, batch * cells), min(last, (batch + 1) * cells)):
             at, sums, squares = cell * channels, splat(0), splat(0)
             for c in range(0, channels, LANES):
+                prefetch(x, at + c + AHEAD)
+                prefetch(out, at + c + AHEAD)
                 sums += load_some(x, at + c, channels - c)
             mean = total(sums) * share
             for c in range(0, channels, LANES):
