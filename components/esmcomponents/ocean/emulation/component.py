@@ -76,6 +76,7 @@ class EmulatedOcean:
         precision = set_precision(emulator, automatic if setup.precision == "auto" else setup.precision, setup.device)
         sources = settings.initial or ([SPUN_UP] if settings.weights.startswith(BUILTIN) else [])
         wet, frames = emulator.unpack(emulator.wet[None, None].cpu()), emulator.LAG
+        seas = {name: mask.view(-1, grid.cells).any(0).numpy() for name, mask in wet.items()}
         back = 0.5 * (emulator.recipe.forcing_time == "middle")
         batch, member_bytes = self.sizes(setup.device.type == "cuda")
         self.spec = Spec(
@@ -85,7 +86,11 @@ class EmulatedOcean:
             imports=[self._frames(variable, frames - back, self.FORCING) for variable in emulator.forcing],
             exports=[Export(v.name, v.units, v.mean, v.depth, wet[v.name][0, 0].numpy()) for v in emulator.fields],
             frames=frames,
-            initial=[self._frames(variable, 0, self.HISTORY) for variable in emulator.fields if sources or starts],
+            initial=[
+                replace(self._frames(v, 0, self.HISTORY), wet=seas[v.name])
+                for v in emulator.fields
+                if sources or starts
+            ],
             initial_sources=sources,
             batch=batch,
             precision=precision,
