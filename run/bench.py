@@ -19,7 +19,18 @@ if __name__ == "__main__":
 
     import torch
 
-    from benchmarks import archives, commands, common, driver, emulators, network, operations, recipes, scores, whole_run
+    from benchmarks import (
+        archives,
+        commands,
+        common,
+        driver,
+        emulators,
+        network,
+        operations,
+        recipes,
+        scores,
+        whole_run,
+    )
     from esmdriver.rundir import describe_platform
     from esmkernels.threads import CORES
 

@@ -12,8 +12,9 @@ import torch
 import xarray as xr
 
 import esmdriver
-from emulators import TOYS, slab_data, training
+from emulators import TOYS, random_ocean, slab_data, training
 from esmdriver import InputError, Stopped, catalogue, weights
+from esmdriver.testing import check_component
 from esmdriver.training import schema
 from helpers import case, cli, command, dataset, days, save, stream, wait_for
 
@@ -194,6 +195,12 @@ def test_the_recipes_are_valid_and_the_demo_weights_are_their_examples(kind):
     example = schema.load(catalogue.example_path("train" if kind == "dlesym" else f"train-{kind}"))
     stored = weights.load(f"builtin:{kind}-demo", kind)
     assert type(example.model)(**stored.model["recipe"]) == example.model and stored.about == example.train.about
+
+
+@pytest.mark.parametrize("kind", ["oceanflow", "phyoceancast"])
+def test_the_components_keep_the_drivers_promises(kind):
+    check_component({"type": kind, "weights": f"builtin:{kind}-demo"})
+    check_component(random_ocean(kind) | ({"variant": "perlin"} if kind == "oceanflow" else {}))
 
 
 @pytest.mark.parametrize("kind", ["oceanflow", "phyoceancast"])

@@ -1,6 +1,5 @@
 """What the three paper-size recipes should need: counted on a coarser grid, and scaled by the number of cells."""
 
-import math
 import tempfile
 import time
 import weakref
@@ -13,7 +12,7 @@ import xarray as xr
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import flop_registry
 
 from benchmarks.common import Options, row
 from esmdriver import catalogue, registry
@@ -26,7 +25,7 @@ from esmdriver.training.loader import Loader
 from esmkernels import axial, layers, noise
 
 COARSER = {
-    "dlesym": ["model.grid=hpx16"],
+    "dlesym": ["model.grid=hpx8", "model.dilations=[1, 2, 2]"],
     "oceanflow": ["model.grid=7.5deg", "model.seasons=0"],
     "phyoceancast": ["model.grid=7.5deg", "model.graph.mesh=2"],
 }
@@ -34,15 +33,19 @@ RATE = 50e12  # The operations a second that we assume of an A100 in bfloat16, a
 
 
 class Peak(TorchDispatchMode):
-    """The most bytes that the tensors made within it hold at once."""
+    """The most bytes that the tensors made within it hold at once, and the operations of its products."""
 
     def __init__(self) -> None:
         super().__init__()
         self.live: dict[int, int] = {}
-        self.bytes = 0
+        self.bytes = self.operations = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         out = function(*args, **(kwargs or {}))
+        if function.overloadpacket is torch.ops.aten.convolution_backward:  # torch's count ignores the groups.
+            self.operations += 4 * args[0].numel() * args[2][0].numel()
+        elif count := flop_registry.get(function.overloadpacket):
+            self.operations += count(*args, **(kwargs or {}), out_val=out)
         given = {x.untyped_storage().data_ptr() for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
         for storage in (x.untyped_storage() for x in tree_leaves(out) if isinstance(x, torch.Tensor)):
             if (place := storage.data_ptr()) not in given and place not in self.live:
@@ -72,18 +75,12 @@ def _one_sample(learner, stage: schema.Stage) -> tuple[int, int]:
         patch.object(layers, "linear", functional.linear),
         patch.object(layers.Pointwise, "forward", layers.Pointwise.reference),
         patch.object(axial.Axial, "forward", axial.Axial.reference),
-        FlopCounterMode(display=False, custom_mapping={torch.ops.aten.convolution_backward: _backward}) as counter,
         Peak() as peak,
     ):
         with torch.autocast("cpu", torch.bfloat16):
             terms = learner.loss(Batch(values, [0]), stage, lambda label, *shape: noise.normal([label], [0], 0, shape))
         torch.autograd.grad(sum(terms.values()), list(module.parameters()), allow_unused=True)
-    return counter.get_total_flops(), peak.bytes
-
-
-def _backward(grad, x, weight, *_, **__) -> int:
-    """torch's own count takes a depthwise convolution's backward pass for a full one's."""
-    return 4 * math.prod(grad) * math.prod(weight[1:])
+    return peak.operations, peak.bytes
 
 
 def needs(options: Options) -> None:
