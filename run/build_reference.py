@@ -83,6 +83,8 @@ class Reference:
 
     def text(self) -> str:
         names, classes = self.names, {name: registry.component_class(name) for name in registry.component_types()}
+        recipes = {names[own.Recipe]: name for name, own in classes.items() if hasattr(own, "Recipe")}
+        self.headings |= {recipe: f"The recipe of `{name}`" for recipe, name in recipes.items()}
         self.table(names[CaseSettings], "A run", "", 2)
         run = self.found[self.found[names[CaseSettings]]["properties"]["run"]["$ref"].rpartition("/")[2]]
         self.table(names[CampaignRun], "A campaign's `run`", "run", 3, run["properties"])
@@ -95,9 +97,8 @@ class Reference:
         self.table(names[Card], "The card of an ONNX model", "card", 2)
         self.table(names[TrainingSettings], "Preparing and training", "", 2)
         self.lines += ["## Recipes", "", "The section `model`, by its `type`.", ""]
-        for name, own in classes.items():
-            if hasattr(own, "Recipe"):
-                self.table(names[own.Recipe], f"The recipe of `{name}`", f"{name} recipe", 3)
+        for recipe, name in recipes.items():
+            self.table(recipe, self.headings[recipe], f"{name} recipe", 3)
         return "\n".join(self.lines)
 
 

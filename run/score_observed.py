@@ -27,7 +27,7 @@ YEARS = {
     "test": {"train": [1981, 2005], "validate": [1979, 1980], "score": [2006, 2013]},
 }
 MEMBERS = 100
-INFLATION = {"dlesym": 1.2, "oceanflow": 1.08, "phyoceancast": 1.1}  # For the right spread in 2001 to 2005.
+INFLATION = {"dlesym": 1.3, "oceanflow": 1.08, "phyoceancast": 1.1}  # For the right spread in 2001 to 2005.
 MEASURES = ["rmse", "crps", "spread_skill"]
 GAINS = [("rmse", "persistence"), ("rmse", "damped_persistence"), ("crps", "climatology")]
 SHARED = {"fields": ["sst", "sic"], "forcing": [], "frame": "1mo", "seasons": 12, "local": True}

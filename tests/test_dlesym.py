@@ -110,7 +110,7 @@ def training(tmp_path_factory):
         "depth": [25, 75],
         "forcing": ["ws10", "t2m"],
     }
-    stages = [{"epochs": 3, "rate": 0.01}, {"epochs": 2, "calls": 2, "rate": 0.002}]
+    stages = [{"epochs": 3, "rate": 0.003}, {"epochs": 2, "calls": 2, "rate": 0.002}]
     train = {
         "directory": "train",
         "data": store,
@@ -119,7 +119,7 @@ def training(tmp_path_factory):
     }
     return {
         "model": model,
-        "train": train | {"batch": 2, "samples": 30, "validation_samples": 8, "balance_after": 3, "ema": 0.5},
+        "train": train | {"batch": 2, "samples": 40, "validation_samples": 8, "balance_after": 3, "ema": 0.5},
     }
 
 

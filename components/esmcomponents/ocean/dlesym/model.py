@@ -51,7 +51,7 @@ class Dlesym(EmulatedOcean):
 
     def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         season, graphed = self.emulator.season(step.calendar, step.start), self._graphed
-        noise = {"z": step.noise("z", self.emulator.recipe.noise) * self.emulator.inflation}
+        noise = {"z": step.noise("z", self.emulator.recipe.noise)}
         state = step.map(lambda *batch: graphed(*batch, season), state, inputs, noise)
         return state, state
 
@@ -62,4 +62,8 @@ class Dlesym(EmulatedOcean):
     def _call(self, state: Tensors, inputs: Tensors, noise: Tensors, season: Tensors) -> Tensors:
         emulator = self.emulator
         frames = emulator.pack(state, emulator.fields)
-        return emulator.unpack(emulator(frames, emulator.pack(inputs, emulator.forcing, frames), season, noise["z"]))
+        given = frames, emulator.pack(inputs, emulator.forcing, frames), season
+        ahead = emulator(*given, noise["z"])
+        if emulator.inflation != 1:  # The network saturates, so larger noise would not do.
+            ahead = emulator(*given, 0 * noise["z"]).lerp_(ahead, emulator.inflation).clamp_(*emulator.limits)
+        return emulator.unpack(ahead)

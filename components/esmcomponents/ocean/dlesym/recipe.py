@@ -20,7 +20,9 @@ class Recipe(EmulatorRecipe):
     grid: GridName = Field("hpx64", description="the model's grid")
     fields: Names = Field(["sic", "sit", "ssh", "thetao", "so", "uo", "vo"], description="the state")
     forcing: Several[str] = Field(["ws10", "z1000", "olr"], description="what it imports; it may be empty")
-    frame: Span = Field(Duration(seconds=4 * DAY), description="a call makes two: a fixed duration, or 1mo")
+    frame: Span = Field(
+        Duration(seconds=4 * DAY), description="a call makes two: a fixed duration, by default 4d, or 1mo"
+    )
     widths: Widths = Field([136, 64, 34], description="for each level, from the finest")
     dilations: Dilations | None = Field(None, description="for each level; by default 1, 2, 4 and so on")
     blocks: Blocks = Field(2, description="in each level")

@@ -27,7 +27,8 @@ class EmulatorRecipe(ComponentSettings):
         "mean", description="forcing is each frame's mean, or the instant in its middle"
     )
     frame: Span = Field(
-        Duration(seconds=DAY), description="the time from one state to the next: a fixed duration, or 1mo"
+        Duration(seconds=DAY),
+        description="the time from one state to the next: a fixed duration, by default 1d, or 1mo",
     )
     seasons: int = Field(
         0, ge=0, le=366, description="with N, the networks work on anomalies from a year that is fitted at N dates"
