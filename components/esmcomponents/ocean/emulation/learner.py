@@ -1,6 +1,7 @@
 """The part of an emulator's `Learner` that does not depend on its loss."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, ClassVar
 
@@ -16,6 +17,13 @@ from esmdriver.rundir import differences
 from esmdriver.training.data import Batch, TrainingSet
 from esmdriver.training.schema import Stage
 from esmdriver.weights import Weights
+
+
+@contextmanager
+def frozen(like: Tensor) -> Iterator[None]:
+    """For a part that is not being trained: it runs as in a run, on the tuned kernels."""
+    with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
+        yield
 
 
 class EmulatorLearner:

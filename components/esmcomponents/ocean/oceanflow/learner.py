@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from esmcomponents.ocean.emulation.learner import EmulatorLearner
+from esmcomponents.ocean.emulation.learner import EmulatorLearner, frozen
 from esmcomponents.ocean.oceanflow.emulator import QUICK, Emulator, in_units
 from esmcomponents.ocean.oceanflow.patterns import over_grid
 from esmcomponents.ocean.oceanflow.recipe import LossWeights, Recipe
@@ -114,7 +114,7 @@ class Learner(EmulatorLearner):
     def _flow(self, sample: Batch, stage: Stage, normal: Tensors) -> list[dict[str, Tensor]]:
         emulator, scores = self.module, []
         for call in range(stage.calls):
-            with torch.no_grad(), torch.autocast(emulator.wet.device.type, enabled=False):
+            with frozen(emulator.wet):
                 season, outer, truth = self._setting(sample, call)
                 if not call:
                     state = truth[:, 0]

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from esmcomponents.ocean.emulation.learner import EmulatorLearner
+from esmcomponents.ocean.emulation.learner import EmulatorLearner, frozen
 from esmcomponents.ocean.phyoceancast import diffusion
 from esmcomponents.ocean.phyoceancast.emulator import Emulator
 from esmcomponents.ocean.phyoceancast.recipe import Recipe
@@ -72,7 +73,7 @@ class Learner(EmulatorLearner):
 
     def _denoising(self, batch: Batch, stage: Stage, season: Tensors, records: Tensor, noise: Noise) -> Tensor:
         emulator, recipe, learning = self.module, self.module.recipe, torch.is_grad_enabled()
-        with torch.set_grad_enabled(learning and not recipe.guess):
+        with frozen(records) if recipe.guess else nullcontext():
             prepared = emulator.prepare(self.forcing(batch, 2, 1), season)
             features, mean, spread = stage.call(emulator.condition, records[:, :2], season, prepared)
         residual = (records[:, 2] - mean) / spread.clamp(min=1e-12)
