@@ -8,7 +8,10 @@ from esmdriver.errors import InputError, suggest
 
 
 def _paths() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(str(resources.files("esmdriver.examples"))).glob("*.yaml"))}
+    return {
+        path.stem: path
+        for path in sorted(Path(str(resources.files("esmdriver.examples"))).glob("*.yaml"), key=lambda path: path.stem)
+    }
 
 
 def examples() -> dict[str, str]:

@@ -255,7 +255,8 @@ def _assemble(pool: Pool, scorer: Scorer, streams: list[Stored]) -> xr.Dataset:
     together = int(np.median(np.searchsorted(starts, [own.bounds[-1, 1] for own in streams]) - np.arange(len(starts))))
     block = max(1, min(max(together, math.ceil(len(starts) ** (1 / 3))), len(starts) // 4))
     scores = pool.measures(request.measures, block)
-    if request.climatology and np.isnan(pool.mean("square_error")[:, :, FORECASTS.index("climatology")]).all():
+    unknown = np.isnan(pool.mean("square_error")[:, :, FORECASTS.index("climatology")]).all()
+    if request.climatology and unknown:
         raise InputError(
             f"The truth has nothing on the run's dates in other years of {truth.years[0]} to {truth.years[1]}."
         )
@@ -277,7 +278,7 @@ def _assemble(pool: Pool, scorer: Scorer, streams: list[Stored]) -> xr.Dataset:
         field_units=("field", [scorer.units[name] for name in names]),
     )
     scores.lead_days.attrs["long_name"] = "days from the start to the record's end"
-    years = "{} to {}".format(*truth.years)
+    years = "the truth's years {} to {}".format(*truth.years) + ("" if request.climatology else ", outside each run")
     scores.attrs = {
         "esmdriver_kind": "score",
         "title": ", ".join(
@@ -287,7 +288,7 @@ def _assemble(pool: Pool, scorer: Scorer, streams: list[Stored]) -> xr.Dataset:
         ),
         "comment": first.attrs["comment"],
         "truth": truth.feed.series.origin,
-        "climatology": f"the truth's years {years}" + ("" if request.climatology else ", outside each run"),
+        "climatology": "nothing, since the truth has no other years" if unknown else years,
         "stream": first.name,
         "runs": len(streams),
         "members": first.attrs["members"],

@@ -25,6 +25,10 @@ def of_score(scores: xr.Dataset) -> Table:
         for forecast in ["model", *_BASELINES][: 4 if name in ("rmse", "crps") else 1]
         if name in scores
     }
+    simple = [
+        str(name) for name, array in scores.items() if set(array.dims) - {"region"} == {"field", "lead", "forecast"}
+    ]
+    columns = columns or {(name, "model"): name for name in simple}
     regions, rows = scores.region.values.tolist() if "region" in scores.dims else [], []
     for field in some_fields(scores):
         scored = scores.lead.values[scores.starts.sel(field=field).values > 0]

@@ -86,7 +86,8 @@ def _at(path: Path) -> list[File]:
     if (path / restart.MANIFEST).exists():
         return [File(str(path), "", partial(open_restart, path))]
     if saved := restart.listed(path / "restart"):
-        raise InputError(f"{path} is a run. Name one of its history stores or restarts, such as {saved[-1]}.")
+        examples = " or ".join(map(str, [*sorted(path.glob("history/*.zarr"))[:1], saved[-1]]))
+        raise InputError(f"{path} is a run. Name one of its history stores or restarts, such as {examples}.")
     raise InputError(f"{path} is a directory but not a Zarr store. For the files in it, write {path}/*.nc.")
 
 
