@@ -106,6 +106,7 @@ class Case:
         self.ensemble = Ensemble(
             settings.ensemble.members, max(entry["batch"] for entry in self.numerics.values()), team
         )
+        self.ensemble.coupled = any(model.spec.coupled for model in self.models.values())
         changes = [Change(k, edit, setup.calendar) for k, edit in enumerate(settings.edits)]
         forcing, initial = ([c for c in changes if c.edit.target == target] for target in ("forcing", "initial"))
         specs = {name: model.spec for name, model in self.models.items()}

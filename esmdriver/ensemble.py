@@ -26,6 +26,7 @@ class Ensemble:
             raise InputError(f"{team.size} processes cannot share {size} members. Use no more processes than members.")
         batch = batch if -(-size // batch) >= team.size else 1
         self.size, self.team = size, team
+        self.coupled = False  # Whether a model's members affect each other, by its word or by its deeds.
         self._all = [
             range(batch * part.start, min(batch * part.stop, size)) for part in _shares(-(-size // batch), team.size)
         ]

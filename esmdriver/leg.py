@@ -60,15 +60,18 @@ def _begin(case: Case, simulation: Simulation) -> bool:
     if case.control:
         changed += continuity.changed_inputs(case, case.control.directory.provenance, setup.stop)
     about, processes = {name: model.spec.about for name, model in case.models.items()}, case.team.size
-    coupled = [name for name, model in case.models.items() if model.spec.coupled]
     facts = {
         "about": about,
-        "coupled": coupled,
         "numerics": case.numerics,
         "weights": case.weights,
         "inputs": case.inputs,
     }
-    leg = {"processes": processes, "start": text(min(simulation.time, setup.stop)), "changed_inputs": changed}
+    leg = {
+        "coupled": case.ensemble.coupled,
+        "processes": processes,
+        "start": text(min(simulation.time, setup.stop)),
+        "changed_inputs": changed,
+    }
     directory.begin_leg(case.settings.resolved(), setup.device, leg, **facts, samples=continuity.sample_forcing(case))
     where = f"{setup.device.type}, in {processes} processes" if processes > 1 else setup.device
     log.info("Running %d members from %s to %s on %s.", case.ensemble.size, leg["start"], text(setup.stop), where)
@@ -119,7 +122,7 @@ def _leg(case: Case, simulation: Simulation, stopper: Stopper, fresh: bool) -> N
         facts = standing()
         if case.team.leads:
             with suppress(OSError):  # A full disk must not hide the error that it caused.
-                case.directory.end_leg(outcome, **facts)
+                case.directory.end_leg(outcome, coupled=case.ensemble.coupled, **facts)
     log.info(
         "Reached %s in %.1f s: %s simulated years a day.",
         facts["end"],

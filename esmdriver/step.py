@@ -38,6 +38,7 @@ class Step:
 
     def statistics(self, values: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
         """`mean`, `std`, `min`, `max` or `qNN` over the whole ensemble, each with a member axis of one."""
+        self.ensemble.coupled = True
         reduced = self.ensemble.statistics(values, names)
         return dict(zip(names, reduced.split(1)))
 

@@ -25,6 +25,7 @@ if __name__ == "__main__":
         common,
         driver,
         emulators,
+        external,
         network,
         operations,
         recipes,
@@ -55,6 +56,7 @@ if __name__ == "__main__":
         "opening": archives.opening,
         "processes": driver.processes,
         "growth": driver.growth,
+        "external": external.models,
         "commands": commands.everything,
     }
     parser = argparse.ArgumentParser(description=__doc__)

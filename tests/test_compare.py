@@ -6,6 +6,7 @@ import xarray as xr
 from scipy import stats
 
 import esmdriver
+import toys
 from esmdriver import InputError
 from esmdriver.analysis import paired
 from helpers import case, cli, daily_wind, stream
@@ -95,7 +96,9 @@ def test_the_probability_ratios_interval_covers(members, shift, sharing):
         assert 0.93 <= np.mean([low <= true <= high for _, low, high in intervals]) <= 0.995
 
 
-def test_coupled_members_are_not_samples_and_seeds_are():
+def test_coupled_members_are_not_samples_and_seeds_are(monkeypatch):
+    declare = toys.Flock.declare
+    monkeypatch.setattr(toys.Flock, "declare", lambda self: declare(self) | {"coupled": False})  # It is noticed anyway.
     history = {"out": stream("place", every="4d")}
     for seed in range(3):
         for noise in (1, 2):

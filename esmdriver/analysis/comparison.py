@@ -59,7 +59,7 @@ def compare(
     given = {"from": begin, "until": until, "regions": arguments.regions(regions), "level": level}
     request, parse = arguments.validated(Request, given, first.calendar.name), first.calendar.parse
     period = parse(request.begin or _parting(first, second)), parse(request.until) if request.until else 1 << 60
-    coupled = any(run.provenance.get("coupled") for run in pairs[0])
+    coupled = any(leg.get("coupled") for run in pairs[0] for leg in run.provenance["legs"])
     streams = [_Stream(pairs, name, period, request, coupled) for name in _shared(first, second)]
     if not (streams := [stream for stream in streams if stream.inside.any()]):
         raise InputError(

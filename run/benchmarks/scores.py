@@ -1,6 +1,7 @@
 """`score` on a campaign, against the same scores from xskillscore and from scoringrules."""
 
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -130,16 +131,20 @@ def campaign(options: Options) -> None:
     """a 50-member campaign from its stores, beside persistence and a 25-year climatology"""
     if not have("xskillscore", "scoringrules"):
         return
-    for grid, starts, days in options.sizes([("hpx64", 6, 21)], [("hpx16", 7, 7), ("2deg", 4, 28)]):
+    sample = xr.DataArray(np.random.default_rng(0).random((2, 3, 4), np.float32), dims=("time", "member", "cell"))
+    for scores in (_with_xskillscore, _with_scoringrules):  # They are slow, so after this warm-up each is timed once.
+        scores(sample, sample[:, 0], sample[:, 1], sample[0, 0], True)
+    for grid, starts, days in options.sizes([("hpx64", 4, 14)], [("hpx16", 7, 7), ("2deg", 3, 21)]):
         with tempfile.TemporaryDirectory() as scratch:
             make(folder := Path(scratch), grid, starts, days)
             ours = partial(esmdriver.score, folder / "run", folder / "truth.zarr", climatology=YEARS)
             for label, measures in {"RMSE and CRPS": FEW, "the peers' measures": SHARED}.items():
                 own, others = timed(partial(ours, measures=measures), budget=0), {}
                 for name, scores in {"xskillscore": _with_xskillscore, "scoringrules": _with_scoringrules}.items():
-                    peer = timed(partial(_peer, folder, scores, measures is SHARED), budget=0)
-                    np.testing.assert_allclose(own.result[FEW].to_array()[:, 0, :, :3], peer.result, rtol=2e-3)
-                    others[name] = peer.seconds
+                    began = time.perf_counter()
+                    expected = _peer(folder, scores, measures is SHARED)
+                    others[name] = time.perf_counter() - began
+                    np.testing.assert_allclose(own.result[FEW].to_array()[:, 0, :, :3], expected, rtol=2e-3)
                 row(f"{grid}, {starts} x {days} records: {label}", own.seconds, others)
             words = "score", "run", "--truth", "truth.zarr", "--climatology", *YEARS
             seconds, peak = process("-m", "esmdriver", *words, folder=folder)
