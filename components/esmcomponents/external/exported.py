@@ -40,9 +40,11 @@ class Exported:
         for name, channel in (made | card.forcing).items():
             self._require_plausible(name, channel)
         sea, count, mean = self._read_sea(), card.frames.out, card.time == "mean"
-        self._wet = {
-            name: torch.tensor(self._on_levels(name, own, sea), device=setup.device) for name, own in made.items()
-        }
+        wet = {name: self._on_levels(name, own, sea) for name, own in made.items()}
+        self._dry = None if sea.all() else torch.tensor(~np.concatenate(list(wet.values())), device=setup.device)
+        self._state, self._made, self._forcing = (
+            _Stack(own, setup.device) for own in (card.fields, made, card.forcing)
+        )
         self._sea = torch.tensor(sea[:1], dtype=torch.float32, device=setup.device)
         ends: dict[str, list] = {"start": [(0, 0)], "end": [(1, 1)], "both": [(0, 0), (1, 1)]}
         when = ends.get(card.forcing_at) or [(k / count, (k + 1) / count) for k in range(count)]
@@ -65,7 +67,7 @@ class Exported:
                     own.units,
                     mean,
                     own.depth,
-                    _squeezed(self._wet[name], own, 0).cpu().numpy(),
+                    wet[name] if own.depth else wet[name][0],
                 )
                 for name, own in made.items()
             ],
@@ -165,59 +167,70 @@ class Exported:
 
     def initialize(self, initial: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         """What is only diagnosed starts at its mean."""
-        frames = {name: values[:, -1:] for name, values in initial.items()}
-        for name, channel in self._card.diagnosed.items():
-            level = _squeezed(_moments(channel, step.device)[0], channel, 0)
-            frames[name] = level.expand(len(step.members), 1, *level.shape[:-1], self.spec.grid.cells)
-        return initial, frames
+        means = self._made.split(self._made.mean.expand(len(step.members), 1, -1, self.spec.grid.cells))
+        return initial, means | {name: values[:, -1:] for name, values in initial.items()}
 
     def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         extra = {"phase": torch.tensor([step.calendar.phase(step.start)])}
         extra |= {name: step.noise(name, *self._shapes[name]) for name, own in self._roles.items() if own == ["noise"]}
-        frames = step.map(self._call, state, inputs, extra)
-        kept = self._card.frames.given
+        frames, kept = step.map(self._call, state, inputs, extra), self._card.frames.given
+        if kept <= self.spec.frames:
+            return {
+                name: frames[name] if kept == self.spec.frames else frames[name][:, -kept:] for name in state
+            }, frames
         return {name: torch.cat([old, frames[name]], 1)[:, -kept:] for name, old in state.items()}, frames
 
     def _call(self, state: Tensors, inputs: Tensors, extra: Tensors) -> Tensors:
-        card, size = self._card, self.spec.batch
-        maps = {"state": self._packed(state, card.fields), "sea": self._sea.expand(size, 1, 1, -1)}
-        maps |= {"forcing": self._packed(inputs, card.forcing)} if card.forcing else {}
+        card, size, made = self._card, self.spec.batch, self._made
+        before, count = self._state.join(state), len(self._state.mean)
+        maps = {"state": self._state.normalised(before), "sea": self._sea.expand(size, 1, 1, -1)}
+        if self._dry is not None:
+            maps["state"].masked_fill_(self._dry[:count], card.land)
+        if card.forcing:
+            maps["forcing"] = self._forcing.normalised(self._forcing.join(inputs))
         given = {}
         for name, own in self._roles.items():
             if own[0] in _MAPS:
-                given[name] = self._cells.theirs(torch.cat([maps[role].flatten(1, 2) for role in own], 1))
+                parts = [maps[role].flatten(1, 2) for role in own]
+                given[name] = self._cells.theirs(torch.cat(parts, 1) if parts[1:] else parts[0])
             else:
                 given[name] = extra["phase" if own == ["phase"] else name]
         result = self._session({name: x.reshape(size, *self._shapes[name]) for name, x in given.items()}, self._output)
-        made = card.fields | card.diagnosed
-        result = self._cells.ours(result.to(self._sea.device)).reshape(size, card.frames.out, _channels(made), -1)
-        frames = {}
-        for (name, channel), values in zip(made.items(), result.split([own.levels for own in made.values()], 2)):
-            mean, std = _moments(channel, values.device)
-            base = state[name][:, -1].view(size, 1, channel.levels, -1) if card.residual and name in state else mean
+        values = (
+            self._cells.ours(result.to(before.device)).reshape(size, card.frames.out, len(made.mean), -1) * made.std
+        )
+        values[:, :, :count] += before[:, -1:] if card.residual else made.mean[:count]
+        values[:, :, count:] += made.mean[count:]
+        values = values.clamp_(made.low, made.high)
+        return made.split(values if self._dry is None else torch.where(self._dry, made.mean, values))
+
+
+class _Stack:
+    """Some fields as `(member, frame, channel, cell)`, with a row of each constant for each channel."""
+
+    def __init__(self, channels: Mapping[str, Channel], device: torch.device) -> None:
+        self._channels, rows = channels, []
+        for name, channel in channels.items():
             field = field_of(name, channel.units)
             scale, offset = conversion(field.units, channel.units, name)
-            values = (base + std * values).clamp(*(bound * scale + offset for bound in field.bounds))
-            frames[name] = _squeezed(values.where(self._wet[name], mean), channel, 2)
-        return frames
+            bounds = (bound * scale + offset for bound in field.bounds)
+            rows += np.column_stack(
+                np.broadcast_arrays(np.ones(channel.levels) * channel.mean, channel.std, *bounds)
+            ).tolist()
+        self.mean, self.std, self.low, self.high = torch.tensor(rows, device=device).view(-1, 4, 1).unbind(1)
 
-    def _packed(self, fields: Tensors, channels: Mapping[str, Channel]) -> Tensor:
-        """`(member, frame, channel, cell)`, normalised."""
-        parts = []
-        for name, channel in channels.items():
-            mean, std = _moments(channel, fields[name].device)
-            values = (fields[name].view(*fields[name].shape[:2], channel.levels, -1) - mean) / std
-            parts.append(values.where(self._wet[name], self._card.land) if name in self._card.fields else values)
-        return torch.cat(parts, 2)
+    def join(self, fields: Tensors) -> Tensor:
+        return torch.cat(
+            [fields[name] if own.depth else fields[name][:, :, None] for name, own in self._channels.items()], 2
+        )
+
+    def normalised(self, values: Tensor) -> Tensor:
+        return (values - self.mean).div_(self.std)
+
+    def split(self, values: Tensor) -> dict[str, Tensor]:
+        parts = values.split([own.levels for own in self._channels.values()], 2)
+        return {name: part if own.depth else part[:, :, 0] for (name, own), part in zip(self._channels.items(), parts)}
 
 
 def _channels(channels: Mapping[str, Channel]) -> int:
     return sum(channel.levels for channel in channels.values())
-
-
-def _moments(channel: Channel, device: torch.device) -> list[Tensor]:
-    return [torch.tensor(x, device=device).float().expand(channel.levels)[:, None] for x in (channel.mean, channel.std)]
-
-
-def _squeezed(values: Tensor, channel: Channel, axis: int) -> Tensor:
-    return values if channel.depth else values.squeeze(axis)
