@@ -74,7 +74,7 @@ class Exported:
             frames=count,
             initial=[need(name, channel, past) for name, channel in card.fields.items()],
             initial_sources=settings.initial,
-            batch=fixed or max(1, min(8, 2**14 // grid.cells)),
+            batch=fixed or max(1, min(8, 2**11 // grid.cells)),
             about=card.about,
             inputs={settings.card: files.checksum_of(card.resolved() | {"about": None}), **self._session.checksums},
         )
