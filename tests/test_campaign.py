@@ -89,6 +89,8 @@ def test_each_start_is_the_run_that_it_would_be_alone_and_the_model_is_loaded_on
         ["2001-02-01", "2001-03-01"],
         ["2001-03-01", "2001-04-01"],
     ]
+    late = ["edits=[{fields: t2m, replace: climatology, from: 2020-01-10}]", "run.start=[2001-01-01, 2020-01-01]"]
+    assert "2 starts" in esmdriver.check(slab, [*late, "run.directory=other"]).notes[0]
     with pytest.raises(InputError, match="meets none"):
         esmdriver.check(slab, ["run.start=[2003-01-01]", "run.directory=other"])
 

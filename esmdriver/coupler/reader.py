@@ -143,7 +143,7 @@ class Reader:
             return Hook(change, ingredient, None)
         first, last = max(change.begin, self.setup.start), min(change.until, self.setup.stop)
         source = self._moved(change, edit.replace.year) if isinstance(edit.replace, OtherYear) else edit.replace
-        self._others.append(Reader(source, self.setup))
+        self._others.append(Reader(source, replace(self.setup, stop=max(first, self.setup.stop))))
         try:
             other = self._others[-1].feed(field_of(name, feed.field.units))
         except InputError as error:

@@ -1,0 +1,83 @@
+"""Which runs may be compared, and in what they differ."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from esmdriver.analysis.results import Run, open_run
+from esmdriver.errors import InputError
+from esmdriver.namelist.schema import load_case
+from esmdriver.rundir import differences
+
+log = logging.getLogger("esmdriver")
+
+
+def pairs(paths: Sequence[str | os.PathLike[str]]) -> list[tuple[Run, Run]]:
+    if not paths or len(paths) % 2:
+        raise InputError("compare takes two runs, or several pairs of runs with other seeds.")
+    runs = []
+    for path in paths:
+        if not isinstance(run := open_run(path), Run):
+            raise InputError(f"{path} is a campaign. Score it, or compare one of the runs in its folder 'starts'.")
+        if not run.finished:
+            log.warning("%s has not finished. Only its complete records are compared.", run.directory)
+        runs.append(run)
+    if runs[0].calendar != runs[1].calendar:
+        raise InputError(f"{runs[0].directory} and {runs[1].directory} differ in their calendar.")
+    for side in (runs[::2], runs[1::2]):
+        if len({run.namelist["ensemble"]["seed"] for run in side}) < len(side):
+            raise InputError(
+                "Two pairs have the same seed, so they are not replicates. Give each its own ensemble.seed."
+            )
+        for run in side[1:]:
+            if odd := [line for line in changes(side[0], run) if not line.startswith("ensemble.seed")]:
+                raise InputError(
+                    f"{run.directory} is no replicate of {side[0].directory}: {odd[0]}. List the runs pair by pair."
+                )
+    return list(zip(runs[::2], runs[1::2]))
+
+
+def changes(first: Run, second: Run) -> Iterator[str]:
+    """What makes the two runs' states differ."""
+
+    def physics(run: Run) -> dict[str, Any]:
+        whole = load_case(run.namelist).resolved()
+        edits = dict(enumerate(whole["edits"]))
+        return {"start": whole["run"]["start"], "edits": edits} | {
+            key: whole[key] for key in ("ensemble", "components")
+        }
+
+    def shown(value: Any) -> str:
+        return "none" if value is None else str(value).replace("'", "")
+
+    return (f"{key}: {shown(old)}, then {shown(new)}" for key, old, new in differences(physics(first), physics(second)))
+
+
+def parting(first: Run, second: Run) -> str:
+    """The date from which the two runs differ."""
+    start = max(run.namelist["run"]["start"] for run in (first, second))
+    a, b = first.namelist["edits"], second.namelist["edits"]
+    begins = [edit.get("from", start) for edit in [*a, *b] if (edit in a) != (edit in b)]
+    only_edits = all(line.startswith(("edits", "ensemble.members")) for line in changes(first, second))
+    return max(start, min(begins)) if begins and only_edits else start
+
+
+def shared(first: Run, second: Run) -> list[str]:
+    """The streams whose values mean the same in both."""
+
+    def meaning(run: Run, name: str) -> Any:
+        stream = run.settings(name)
+        return [stream.get(key) for key in ("every", "time", "grid", "region", "depth", "average")]
+
+    if not (names := [name for name in first if name in second]):
+        raise InputError(f"{first.directory} and {second.directory} have no stream of the same name.")
+    for name in names:
+        if meaning(first, name) != meaning(second, name):
+            raise InputError(
+                f"The stream '{name}' is not reduced in the same way in {first.directory} and {second.directory}."
+            )
+    for name, diagnostic in first.namelist.get("diagnostics", {}).items():
+        if second.namelist.get("diagnostics", {}).get(name, diagnostic) != diagnostic:
+            raise InputError(f"diagnostics.{name} differs between {first.directory} and {second.directory}.")
+    return names
