@@ -119,7 +119,9 @@ class Records:
             series, cadence=line.cadence, slack=line.slack, monthly=line.monthly, dated=dated, cache=cache, notes=notes
         )
 
-    def load(self, record: int) -> Tensor:
+    def load(self, record: int, alone: bool = False) -> Tensor:
+        """With `alone`, the records that follow are not expected to be wanted."""
+        self._last = record if alone else self._last
         first, *others = self._order[self._firsts[record] : self._firsts[record + 1]]
         values = self._read(first, record)
         for other in others:

@@ -78,12 +78,13 @@ class TrainingSet:
             self._members.append(max(column.members for column in store.values()))
 
         def load(store: int, time: int) -> dict[str, Tensor]:
-            values = dict(zip(names, each(lambda column: column.load(time), stores[store].values())))
+            values = dict(zip(names, each(lambda column: column.load(time, large), stores[store].values())))
             return {name: x.expand(self._members[store], *x.shape[1:]) for name, x in values.items()}
 
         levels = sum(len(column.stored.depth or [0]) for column in lead.values())
         size = 4 * max(self._members) * levels * named_grid(grid).cells
-        each: Any = self._readers.map if size > 1 << 20 else map
+        large = size > 1 << 22
+        each: Any = self._readers.map if large else map
         self._load = lru_cache(self._cache // size)(load)
         return {name: column.stored for name, column in lead.items()}
 
@@ -116,10 +117,8 @@ class TrainingSet:
             for store, member, time in windows.tolist()
         ]
         names = samples[0][1][0]
-        values = {
-            name: torch.stack([torch.stack([r[name][m] for r in records]) for m, records in samples]) for name in names
-        }
-        return Batch(values, windows[:, 2].tolist())
+        values = {name: torch.stack([r[name][m] for m, records in samples for r in records]) for name in names}
+        return Batch(values, windows[:, 2].tolist()).map(lambda x: x.unflatten(0, (-1, length)))
 
 
 class _Column:
@@ -155,6 +154,6 @@ class _Column:
         whole = np.flatnonzero((starts == ends) | (starts == befores))
         self.places = {int(ends[k]) + middle * frame.seconds // 2: int(k) for k in whole}
 
-    def load(self, time: int) -> Tensor:
-        values = self.records.load(self.places[time])
+    def load(self, time: int, alone: bool) -> Tensor:
+        values = self.records.load(self.places[time], alone)
         return values[:, self._levels] if self._levels else values

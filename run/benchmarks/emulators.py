@@ -84,8 +84,8 @@ def _steps(kind: str, options: Options) -> None:
         with torch.no_grad():
             ours = measure(advance, ours=True)
             difference = _differ(ours, others["eager"])
-            assert difference < (1e-3 if precision == "float32" else 0.05), difference
             row(f"{members} members, {precision}", ours.seconds / members, seconds, f"differs by {difference:.0e}")
+            assert difference < (1e-3 if precision == "float32" else 0.05), difference
             if kind == "oceanflow" and precision == "float32":
                 unread = measure(partial(advance, wanted=frozenset()), ours=True)
                 row("a day that no stream reads", unread.seconds / members, seconds)

@@ -25,9 +25,9 @@ from esmdriver.training.loader import Loader
 from esmkernels import axial, layers, noise
 
 COARSER = {
-    "dlesym": ["model.grid=hpx8", "model.dilations=[1, 2, 2]"],
-    "oceanflow": ["model.grid=7.5deg", "model.seasons=0"],
-    "phyoceancast": ["model.grid=7.5deg", "model.graph.mesh=2"],
+    "dlesym": ["model.grid=hpx16"],
+    "oceanflow": ["model.grid=3deg", "model.seasons=0"],
+    "phyoceancast": ["model.grid=3.75deg", "model.graph.mesh=3"],
 }
 RATE = 50e12  # The operations a second that we assume of an A100 in bfloat16, a sixth of its peak.
 
@@ -94,7 +94,7 @@ def needs(options: Options) -> None:
         for stage in train.stages:
             count, peak = _one_sample(learner, stage)
             operations += count * factor * samples * stage.epochs
-            memory = max(memory, (peak - 6 * parameters) * factor)  # Gradients and 16-bit weights do not grow.
+            memory = max(memory, peak * factor)
         seasons = whole.model.seasons * sum(name in (whole.model.anomalies or []) for name in learner.module.names)
         memory += 4 * (8 * parameters + seasons * cells)  # With Adam's moments, the average and the gradients.
         print(
