@@ -241,6 +241,7 @@ def main() -> None:
     log = logging.getLogger("esmdriver")
     log.addHandler(_Stderr(logging.INFO))
     log.setLevel(logging.INFO)
+    log.propagate = False  # Some libraries give the root logger a handler when they are imported.
     try:
         app(prog_name="esmdriver")
     except esmdriver.RunError as error:

@@ -7,6 +7,7 @@ several, after a warm-up that is timed separately.
 """
 
 import argparse
+import logging
 import os
 import sys
 
@@ -66,6 +67,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if unknown := set(options.sections) - set(sections):
         parser.error(f"there is no section {unknown.pop()}")
+    logging.getLogger("esmdriver").propagate = False  # fme gives the root logger a handler.
     print(f"{CORES} cores; {describe_platform(options.device)}")
     for name in options.sections or sections:
         print(f"\n{name}: {sections[name].__doc__}", flush=True)
