@@ -1,6 +1,7 @@
 """What all emulators share in training: processes, precision, rollouts, fine-tuning, stops, and the data's forms."""
 
 import json
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -87,6 +88,7 @@ def test_two_processes_train_as_one_does_and_continue_exactly_after_a_stop_and_a
     assert not Path("two/weights.safetensors").exists()
     cli("train", "case.yaml")
     torch.testing.assert_close(tensors("two"), tensors(), rtol=0, atol=0)  # A sum of two has one order.
+    assert re.findall("<h3>(.*)</h3>", esmdriver.report("two").read_text()) == ["Loss", "Rollouts"]
     np.testing.assert_allclose(*(curve(name)[-1]["rollout"]["crps"]["sic"] for name in ("two", "train")), rtol=1e-5)
 
 

@@ -18,10 +18,15 @@ def page(directory: RunDirectory) -> Page:
         epochs = json.loads((directory.path / "losses.json").read_bytes())
     except FileNotFoundError:
         raise InputError(f"The training in {directory.path} has not finished an epoch yet.") from None
-    stages = [list(own) for _, own in itertools.groupby(epochs, lambda epoch: (epoch.get("stage"), epoch["calls"]))]
+    balanced = directory.provenance["namelist"]["train"].get("balance_after")
+
+    def measure(epoch: dict) -> tuple:
+        return epoch.get("stage"), epoch["calls"], bool(balanced) and epoch["epoch"] > balanced
+
+    stages = [list(own) for _, own in itertools.groupby(epochs, measure)]
     pictures = [_losses(stages[first : first + 4]) for first in range(0, len(stages), 4)]
     if rollouts := [epoch for epoch in epochs if "rollout" in epoch]:
-        pictures += _rollouts(rollouts)
+        pictures.append(_rollouts(rollouts))
     leg = directory.provenance["legs"][-1]
     return Page(
         directory.path.name,
@@ -45,16 +50,18 @@ def _losses(stages: list[list[dict]]) -> Picture:
                 marker="o" * (len(stage) < 20) or None,
                 ms=3,
             )
-        axes.set(xlabel="epoch", title=", ".join(filter(None, [stage[0].get("part"), f"{stage[0]['calls']} calls"])))
+        axes.set(
+            xlabel="epoch", title=", ".join(filter(None, [stage[0].get("part"), f"rollouts of {stage[0]['calls']}"]))
+        )
         axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
         axes.grid(True)
     charts.legend(figure, panels)
-    return Picture.of("Loss", "Each panel is a stage. The losses of different stages cannot be compared.", figure)
+    return Picture.of("Loss", "The loss changes its meaning with each stage, and when its terms are balanced.", figure)
 
 
-def _rollouts(epochs: list[dict]) -> list[Picture]:
+def _rollouts(epochs: list[dict]) -> Picture:
     """The first few channels, as the last validation saw them."""
-    last, pictures = epochs[-1]["rollout"], []
+    last = epochs[-1]["rollout"]
     channels = list(last["rmse"])[:4]
     figure, panels = charts.row(len(channels))
     for axes, channel in zip(panels, channels):
@@ -65,5 +72,4 @@ def _rollouts(epochs: list[dict]) -> list[Picture]:
         axes.set(xlabel="lead (days)", title=channel, ylim=(0, None))
         axes.grid(True)
     charts.legend(figure, panels)
-    pictures.append(Picture.of("Rollouts", f"On the validation years, after epoch {epochs[-1]['epoch']}.", figure))
-    return pictures
+    return Picture.of("Rollouts", f"On the validation years, after epoch {epochs[-1]['epoch']}.", figure)
