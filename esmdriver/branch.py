@@ -1,6 +1,7 @@
 """A branch is the twin that a run from its control's start would be. The control's restarts only save it time."""
 
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -68,21 +69,28 @@ class Control:
             return None
         at = case.setup.calendar.parse(self.at)
         instants = any(a == b for spec in case.wiring.specs.values() for need in spec.imports for a, b in need.when)
-        return self._latest(case, lambda facts: facts["forcing_until"] <= at - instants)
+
+        def before(manifest: dict[str, Any]) -> bool:
+            return (
+                manifest["facts"]["forcing_until"] <= at - instants
+                and case.setup.calendar.parse(manifest["time"]) <= at
+            )
+
+        return self._latest(case, before)
 
     def require_same_start(self, case: "Case", states: dict[str, Tensors]) -> None:
-        first = self._latest(case, lambda facts: not any(facts["steps"].values()))
+        first = self._latest(case, lambda manifest: not any(manifest["facts"]["steps"].values()))
         with case.team.together():
             for name, state in states.items():
                 for key, theirs in (first.under(f"state/{name}/") if first else {}).items():
                     if not torch.allclose(state[key], theirs, 1e-5, 1e-6):
                         raise InputError(f"The initial {key} of {name} has changed since the control started from it.")
 
-    def _latest(self, case: "Case", usable: Any) -> Snapshot | None:
+    def _latest(self, case: "Case", usable: Callable[[dict[str, Any]], bool]) -> Snapshot | None:
         for path in reversed(case.team.share(restart.listed(self.directory.path / "restart"))):
             snapshot = None
             try:
-                if usable(restart.read_manifest(path)["facts"]):
+                if usable(restart.read_manifest(path)):
                     snapshot = restart.load(path, case.ensemble.members, case.setup.device)
             except restart.Damaged:  # Or just pruned, if the control is running.
                 pass

@@ -73,6 +73,21 @@ def test_a_branch_with_new_output_or_a_damaged_restart_goes_further_back():
     assert_same("more", "whole")
 
 
+def test_a_branch_of_a_run_without_forcing_leaves_at_its_date_too():
+    esmdriver.run(
+        control(
+            components={
+                "air": {"type": "ebm", "grid": "15deg"},
+                "ocean": {"type": "slab", "grid": "hpx2", "step": "5d"},
+            }
+        )
+    )
+    for name, branch in (("twin", True), ("whole", False)):
+        esmdriver.run(twin("2001-01-25", name, branch, edits=[]), ["run.length=30d"])
+    assert_same("twin", "whole")
+    assert "restart of 2001-01-21." in Path("twin/run.log").read_text()
+
+
 def test_a_changed_initial_state_or_forcing_is_noticed():
     dataset(days(90, "2000-12-31"), ws10=[5] * 90).to_netcdf("wind.nc")
     state = {"type": "climatology", "path": "builtin:slab-state"}
