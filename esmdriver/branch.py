@@ -25,12 +25,13 @@ class Control:
     def __init__(self, branch: CaseSettings) -> None:
         assert branch.run.branch
         path, self.at = branch.run.branch.control, branch.run.branch.at
-        if not RunDirectory(path).provenance:
+        self.directory = RunDirectory(path)
+        if not self.directory.provenance:
             raise InputError(f"run.branch.from: there is no run in {path}. Run the control first.")
         settings = load(stored_namelist(path))
         if not isinstance(settings, CaseSettings):
             raise InputError(f"run.branch.from: {path} is a campaign. Name one of the runs in its folder 'starts'.")
-        self.settings, self.directory = settings, RunDirectory(path)
+        self.settings = settings
         if self.at > (settings.run.stop or ""):
             raise InputError(f"run.branch.at is {self.at}, and the control stops at {settings.run.stop}. Extend it.")
         theirs, ours = (_inherited(own) for own in (settings, branch))
@@ -58,7 +59,7 @@ class Control:
             )
 
     def location(self, stream: str) -> str:
-        return self.settings.history[stream].path or str(self.directory.path / "history" / f"{stream}.zarr")
+        return self.directory.store(stream, self.settings.history[stream].path)
 
     def departure(self, case: "Case") -> Snapshot | None:
         """The last whole restart that no forcing from `at` on has entered, if it serves the branch's streams."""

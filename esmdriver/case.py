@@ -186,7 +186,7 @@ class Case:
                 )
 
     def _store(self, name: str, path: str | None) -> str:
-        location = path or str(self.directory.path / "history" / f"{name}.zarr")
+        location = self.directory.store(name, path)
         if path:
             attrs = (
                 attempt(location, partial(attributes_of, location))

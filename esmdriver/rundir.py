@@ -43,6 +43,10 @@ class RunDirectory:
         require_format(provenance.get("format"), FORMAT, path)
         return provenance
 
+    def store(self, stream: str, path: str | None) -> str:
+        """Where a history stream lies, given its `path` in the namelist."""
+        return path or str(self.path / "history" / f"{stream}.zarr")
+
     def require_free(self) -> None:
         if not self.provenance and (taken := [name for name in OWNED if (self.path / name).exists()]):
             raise InputError(f"{self.path} holds a {taken[0]} but no run of ours. Use a new directory.")

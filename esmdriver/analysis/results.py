@@ -20,8 +20,8 @@ class Results(Mapping[str, xr.Dataset]):
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self.namelist: dict[str, Any] = stored_namelist(os.fspath(directory))
-        found = RunDirectory(os.path.abspath(directory))
-        self.directory, self.provenance = found.path, found.provenance
+        self._found = RunDirectory(os.path.abspath(directory))
+        self.directory, self.provenance = self._found.path, self._found.provenance
         self.calendar = Calendar(self.namelist["run"]["calendar"])
 
     @property
@@ -54,7 +54,7 @@ class Run(Results):
         return {self.namelist["run"]["start"]: self}
 
     def location(self, stream: str) -> str:
-        return self.settings(stream).get("path") or str(self.directory / "history" / f"{stream}.zarr")
+        return self._found.store(stream, self.settings(stream).get("path"))
 
     def open(self, stream: str, decode_times: bool = True, chunks: Any = "auto") -> xr.Dataset:
         location = self.location(stream)

@@ -7,6 +7,7 @@ from torch import Tensor
 from esmdriver.component import Depth
 from esmdriver.coupler.timerule import combine
 from esmdriver.errors import InputError
+from esmdriver.grids.levels import floor_of, linear_weights
 from esmdriver.grids.regrid import Regridder
 from esmdriver.grids.shapes import Grid
 
@@ -38,14 +39,13 @@ class Placement:
         if levels and depth and (levels != depth or not wet.any(1).all()):
             usable = np.flatnonzero(wet.any(1))
             known = np.array(levels)[usable]
-            # A level stands for a layer, which reaches up to the surface and down by half the spacing above it.
-            floor = known[-1] + np.diff(np.r_[0, known])[-1] / 2
-            if max(depth) > floor or min(depth) < known[0] - max(25, np.diff(known)[:1].sum()):
+            # The first level's layer reaches up to the surface.
+            if max(depth) > floor_of(known) or min(depth) < known[0] - max(25, np.diff(known)[:1].sum()):
                 raise InputError(
                     f"{what} has levels from {known[0]:g} to {known[-1]:g} m, "
                     f"and {min(depth):g} to {max(depth):g} m are needed."
                 )
-            weights = np.stack([np.interp(depth, known, unit) for unit in np.eye(len(known))], 1)
+            weights = linear_weights(depth, known)
             self._levels, self._weights = usable[weights.any(0)].tolist(), weights[:, weights.any(0)]
             wet = wet[self._levels]
             self.notes.append(f"{len(levels)} to {len(depth)} levels")

@@ -15,6 +15,7 @@ from esmdriver.coupler.reader import Reader
 from esmdriver.coupler.timerule import Frame
 from esmdriver.errors import InputError
 from esmdriver.fields import Field, conversion, convert, field_of
+from esmdriver.grids.levels import floor_of, linear_weights
 from esmdriver.grids.shapes import EARTH_RADIUS, Grid
 from esmdriver.namelist.output import DepthRange, Diagnostic
 from esmdriver.namelist.regions import Region, named_region
@@ -95,8 +96,8 @@ class Quantity:
 
         def subtract(values: Tensor, frame: Frame) -> Tensor:
             # The initial frame, and one that overshoots the stop, may reach beyond the data.
-            times = (min(max(time, span[0]), span[1]) for time in (frame.start, frame.end))
-            return values - convert(delivery.read(*times), *units).to(values.device)  # type: ignore[arg-type]
+            start, end = (min(max(time, span[0]), span[1]) for time in (frame.start, frame.end))
+            return values - convert(delivery.read(start, end), *units).to(values.device)
 
         self._steps.append(subtract)
         self.anomalous = True
@@ -118,7 +119,7 @@ class Quantity:
         if not len(depth) or depth[-1] > levels[-1] or depth[0] < levels[0] - 25:
             listed = ", ".join(f"{level:g}" for level in levels)
             raise InputError(f"{self.label}: {self.field.name} has no such depth. Its levels are at {listed} m.")
-        weights = np.stack([np.interp(depth, levels, unit) for unit in np.eye(len(levels))], 1)
+        weights = linear_weights(depth, levels)
         matrix, shape = Sparse(kron(weights, eye_array(self.grid.cells), "csr")), (len(depth), self.grid.cells)
         self.then(lambda x: matrix.apply(x.flatten(-2)).unflatten(-1, shape))
         self.depth, self.wet = tuple(depth.tolist()), np.stack([self.wet[row > 0].all(0) for row in weights])
@@ -126,7 +127,7 @@ class Quantity:
     def _integrate(self, bottom: float) -> None:
         """Each level stands for the layer that reaches halfway to its neighbours. The sea floor ends the sum."""
         levels = self._levels()
-        edges = np.r_[0, (levels[1:] + levels[:-1]) / 2, levels[-1] + np.diff(np.r_[0, levels])[-1] / 2]
+        edges = np.r_[0, (levels[1:] + levels[:-1]) / 2, floor_of(levels)]
         if bottom > edges[-1]:
             raise InputError(f"{self.label}: the model's layers reach {edges[-1]:g} m, and not {bottom:g} m.")
         weights = (HEAT_CAPACITY * np.diff(edges.clip(0, bottom))[:, None] * self.wet).ravel()
