@@ -5,9 +5,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
-import torch
-from torch import Tensor
-
 from esmdriver.errors import RunError
 from esmdriver.timing import Timers
 
@@ -60,18 +57,3 @@ class Background:
 
     def close(self) -> None:
         self._thread.shutdown()
-
-
-def to_host(tensor: Tensor) -> Callable[[], Tensor]:
-    """Gives the function with which another thread copies a tensor off its device, beside the device's other work."""
-    if not tensor.is_cuda:
-        return lambda: tensor
-    made = torch.cuda.Event()
-    made.record()
-
-    def copy() -> Tensor:
-        with torch.cuda.stream(stream := torch.cuda.Stream(tensor.device)):
-            stream.wait_event(made)
-            return tensor.cpu()
-
-    return copy

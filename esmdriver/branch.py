@@ -107,7 +107,7 @@ def _inherited(settings: CaseSettings) -> dict[str, Any]:
         "run": {key: whole["run"][key] for key in ("start", "calendar")},
         "ensemble": whole["ensemble"],
         "components": whole["components"],
-        "compute": {"precision": settings.compute.precision},
+        "compute": {"precision": settings.compute.precision, "kernels": settings.compute.kernels},
     }
 
 

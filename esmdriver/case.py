@@ -23,6 +23,7 @@ from esmdriver.errors import InputError, suggest
 from esmdriver.fields import FIELDS
 from esmdriver.history.store import attributes_of
 from esmdriver.history.stream import Stream
+from esmdriver.kernels import continued_choice, try_kernels, using_kernels
 from esmdriver.namelist import schema
 from esmdriver.namelist.values import ComponentSettings, SourceSettings
 from esmdriver.rundir import RunDirectory, require_same
@@ -95,6 +96,13 @@ class Case:
         new_branch = existing and settings.run.branch and not restart.listed(self.directory.path / "restart")
         self.control = Control(settings) if new_branch else None
         origin = self.control.directory if self.control else self.directory
+        self.kernels = continued_choice(settings.compute.kernels, origin.provenance, setup.device)
+        with using_kernels(self.kernels):
+            self._build(origin, existing, build, whole)
+
+    def _build(self, origin: RunDirectory, existing: bool, build: Builder, whole: bool) -> None:
+        """`origin` is the run whose numerics and weights this one keeps: itself, or a new branch's control."""
+        settings, setup, team = self.settings, self.setup, self.team
         self.numerics = dict(origin.provenance.get("numerics", {}))  # A run keeps those that it started with.
         for name, component in settings.components.items():
             if not isinstance(component, SourceSettings):
@@ -157,11 +165,20 @@ class Case:
 
     def probe(self) -> None:
         """Reads the initial states and the first and last record of forcing, to find bad data before any is written."""
-        for name, count in self.wiring.counts.items():
-            for link in self.initial[name].links:
-                link.gather(0)
-            for link in self.wiring.source_links(name):
-                link.delivery.probe(*max(intervals(link.need, link.steps, count - 1)))
+        with using_kernels(self.kernels):
+            for name, count in self.wiring.counts.items():
+                for link in self.initial[name].links:
+                    link.gather(0)
+                for link in self.wiring.source_links(name):
+                    link.delivery.probe(*max(intervals(link.need, link.steps, count - 1)))
+
+    def try_kernels(self) -> None:
+        """Finds the kernels that fail here before anything is written, unless the run has already settled that."""
+        if self.kernels.open or not self.directory.provenance:
+            tracks = [track for stream in self.streams for track in stream.tracks]
+            statistics = self.ensemble.coupled or any(track.statistics for track in tracks)
+            with using_kernels(self.kernels):
+                try_kernels(list(self.models.values()), statistics, self.setup.device)
 
     def _require_same_run(self) -> None:
         self.directory.require_free()

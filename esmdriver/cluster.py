@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import torch
 
 from esmdriver.errors import InputError, RunError
+from esmdriver.kernels import choice_for, log_failures, using_kernels
 from esmdriver.launch import follow_parent, python_environment
 from esmdriver.namelist.schema import ComputeSettings, SlurmJobs
 from esmdriver.sources.archive import releasing_files
@@ -53,7 +54,7 @@ def spread(
             # Other workers take seconds to start, so this process goes on alone until it sees that they would pay.
             began = None
             while done < len(tasks):
-                yield _result(executor.submit(_perform, work, CORES, *tasks[done]), meanwhile)
+                yield _result(executor.submit(_perform, work, CORES, compute.kernels, *tasks[done]), meanwhile)
                 done, now = done + 1, time.monotonic()
                 began = began or now  # The first task also loads what the others share.
                 pace = (now - began) / (done - 1) if done > 1 else 0
@@ -74,7 +75,7 @@ def spread(
         client = _client(compute, count, gpus, work.__module__, stack)
         workers = client.get_executor(pure=False)
         stack.callback(workers.shutdown, wait=False)
-        submitted = (workers.submit(_perform, work, cores, *task) for task in tasks)
+        submitted = (workers.submit(_perform, work, cores, compute.kernels, *task) for task in tasks)
         futures = deque(islice(submitted, max(4 * count, 4 * len(client.nthreads()), 64)))
         while futures:
             yield _result(futures.popleft(), meanwhile)
@@ -96,18 +97,21 @@ def _result(future: Future, meanwhile: Callable[[], None]) -> Any:
     return result
 
 
-def _perform(work: Callable[..., T], cores: int | None, *task: Any) -> tuple[Any, Exception | None]:
+def _perform(work: Callable[..., T], cores: int | None, kernels: str, *task: Any) -> tuple[Any, Exception | None]:
     """Hands an expected failure back, so that the worker logs no traceback."""
     if cores is None:
         from distributed import get_worker
 
         cores = min(CORES, get_worker().state.nthreads)
     limit_cores(cores or CORES)
+    choice = choice_for(kernels)
     try:
-        with single_threaded(), torch.no_grad(), releasing_files():
+        with single_threaded(), torch.no_grad(), releasing_files(), using_kernels(choice):
             return work(*task), None
     except (RunError, OSError) as error:
         return None, error
+    finally:
+        log_failures(choice)
 
 
 def _client(compute: ComputeSettings, count: int, gpus: int, module: str, stack: ExitStack) -> Any:

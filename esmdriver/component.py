@@ -103,7 +103,7 @@ class Spec:
     initial: Sequence[Import] = ()  # What `initialize` gets. Its intervals end at 0 or before.
     initial_sources: Sequence[SourceSettings] = ()  # For each field, the first that has it.
     batch: int = 1  # Members in a micro-batch. It may depend on the model, grid and device kind, and nothing else.
-    precision: str = "float32"
+    precision: str = "float32"  # With any other, torch's convolutions on a GPU may use TF32.
     about: str = ""  # What the model is and is good for. Every output carries this.
     inputs: Mapping[str, str] = field(default_factory=dict)  # Files such as weights, each with its checksum.
     coupled: bool = False  # Members affect each other, so each depends on the ensemble's size.
@@ -115,6 +115,8 @@ class Model(Protocol):
 
     The state is a flat mapping of finite tensors with the member first. The driver owns it: a model keeps nothing else
     that changes, and changes no tensor that it was given or has returned.
+
+    A model that is built on `esmkernels` may also have `try_kernels()`, which a new run calls before its first step.
     """
 
     spec: Spec

@@ -14,7 +14,8 @@ from esmdriver.team import Team
 from esmkernels.statistics import statistics
 
 
-def _shares(count: int, parts: int) -> list[range]:
+def even_shares(count: int, parts: int) -> list[range]:
+    """Cuts `range(count)` into parts whose sizes differ by one at most."""
     edges = [count * k // parts for k in range(parts + 1)]
     return [range(first, last) for first, last in itertools.pairwise(edges)]
 
@@ -28,7 +29,8 @@ class Ensemble:
         self.size, self.team = size, team
         self.coupled = False  # Whether a model's members affect each other, by its word or by its deeds.
         self._all = [
-            range(batch * part.start, min(batch * part.stop, size)) for part in _shares(-(-size // batch), team.size)
+            range(batch * part.start, min(batch * part.stop, size))
+            for part in even_shares(-(-size // batch), team.size)
         ]
         self.members = self._all[team.rank]
 
@@ -44,7 +46,7 @@ class Ensemble:
         flat, team = values.reshape(len(values), -1), self.team
         if team.size == 1:
             return reduction(flat).view(-1, *values.shape[1:])
-        cells = _shares(flat.shape[1], team.size)
+        cells = even_shares(flat.shape[1], team.size)
         own = len(cells[team.rank])
         parts = team.exchange(
             [flat[:, part.start : part.stop] for part in cells], [len(held) * own for held in self._all]

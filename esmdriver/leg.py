@@ -11,6 +11,7 @@ from esmdriver import continuity, registry
 from esmdriver.case import Builder, Case
 from esmdriver.clock import DAY, YEAR
 from esmdriver.errors import RunError, Stopped
+from esmdriver.kernels import close_choice, describe_kernels, log_failures, using_kernels
 from esmdriver.namelist.schema import CaseSettings
 from esmdriver.progress import progress
 from esmdriver.simulation import Simulation
@@ -18,7 +19,6 @@ from esmdriver.sources.archive import releasing_files
 from esmdriver.stopping import Stopper
 from esmdriver.team import Team
 from esmdriver.timing import Timers
-from esmkernels.backends import KernelError
 from esmkernels.threads import single_threaded
 
 log = logging.getLogger("esmdriver")
@@ -39,6 +39,8 @@ def take_part(
                 if team.leads:
                     case.probe()
                     stopper.mind_slurm()
+                case.try_kernels()
+            close_choice(case.kernels, team)
             with team.together():
                 if team.leads:
                     stack.enter_context(case.directory.claimed())
@@ -63,6 +65,7 @@ def _begin(case: Case, simulation: Simulation) -> bool:
     facts = {
         "about": about,
         "numerics": case.numerics,
+        "reference_kernels": sorted(case.kernels.avoided),
         "weights": case.weights,
         "inputs": case.inputs,
     }
@@ -75,6 +78,8 @@ def _begin(case: Case, simulation: Simulation) -> bool:
     directory.begin_leg(case.settings.resolved(), setup.device, leg, **facts, samples=continuity.sample_forcing(case))
     where = f"{setup.device.type}, in {processes} processes" if processes > 1 else setup.device
     log.info("Running %d members from %s to %s on %s.", case.ensemble.size, leg["start"], text(setup.stop), where)
+    log_failures(case.kernels)
+    log.debug("It uses %s.", describe_kernels(case.kernels.avoided))
     for name, words in about.items():
         log.info("%s, in %s: %s", name, case.models[name].spec.precision, words)
     if changed:
@@ -96,16 +101,14 @@ def _leg(case: Case, simulation: Simulation, stopper: Stopper, fresh: bool) -> N
 
     case.directory.news = standing
     try:
-        _prepare(case, simulation, fresh)
-        stopper.start()
-        with progress(first, setup.stop, describe, case.team.leads) as bar:
-            reason = simulation.run(lambda: _reason(simulation, stopper), bar)
+        with using_kernels(case.kernels):
+            _prepare(case, simulation, fresh)
+            stopper.start()
+            with progress(first, setup.stop, describe, case.team.leads) as bar:
+                reason = simulation.run(lambda: _reason(simulation, stopper), bar)
         with timers("waiting for output"):
             simulation.restarts.wait()
         outcome = f"stopped by {reason}" if reason else "finished"
-    except KernelError as error:
-        outcome = f"failed: {error}"
-        raise RunError(f"{error} Please report this; 'compute.device: cpu' avoids it.") from error
     except RunError as error:
         with suppress(RunError):
             simulation.restarts.wait()

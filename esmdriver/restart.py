@@ -16,12 +16,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from esmdriver import files
-from esmdriver.background import Background, reported, to_host
+from esmdriver.background import Background, reported
 from esmdriver.clock import Calendar
 from esmdriver.ensemble import Ensemble
 from esmdriver.errors import InputError, require_format
 from esmdriver.snapshot import Snapshot
 from esmdriver.timing import Timers
+from esmkernels.transfer import to_host
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -8,13 +8,14 @@ from esmdriver.clock import Schedule
 from esmdriver.component import Tensors
 from esmdriver.coupler.exchange import Coupler
 from esmdriver.errors import InputError
-from esmdriver.health import require_sound
+from esmdriver.health import Health
 from esmdriver.history.recorder import History
 from esmdriver.restart import Restarts
 from esmdriver.snapshot import Snapshot
 from esmdriver.sources.restarts import describe_fields
 from esmdriver.step import Step
 from esmdriver.timing import Timers
+from esmkernels.precision import torch_precision
 
 
 class Simulation:
@@ -24,6 +25,9 @@ class Simulation:
         self.coupler = Coupler(case.wiring, setup.device, case.team, timers)
         self.history = History(case.streams, case.stores, case.team.line(), timers)
         self.restarts = Restarts(case.directory.path / "restart", setup.calendar, case.ensemble, keep, timers)
+        self.health = Health(setup.device)
+        # On a GPU the other parts only queue work, and this is where the host waits for it.
+        self._checking = "waiting for the GPU" if setup.device.type == "cuda" else "checking the state"
         self.states: dict[str, Tensors] = {}
         self.done = dict.fromkeys(case.models, 0)  # Steps.
         self.finished: int | None = None  # The stop up to which all output was written.
@@ -49,8 +53,9 @@ class Simulation:
                 self.save()
                 raise
             step = self._step(name, index, index + 1)
-            with timers(f"model: {name}"):
-                state, frames = self.case.models[name].advance(self.states[name], inputs, step)
+            model = self.case.models[name]
+            with timers(f"model: {name}"), torch_precision(model.spec.precision, setup.device):
+                state, frames = model.advance(self.states[name], inputs, step)
             self._accept(name, state, frames, step, inputs)
             self.done[name] += 1
             report(min(self.time, setup.stop))
@@ -61,6 +66,7 @@ class Simulation:
                 due = saves.tick(saves.index(self.time) + 1)
             if reason:
                 return reason
+        self._catch_up()
         with timers("history"):
             self.history.finish()
         self.finished = setup.stop
@@ -70,7 +76,9 @@ class Simulation:
     def initialize(self, initial: Mapping[str, Tensors]) -> None:
         for name, model in self.case.models.items():
             step = self._step(name, 0, 0)
-            self._accept(name, *model.initialize(initial[name], step), step, {})
+            with torch_precision(model.spec.precision, step.device):
+                state, frames = model.initialize(initial[name], step)
+            self._accept(name, state, frames, step, {})
 
     def _step(self, name: str, first: int, last: int) -> Step:
         case, steps = self.case, self.case.wiring.steps[name]
@@ -87,15 +95,20 @@ class Simulation:
     def _accept(self, name: str, state: Tensors, frames: Tensors, step: Step, inputs: Tensors) -> None:
         """Takes a model's new state, and passes its frames on."""
         spec = self.case.wiring.specs[name]
-        with self.timers("checking the state"), self.case.team.together():
-            require_sound(name, spec, state, frames, step)
+        with self.timers(self._checking), self.case.team.together():
+            self.health.check(name, spec, state, frames, step)
         self.states[name] = state
         edges = self._edges(name, self.done[name]) if step.end > step.start else self._edges(name, -1)[-2:]
         with self.timers("history"):
             self.coupler.publish(name, frames, edges)
             self.history.take(name, frames, edges, inputs, self.done[name], step.wanted)
 
+    def _catch_up(self) -> None:
+        with self.timers(self._checking), self.case.team.together():
+            self.health.catch_up()
+
     def save(self) -> None:
+        self._catch_up()
         with self.timers("restarts"):
             snapshot = Snapshot(
                 facts={"steps": dict(self.done), "finished": self.finished, "forcing_until": self.consumed}

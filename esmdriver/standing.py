@@ -6,6 +6,7 @@ from typing import Any
 
 from esmdriver import lock, restart
 from esmdriver.analysis.results import Campaign, open_run
+from esmdriver.kernels import describe_kernels
 
 
 def status(directory: str | os.PathLike[str]) -> dict[str, Any]:
@@ -37,6 +38,8 @@ def status(directory: str | os.PathLike[str]) -> dict[str, Any]:
         "seconds": last.get("seconds", {}),
         "restarts": restarts,
         "damaged_restarts": damaged,
+        "precision": {name: own["precision"] for name, own in run.provenance["numerics"].items()},
+        "reference_kernels": run.provenance.get("reference_kernels", []),
         "same_platform": all(leg["platform"] == legs[0]["platform"] for leg in legs),
         "changed_inputs": sorted({path for leg in legs for path in leg.get("changed_inputs", [])}),
         "legs": legs,
@@ -69,10 +72,12 @@ def lines(facts: dict[str, Any]) -> list[str]:
             f"{facts['directory']}: a campaign of {len(facts['starts'])} starts, with {facts['members']} members each",
             f"{counts} ({facts['progress']:.0%}). Leg {len(facts['legs'])}: {facts['outcome']}",
         ]
+    precisions = ", ".join(f"{name} in {precision}" for name, precision in facts["precision"].items())
     out = [
         "{directory}: {members} members, {start} to {stop}".format(**facts),
         "Reached {reached} ({progress:.0%}). Leg {count}: {outcome}".format(count=len(facts["legs"]), **facts),
         f"Restarts: {', '.join(facts['restarts']) or 'none'}",
+        f"Precision: {precisions}, with {describe_kernels(facts['reference_kernels'])}",
     ]
     if facts["years_per_day"] is not None:
         out.append(f"Speed: {facts['years_per_day']:,.0f} simulated years a day")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from esmdriver.clock import Calendar
 from esmdriver.component import Tensors
-from esmdriver.ensemble import Ensemble
+from esmdriver.ensemble import Ensemble, even_shares
 from esmkernels import noise
 from esmkernels.memory import empty
 from esmkernels.threads import parallel
@@ -34,7 +34,7 @@ class Step:
     def noise(self, label: str, *shape: int) -> Tensor:
         """Standard normal `(member, *shape)`. The same label in the same step gives the same values."""
         key = (*self.key, "initialize" if self.start == self.end else "advance", label)
-        return noise.normal(key, self.members, self.start, shape).to(self.device, non_blocking=True)
+        return noise.normal(key, self.members, self.start, shape, self.device)
 
     def statistics(self, values: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
         """`mean`, `std`, `min`, `max` or `qNN` over the whole ensemble, each with a member axis of one."""
@@ -42,39 +42,50 @@ class Step:
         reduced = self.ensemble.statistics(values, names)
         return dict(zip(names, reduced.split(1)))
 
-    def map(self, function: Callable[..., Mapping[str, Tensor]], *given: Tensors) -> dict[str, Tensor]:
+    def map(
+        self, function: Callable[..., Mapping[str, Tensor]], *given: Tensors, any_size_up_to: int | None = None
+    ) -> dict[str, Tensor]:
         """Calls `function` on micro-batches of the mappings in `given`, and joins its results.
 
         A member always has the same slot in a batch of the same size, on one thread, so its bits do not depend on
         the other members or on the cores. Tensors that all members share (a member axis of one) are expanded.
+
+        A function whose bits depend on neither size nor slot may say so with `any_size_up_to`. It then gets batches
+        of about equal size, with no slot wasted.
         """
-        members, size = self.members, self.batch
-        firsts = range(members.start - members.start % size, members.stop, size)
+        count = len(self.members)
+        batches = even_shares(count, -(-count // any_size_up_to)) if any_size_up_to else self._fixed_batches()
         joined: dict[str, Tensor] = {}
         lock = Lock()
 
         def work(k: int) -> None:
-            first = firsts[k] - members.start
-            low, high = max(first, 0), min(first + size, len(members))
+            slots = batches[k]
+            low, high = max(slots.start, 0), min(slots.stop, count)
 
-            def slots(tensor: Tensor) -> Tensor:
+            def batch_of(tensor: Tensor) -> Tensor:
                 if len(tensor) == 1:
-                    return tensor.expand(size, *tensor.shape[1:]).contiguous()
-                if high - low == size:
+                    return tensor.expand(len(slots), *tensor.shape[1:]).contiguous()
+                if high - low == len(slots):
                     return tensor[low:high].contiguous()
-                return tensor[torch.arange(first, first + size, device=tensor.device).clamp(low, high - 1)].contiguous()
+                nearest = torch.arange(slots.start, slots.stop, device=tensor.device).clamp(low, high - 1)
+                return tensor[nearest].contiguous()
 
-            result = function(*({name: slots(tensor) for name, tensor in mapping.items()} for mapping in given))
+            result = function(*({name: batch_of(tensor) for name, tensor in mapping.items()} for mapping in given))
             with lock:
                 for name, tensor in result.items():
                     if name not in joined:
-                        joined[name] = empty(len(members), *tensor.shape[1:], device=tensor.device, dtype=tensor.dtype)
+                        joined[name] = empty(count, *tensor.shape[1:], device=tensor.device, dtype=tensor.dtype)
             for name, tensor in result.items():
-                joined[name][low:high] = tensor[low - first : high - first]
+                joined[name][low:high] = tensor[low - slots.start : high - slots.start]
 
         if self.device.type == "cpu":
-            parallel(work, len(firsts))
+            parallel(work, len(batches))
         else:
-            for k in range(len(firsts)):
+            for k in range(len(batches)):
                 work(k)
         return joined
+
+    def _fixed_batches(self) -> list[range]:
+        """Each batch's slots, counted from this process's first member. The first and last may reach past its own."""
+        offset = self.members.start % self.batch
+        return [range(first, first + self.batch) for first in range(-offset, len(self.members), self.batch)]

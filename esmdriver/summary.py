@@ -10,6 +10,7 @@ from esmdriver.campaign import Shelf, check_starts
 from esmdriver.case import Case, checked
 from esmdriver.coupler.links import Link, SourceLink
 from esmdriver.history.layout import layout
+from esmdriver.kernels import describe_kernels
 from esmdriver.namelist.schema import CampaignSettings, Namelist, load, moves_stop
 from esmkernels.threads import CORES
 
@@ -36,7 +37,8 @@ def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
     if case.control:
         notes.append(f"A branch of {case.control.directory.path} at {case.control.at}.")
     notes.append(
-        f"{case.ensemble.size} members from {run.start} to {run.stop}, on {case.setup.device}, into {run.directory}"
+        f"{case.ensemble.size} members from {run.start} to {run.stop}, on {case.setup.device} "
+        f"with {describe_kernels(case.kernels.avoided)}, into {run.directory}"
     )
     for name, model in case.models.items():
         spec = model.spec

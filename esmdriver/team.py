@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -18,8 +19,20 @@ PATIENCE = timedelta(hours=6)  # For a process that is alive and slow. One that 
 T = TypeVar("T")
 
 
-class PeerLost(RunError):
-    pass
+# How gloo, NCCL and torch's stores say that the other end has gone.
+_LOST = re.compile(
+    "closed by peer|reset by peer|broken pipe|connection was likely closed|connection closed|socket closed"
+    "|connection refused|remote process exit",
+    re.IGNORECASE,
+)
+
+
+class CommunicationError(RunError):
+    """A collective failed, so the processes can no longer agree on anything."""
+
+
+class PeerLost(CommunicationError):
+    """Another of the run's processes has ended."""
 
 
 @contextmanager
@@ -27,7 +40,10 @@ def _talking() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise PeerLost("Another of the run's processes has ended. The same command continues the run.") from error
+        if _LOST.search(str(error)):
+            raise PeerLost("Another of the run's processes has ended. The same command continues the run.") from error
+        cause = " ".join(str(error).split())[:500].rstrip(".")
+        raise CommunicationError(f"An exchange between the run's processes failed: {cause}.") from error
 
 
 class Team:
@@ -75,7 +91,7 @@ class Team:
         failure = None
         try:
             yield
-        except PeerLost:
+        except CommunicationError:
             raise
         except RunError as error:
             failure = error

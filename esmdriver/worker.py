@@ -9,6 +9,7 @@ import time
 from esmdriver.errors import RunError
 from esmdriver.launch import follow_parent, joined
 from esmdriver.stopping import Stopper
+from esmdriver.team import CommunicationError
 
 
 def main() -> None:
@@ -22,7 +23,10 @@ def main() -> None:
             with joined(address, rank, size, rank, True) as team:
                 job(namelist, team, stopper)
         except RunError as error:
-            sys.exit(error.exit_code)  # The leader reports it.
+            # The leader reports any other error, but of this one it sees only that a process has gone.
+            if type(error) is CommunicationError:
+                print(f"error in process {rank}: {error}", file=sys.stderr)
+            sys.exit(error.exit_code)
 
 
 if __name__ == "__main__":

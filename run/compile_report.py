@@ -1,15 +1,17 @@
-"""Compiles the Triton kernels for an H100 (sm_90), with no GPU, and prints the compiler's resource report.
+"""Compiles the Triton kernels for a kind of card, with no GPU, and prints the compiler's resource report.
 
 It runs the paper-size networks' layers with each launch turned into a compilation, so the shapes and the
-specialisations are those of a real run.
+specialisations are those of a real run. The exit code is 1 if a kernel needs more shared memory than the card has.
 """
 
+import argparse
 import json
 import re
 import subprocess
 import sys
 import tempfile
-from importlib import import_module
+from dataclasses import asdict, dataclass
+from unittest import mock
 
 import numpy as np
 import scipy.sparse
@@ -20,57 +22,83 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
 from esmcomponents.ocean.dlesym.network import UNet
-from esmkernels import attention, axial, factors, halo, layers, sparse, statistics
+from esmkernels import attention, axial, backends, factors, halo, layers, noise, sparse, statistics
+from esmkernels.gpu import gemm, linear
+from esmkernels.gpu import noise as gpu_noise
+from esmkernels.precision import OPERANDS
+
+# The bytes of shared memory that one program may have, by compute capability: A100, L40S or RTX 4090, and H100.
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
-TYPES |= {torch.int32: "i32", torch.int64: "i64"}
-reports: dict[str, dict] = {}
+TYPES |= {torch.int8: "i8", torch.int32: "i32", torch.int64: "i64"}
+SIZES = ("OWN", "OTHERS", "INPUTS", "OUTPUTS", "TAPS", "CHANNELS", "MEMBERS", "TERMS")
+OPTIONS = ("num_warps", "num_stages", "enable_fp_fusion")
 
 
-def compile_only(kernel: JITFunction, *args, grid, warmup, **given) -> None:
-    options = {key: given.pop(key) for key in ("num_warps", "num_stages") if key in given}
-    signature, aligned = dict.fromkeys(kernel.arg_names, "constexpr"), {}
-    for k, (parameter, value) in enumerate(zip(kernel.params, args)):
-        tensor = isinstance(value, torch.Tensor)
-        signature[parameter.name] = f"*{TYPES[value.dtype]}" if tensor else "i32" if isinstance(value, int) else "fp32"
-        if tensor or (isinstance(value, int) and value % 16 == 0 and not parameter.do_not_specialize):
-            aligned[k,] = [["tt.divisibility", 16]]
-    key = str((kernel.__name__, signature, given, options))
-    if key in reports:
-        return
-    compiled = triton.compile(ASTSource(kernel, signature, given, aligned), GPUTarget("cuda", 90, 32), options)
+@dataclass(frozen=True)
+class Report:
+    """What the compiler says of one kernel. Spills and shared memory are in bytes."""
+
+    kernel: str
+    shape: str
+    registers: int
+    spilled: int
+    shared: int
+    tensor_cores: str
+    async_loads: bool
+
+
+class Compiler:
+    """Stands in for Triton's launcher."""
+
+    def __init__(self, capability: int) -> None:
+        self.target = GPUTarget("cuda", capability, 32)
+        self.reports: dict[str, Report] = {}
+
+    def launch(self, kernel: JITFunction, args: tuple, constants: dict) -> None:
+        options = {key: constants.pop(key) for key in OPTIONS if key in constants}
+        signature, aligned = dict.fromkeys(kernel.arg_names, "constexpr"), {}
+        for k, (parameter, value) in enumerate(zip(kernel.params, args)):
+            if isinstance(value, torch.Tensor):
+                signature[parameter.name] = f"*{TYPES[value.dtype]}"
+            else:
+                signature[parameter.name] = "i32" if isinstance(value, int) else "fp32"
+            divisible = isinstance(value, torch.Tensor) or (isinstance(value, int) and value % 16 == 0)
+            if divisible and not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment):
+                aligned[k,] = [["tt.divisibility", 16]]
+        key = str((kernel.__name__, signature, constants, options))
+        if key not in self.reports:
+            compiled = triton.compile(ASTSource(kernel, signature, constants, aligned), self.target, options)
+            shape = [f"{name.lower()}={constants[name]}" for name in SIZES if constants.get(name)]
+            shape += [signature[name][1:] for name in ("x", "weight", "up") if name in signature]
+            shape += [constants["PRECISION"]] if "tf32" in constants.get("PRECISION", "") else []
+            self.reports[key] = report_on(compiled, kernel.__name__, " ".join(shape))
+
+
+def report_on(compiled, name: str, shape: str) -> Report:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    shape = {
-        name.lower(): given[name]
-        for name in ("OWN", "OTHERS", "INPUTS", "OUTPUTS", "TAPS", "CHANNELS", "MEMBERS", "TERMS")
-        if given.get(name)
-    }
-    reports[key] = {
-        "kernel": kernel.__name__,
-        "shape": " ".join(
-            [
-                *(f"{name}={size}" for name, size in shape.items()),
-                *(signature[n][1:] for n in ("x", "weight", "up") if n in signature),
-            ]
-        ),
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "shared": compiled.metadata.shared,
-        "wgmma": "wgmma" in compiled.asm["ptx"],
-        "async_loads": "cp.async" in compiled.asm["ptx"],
-    }
+    code = compiled.asm["ptx"]
+    return Report(
+        kernel=name,
+        shape=shape,
+        registers=int(re.search(r"REG:(\d+)", usage)[1]),
+        spilled=int(re.search(r"STACK:(\d+)", usage)[1]),
+        shared=compiled.metadata.shared,
+        tensor_cores=next((word for word in ("wgmma", "mma") if word in code), ""),
+        async_loads="cp.async" in code,
+    )
 
 
-@torch.no_grad()
-def launch_everything(quick: bool) -> None:
-    from esmkernels.gpu import norm
-
+def launch_other_kernels() -> None:
     x = torch.zeros(1, 49152, 136)
     halo.pad(x, 1)
-    norm.noise_norm(x[..., :34], x[:, 0], x[:, 0])
+    layers.noise_norm(x[..., :34], x[:, 0, :34], x[:, 0, :34])
+    linear.linear(torch.zeros(1, 32), torch.zeros(64, 32), torch.zeros(64))
+    gpu_noise.normal(noise.Draw(("any",), [0], 0, 32), x.device)
     for matrix in (scipy.sparse.eye_array(49152), scipy.sparse.csr_array(np.ones((1, 49152)))):
         sparse.Sparse(matrix).apply(x[..., 0])
     for names in (["mean", "std"], ["mean", "std", "q10", "q90", "crps"]):
@@ -79,29 +107,58 @@ def launch_everything(quick: bool) -> None:
     axial.Axial(256, activated=True)(cells)
     factors.gated_mix(cells, cells[..., :4], torch.eye(4))
     attention.attend_columns(torch.zeros(8, 36, 16), torch.zeros(36, 16), torch.ones(()), 2)
+
+
+def launch_matrix_layers(precision: str, quick: bool) -> None:
+    card = torch.device("cuda")
     network = UNet(56, 46)
-    for precision in [torch.float16] if quick else [torch.float16, torch.bfloat16, torch.float32]:
-        layers.set_precision(network, str(precision).removeprefix("torch."), torch.device("cuda"))
-        for widths in [] if quick else [(256, 1024, 256), (192, 384, 192), (128, 128, 186), (372, 256)]:
-            layers.set_precision(
-                dense := layers.Dense(*widths), str(precision).removeprefix("torch."), torch.device("cuda")
-            )
-            dense(torch.zeros(1, 16200, widths[0]), skip=torch.zeros(1, 16200, widths[-1]))
-        network.decoder[0]([x, x], x) if quick else network(x[..., :56], torch.zeros(1, 32))
+    layers.set_precision(network, precision, card)
+    x = torch.zeros(1, 49152, 136)
+    if quick:
+        network.decoder[0][0]([x, x], x)
+        return
+    network(x[..., :56], torch.zeros(1, 32))
+    # The widest results that one program holds whole, and some of the lat-lon emulators' layers.
+    wide = [layers.Conv3x3(192, 192), layers.Pointwise(192, 768, 192)]
+    dense = [layers.Dense(*widths) for widths in [(256, 1024, 256), (192, 384, 192), (128, 128, 186), (372, 256)]]
+    for layer in (*wide, *dense):
+        layers.set_precision(layer, precision, card)
+        layer(torch.zeros(1, 49152, next(layer.parameters()).shape[1]))
+
+
+@torch.no_grad()
+def compile_for(capability: int, precisions: list[str], quick: bool, others: bool) -> list[Report]:
+    compiler = Compiler(capability)
+
+    def run(kernel: JITFunction, *args, grid, warmup, **constants) -> None:
+        compiler.launch(kernel, args, constants)
+
+    with (
+        mock.patch.object(JITFunction, "run", run),
+        mock.patch.object(backends, "kernel_name", lambda operation, device: f"gpu.{operation}"),
+        mock.patch.object(gemm, "shared_memory", lambda device: SHARED_MEMORY[capability]),
+    ):
+        if others:
+            launch_other_kernels()
+        for precision in precisions:
+            launch_matrix_layers(precision, quick)
+    return list(compiler.reports.values())
 
 
 if __name__ == "__main__":
-    JITFunction.run = compile_only
-    for module in (sparse, statistics, layers, axial, factors, attention):
-        module.backend = lambda name, _: import_module(f"esmkernels.gpu.{name}")
-    launch_everything("--quick" in sys.argv)
-    rows = list(reports.values())
-    if "--json" in sys.argv:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--capability", type=int, choices=SHARED_MEMORY, default=90, help="90 is an H100")
+    parser.add_argument("--precision", choices=OPERANDS, action="append", help="by default, all")
+    parser.add_argument("--quick", action="store_true", help="of the matrix layers, only the largest block's")
+    parser.add_argument("--layers-only", action="store_true", help="no kernels but the matrix layers")
+    parser.add_argument("--json", action="store_true")
+    given = parser.parse_args()
+    reports = compile_for(given.capability, given.precision or list(OPERANDS), given.quick, not given.layers_only)
+    rows = [asdict(report) for report in reports]
+    if given.json:
         print(json.dumps(rows))
     else:
+        line = "{kernel:<11}{shape:<62}{registers:>10}{spilled:>9}{shared:>8}{tensor_cores:>14}{async_loads!s:>13}"
         for row in [{key: key for key in rows[0]}, *rows]:
-            print(
-                "{kernel:<10}{shape:<56}{registers:>10}{spilled:>9}{shared:>8}{wgmma!s:>7}{async_loads!s:>13}".format(
-                    **row
-                )
-            )
+            print(line.format(**row))
+    sys.exit(any(report.shared > SHARED_MEMORY[given.capability] for report in reports))

@@ -5,34 +5,59 @@ import json
 import os
 import subprocess
 import sys
-from importlib import import_module
 
-import healpy
 import numpy as np
 import pytest
 import scipy.sparse
 import torch
 
-from esmkernels import attention, axial, factors, halo, healpix, layers, noise, sparse, statistics, threads
-from esmkernels.backends import KernelError
+from esmkernels import (
+    attention,
+    axial,
+    backends,
+    factors,
+    halo,
+    healpix,
+    layers,
+    noise,
+    selftest,
+    sparse,
+    statistics,
+    threads,
+)
 from esmkernels.memory import empty
+from esmkernels.precision import torch_precision
 from helpers import ROOT
+from stand_in.interpreter import round_as_a_card
 
 GPU = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+CARD = torch.device("cuda")
+TOLERANCE = {"float32": 1e-5, "tf32": 5e-3, "float16": 5e-3, "bfloat16": 3e-2}  # A few units of rounding.
 ALL = [*statistics.MOMENTS, *statistics.SCORES, "q0", "q10", "q50", "q97.5", "q100"]
 
 
-@pytest.fixture(params=["numba", pytest.param("triton", marks=pytest.mark.triton)])
-def device(request, monkeypatch):
+@pytest.fixture
+def triton_device(monkeypatch):
     """Without a GPU, the public operations are pointed at the Triton kernels, which run in the interpreter."""
-    torch.manual_seed(0)
-    if request.param == "numba":
-        return torch.device("cpu")
     pytest.importorskip("triton")
     if GPU.type == "cpu":
-        for module in (sparse, statistics, layers, axial, factors, attention):
-            monkeypatch.setattr(module, "backend", lambda name, _: import_module(f"esmkernels.gpu.{name}"))
+        from triton.runtime import interpreter
+
+        round_as_a_card(interpreter)
+        monkeypatch.setattr(backends, "kernel_name", lambda operation, device: f"gpu.{operation}")
     return GPU
+
+
+@pytest.fixture(params=["numba", "reference", pytest.param("triton", marks=pytest.mark.triton)])
+def device(request):
+    torch.manual_seed(0)
+    if request.param == "numba":
+        yield torch.device("cpu")
+    elif request.param == "triton":
+        yield request.getfixturevalue("triton_device")
+    else:
+        with backends.references_only(), torch_precision("float32", GPU):
+            yield GPU
 
 
 def numbered(n):
@@ -41,6 +66,7 @@ def numbered(n):
 
 @pytest.mark.parametrize("n", [1, 2, 16])
 def test_geometry_is_healpys(n):
+    healpy = pytest.importorskip("healpy")
     face, row, column = np.indices((12, n, n))
     assert (healpix.faces(n) == healpy.xyf2pix(n, n - 1 - row, n - 1 - column, face, nest=True)).all()
     lon, _ = healpy.pix2ang(n, np.arange(12 * n * n), nest=True, lonlat=True)
@@ -141,21 +167,35 @@ def test_conv(device, n, parts, outputs, dilation, skip):
 @pytest.mark.parametrize(
     ("parts", "widths"), [([3], [5]), ([136, 136], [136]), ([34], [137, 34]), ([9, 8], [20, 200]), ([136], [544, 136])]
 )
-@pytest.mark.parametrize("precision", ["float32", "half"])
+@pytest.mark.parametrize("precision", TOLERANCE)
 @torch.no_grad()
 def test_pointwise(device, request, parts, widths, precision):
-    layer = with_biases(layers.Pointwise(sum(parts), *widths), device)
-    x = [torch.randn(2, 61, channels, device=device) for channels in parts]
-    expected = layer.cpu().reference(*(part.cpu() for part in x)).to(device)  # cuDNN would round to TF32.
-    layer.to(device)
-    if precision == "half" and request.node.get_closest_marker("triton"):
-        layer.precision = torch.float16
-    elif precision == "half":
-        layers.set_precision(layer, "bfloat16", device)
-    tolerance = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}[
-        layer.precision
-    ]  # A few units of rounding.
-    torch.testing.assert_close(layer(*x).float(), expected, rtol=0, atol=tolerance)
+    layer = with_biases(layers.Pointwise(sum(parts), *widths), "cpu")
+    x = [torch.randn(2, 61, channels) for channels in parts]
+    expected = layer.reference(*x)
+    layers.set_precision(layer.to(device), precision, CARD if request.node.get_closest_marker("triton") else device)
+    got = layer(*(part.to(device) for part in x)).float().cpu()
+    torch.testing.assert_close(got, expected, rtol=0, atol=TOLERANCE[layer.precision])
+
+
+@pytest.mark.triton
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("avoided", [set(), {backends.EVERY_KERNEL}])
+@pytest.mark.parametrize(
+    "make", [lambda: layers.Conv3x3(3, 4), lambda: layers.Pointwise(3, 8, 4), lambda: layers.Dense(3, 4)]
+)
+@torch.no_grad()
+def test_an_overflow_is_never_a_number(triton_device, make, avoided):
+    """The weights are so small that the true result is of order one. Infinity would come out as the cap, 10."""
+    layer, x = make().to(GPU), torch.ones(2, 12, 3, device=GPU)
+    next(layer.parameters()).fill_(1e-5)
+    x[1, 5, 0] = 7e4
+    with backends.using(backends.KernelChoice(avoided)):
+        layers.set_precision(layer, "tf32", CARD)
+        assert layer(x).abs().max() < 5
+        layers.set_precision(layer, "float16", CARD)
+        got = layer(x)
+    assert got[0].isfinite().all() and got[1, 5].isnan().all()
 
 
 @pytest.mark.parametrize(("widths", "batch"), [([5, 19], 1), ([7, 40, 33], 2), ([3, 20, 200], 1)])
@@ -186,7 +226,7 @@ def test_axial_and_its_gradients(device, shape, size, dilation):
     torch.testing.assert_close(plain, expected)
     with torch.no_grad():
         torch.testing.assert_close(layer.to(device)(x.to(device)).cpu(), results[0])
-    if hasattr(axial.backend("axial", x.to(device)), "weight_gradient"):
+    if device.type == "cpu":
         torch.testing.assert_close(torch.autograd.grad(layer(x).square().mean(), [x, *layer.parameters()]), expected)
 
 
@@ -236,33 +276,71 @@ def test_layers_notice_new_weights_and_wrong_shapes():
 
 @pytest.mark.triton
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", ["sparse", "statistics", "norm", "factors", "attention"])
-def test_first_use_checks_pass(name):
-    pytest.importorskip("triton")
-    from esmkernels.gpu import selftest
-
-    selftest.require(name, GPU)
-    with pytest.raises(KernelError):
-        selftest.require_close(name, torch.tensor([1.0, torch.nan]), torch.ones(2), 1e-3)
+@pytest.mark.parametrize("name", ["sparse", "statistics", "norm", "linear", "factors", "attention", "noise"])
+def test_self_tests_pass(triton_device, name):
+    selftest.try_kernel(name, triton_device)
+    with pytest.raises(selftest.Mismatch):
+        selftest.require_close(torch.tensor([1.0, torch.nan]), torch.ones(2), 1e-3)
 
 
 @pytest.mark.triton
-def test_kernels_compile_for_hopper_on_its_tensor_cores():
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("factor", [1e-7, 1e4])
+@torch.no_grad()
+def test_a_layers_self_test_does_not_depend_on_its_weights(triton_device, monkeypatch, precision, factor):
+    """A layer that training has all but switched off gives values as small as the error of the GELU's polynomial."""
+    from esmkernels.gpu import conv, gemm
+
+    layer, x = layers.Conv3x3(24, 24).to(GPU), torch.randn(1, 48, 24, device=GPU)
+    layer.weight.mul_(factor)
+    layers.set_precision(layer, precision, CARD)
+    monkeypatch.setattr(selftest, "_passed", set())
+    selftest.require_layer(layer, conv, [x], None)
+    monkeypatch.setattr(selftest, "_passed", set())
+    monkeypatch.setattr(
+        conv, "_pack", lambda own, count: gemm.pack(own.weight.flatten(2).permute(2, 1, 0), own.bias, precision, count)
+    )
+    with pytest.raises(selftest.Mismatch):
+        selftest.require_layer(layer, conv, [x], None)
+
+
+@pytest.mark.triton
+def test_a_gpu_draws_numpys_noise(triton_device, monkeypatch):
+    from numba.np.random import _constants as tables  # numba's copy of numpy's.
+
+    from esmkernels.gpu import noise as on_gpu
+
+    for ours, theirs in zip(on_gpu.ziggurat(), (tables.ki_float, tables.wi_float, tables.fi_float)):
+        np.testing.assert_array_equal(ours, theirs)
+    monkeypatch.setattr(on_gpu, "MOST_WORDS", 30_000)
+    for draw in (noise.Draw((7, "a"), [49, 0, 3], -(2**40), 12_001), noise.Draw((8,), range(2), 5, 1)):
+        got, expected = on_gpu.normal(draw, triton_device).cpu(), noise.reference(draw)
+        in_tail = expected.abs() > on_gpu.EDGE  # There a logarithm may round the other way.
+        assert torch.equal(got[~in_tail], expected[~in_tail]) and (draw.count == 1 or in_tail.sum() > 3)
+        torch.testing.assert_close(got, expected, rtol=2e-7, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("capability", "kilobytes", "options"),
+    [
+        (90, 227, ["--precision", "float16", "--precision", "tf32"]),
+        (89, 99, ["--precision", "float16", "--precision", "tf32", "--layers-only"]),
+        (80, 163, ["--precision", "float16", "--precision", "tf32", "--layers-only"]),
+    ],
+)
+def test_kernels_compile_for_each_kind_of_card(capability, kilobytes, options):
     pytest.importorskip("triton")
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        [sys.executable, ROOT / "run/compile_report.py", "--json", "--quick"],
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
+    script = [sys.executable, ROOT / "run/compile_report.py", "--json", "--quick", "--capability", str(capability)]
+    done = subprocess.run([*script, *options], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and not done.stderr, done.stderr
     rows = json.loads(done.stdout)
     products = {"_multiply", "_pair", "_attend"}
-    assert {row["kernel"] for row in rows} == {"_apply", "_mix", "_reduce", "_norm", "_axial", "_gated_mix", *products}
+    assert len({row["kernel"] for row in rows}) == (14 if capability == 90 else 2)
     for row in rows:
-        assert row["spilled"] == 0 and row["shared"] <= 227 * 1024, row
-        assert row["wgmma"] == (row["kernel"] in products), row
+        assert row["shared"] <= kilobytes * 1024, row
+        assert row["spilled"] <= (0 if capability == 90 else 32), row
+        assert row["tensor_cores"] == ("wgmma" if capability == 90 else "mma") * (row["kernel"] in products), row
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="it names x86 features")

@@ -70,7 +70,7 @@ def ensemble():
     emulator.tendency[:] = 0.3 * emulator.scale[: emulator.channels]
     emulator.velocity.response.fill_(1)
     season = emulator.season(Calendar(), 0)
-    outer, members = emulator.surroundings(typical_forcing(model), season), Sharded(step_for(model, 5), {})
+    outer, members = emulator.surroundings(typical_forcing(model), season), Sharded(step_for(model, 5), model.graphs)
     before = 2 * torch.randn(1, 8, 16, 7) + 0.3 * torch.randn(5, 8, 16, 7)
     before, after = (x.clamp(season["low"], season["high"]) for x in (before, before + 0.1 * torch.randn_like(before)))
     with torch.no_grad():
@@ -119,9 +119,8 @@ def flow_case(directory, variant="flow", members=5, every="1d", **more):
 def test_it_is_exact_across_restarts_and_processes():
     esmdriver.run(flow_case("whole"))
     esmdriver.run(flow_case("parts"), ["run.length=2d"])
-    cli("run", save(flow_case("parts", compute={"processes": 2, "device": "cpu"})))
-    if not torch.cuda.is_available():
-        assert_same("whole", "parts")
+    cli("run", save(flow_case("parts", compute={"processes": 2})))
+    assert_same("whole", "parts")
 
 
 def test_the_flow_is_skipped_on_days_that_no_stream_reads(monkeypatch):

@@ -2,6 +2,7 @@
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from esmdriver.coupler.wiring import Wiring
 from esmdriver.snapshot import Snapshot
 from esmdriver.team import Team
 from esmdriver.timing import Timers
+from esmkernels.transfer import to_device
 
 AHEAD = 3  # Steps of forcing that may wait for each model.
 
@@ -30,7 +32,7 @@ class Coupler:
     def prefetch(self, name: str, index: int) -> None:
         queue = self._queues[name]
         for ahead in range(index + len(queue), min(index + AHEAD, self._wiring.counts[name])):
-            queue.append(self._reader.submit(self._read, name, ahead))
+            queue.append(self._reader.submit(copy_context().run, self._read, name, ahead))
 
     def collect(self, name: str, index: int) -> dict[str, Tensor]:
         """The inputs of a model's step. Steps must be collected in order."""
@@ -42,7 +44,7 @@ class Coupler:
         ):
             arrays = self._team.share([forcing[field].numpy() for field in shared] if self._team.leads else [])
             forcing |= dict(zip(shared, map(torch.from_numpy, arrays)))
-        inputs = {field: values.to(self._device, non_blocking=True) for field, values in forcing.items()}
+        inputs = {field: to_device(values, self._device) for field, values in forcing.items()}
         rest = (link for link in self._wiring.links[name] if link.need.name not in inputs)
         return inputs | {link.need.name: link.gather(index) for link in rest}
 
@@ -55,8 +57,7 @@ class Coupler:
         with self._timers("reading forcing", background=True):
             # What all members share is read by the leader alone.
             own = (link for link in self._wiring.source_links(name) if self._team.leads or not link.shared)
-            fields = {link.need.name: link.gather(index) for link in own}
-            return {key: x.pin_memory() for key, x in fields.items()} if self._device.type == "cuda" else fields
+            return {link.need.name: link.gather(index) for link in own}
 
     def save(self, snapshot: Snapshot) -> None:
         for key, link in self._links.items():

@@ -10,6 +10,7 @@ from esmdriver.errors import InputError
 from esmdriver.grids.levels import floor_of, linear_weights
 from esmdriver.grids.regrid import Regridder
 from esmdriver.grids.shapes import Grid
+from esmkernels.transfer import to_device
 
 
 class Placement:
@@ -57,5 +58,6 @@ class Placement:
     def __call__(self, values: Tensor) -> Tensor:
         if self._weights is None:
             return self.regridder(values)
-        levels = self.regridder(values[..., self._levels, :]).unbind(-2)
+        used = values.index_select(-2, to_device(torch.tensor(self._levels), values.device))
+        levels = self.regridder(used).unbind(-2)
         return torch.stack([combine((x, w) for x, w in zip(levels, row) if w > 0) for row in self._weights], -2)

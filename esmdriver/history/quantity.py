@@ -21,6 +21,7 @@ from esmdriver.namelist.output import DepthRange, Diagnostic
 from esmdriver.namelist.regions import Region, named_region
 from esmdriver.namelist.values import SourceSettings
 from esmkernels.sparse import Sparse
+from esmkernels.transfer import to_device
 
 ICE_EDGE = 0.15
 HEAT_CAPACITY = 4.09e6  # Of sea water, J m-3 K-1.
@@ -97,7 +98,7 @@ class Quantity:
         def subtract(values: Tensor, frame: Frame) -> Tensor:
             # The initial frame, and one that overshoots the stop, may reach beyond the data.
             start, end = (min(max(time, span[0]), span[1]) for time in (frame.start, frame.end))
-            return values - convert(delivery.read(start, end), *units).to(values.device)
+            return values - to_device(convert(delivery.read(start, end), *units), values.device)
 
         self._steps.append(subtract)
         self.anomalous = True
@@ -170,7 +171,7 @@ class Quantity:
 
         def reduced(x: Tensor) -> Tensor:
             values = matrix.apply(x.flatten(1))
-            return values.masked_fill(dry.to(x.device), torch.nan) if layered else values[:, 0]
+            return values.masked_fill(to_device(dry, x.device), torch.nan) if layered else values[:, 0]
 
         self.then(reduced)
         units = {"1": "m2", "J m-2": "J", "W m-2": "W", "m": "m3"}.get(self.field.units, f"{self.field.units} m2")

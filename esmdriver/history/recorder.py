@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from esmdriver.background import Background, reported, to_host
+from esmdriver.background import Background, reported
 from esmdriver.clock import Schedule
 from esmdriver.component import Tensors
 from esmdriver.coupler.links import intervals
@@ -21,6 +21,7 @@ from esmdriver.history.stream import Stream, Track
 from esmdriver.snapshot import Snapshot
 from esmdriver.team import Team
 from esmdriver.timing import Timers
+from esmkernels.transfer import to_host
 
 PART = "writing history"
 QUEUE_BYTES = 1 << 29

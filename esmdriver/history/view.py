@@ -12,6 +12,7 @@ from esmdriver.grids.regrid import Regridder
 from esmdriver.grids.shapes import Axis, Grid, Healpix, LatLon, Patch, named_grid
 from esmdriver.namelist.output import StreamSettings
 from esmdriver.namelist.regions import Region
+from esmkernels.transfer import to_device
 
 
 class View:
@@ -72,7 +73,7 @@ class View:
 
         def place(values: Tensor) -> Tensor:
             values = regridder(values) if regridder else values
-            return values if cells is None else values.index_select(-1, cells.to(values.device))
+            return values if cells is None else values.index_select(-1, to_device(cells, values.device))
 
         area = area if self._cells is None else area[..., self._cells] * self._shown
         self._require(area)

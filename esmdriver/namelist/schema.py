@@ -126,7 +126,12 @@ Scheduler = Annotated[Annotated[str, Tag("[address]")] | Annotated[SlurmJobs, Ta
 
 class ComputeSettings(Settings):
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$", description="`cpu`, `cuda` or `cuda:N`")
-    precision: Literal["auto", "float32", "float16", "bfloat16"] = Field("auto", description="of matrix operands")
+    precision: Literal["auto", "float32", "tf32", "float16", "bfloat16"] = Field(
+        "auto", description="of matrix operands. On a GPU, `auto` is float16 for weights that are safe in it, else tf32"
+    )
+    kernels: Literal["auto", "tuned", "reference"] = Field(
+        "auto", description="`reference` is plain torch. Under `auto`, it replaces any tuned kernel that fails"
+    )
     processes: int | None = Field(
         None,
         ge=1,

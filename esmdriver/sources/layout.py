@@ -17,6 +17,7 @@ from esmdriver.sources import names, stores
 from esmdriver.sources.header import Header, Variable
 from esmdriver.sources.settings import FileSettings
 from esmdriver.sources.space import space_of
+from esmkernels.backends import current_choice
 
 SLAB_BYTES = 1 << 24  # What is read at a time, unless the file's chunks are longer.
 LARGE = 1 << 22  # Values in a variable, from which it is worth inflating on all cores.
@@ -88,7 +89,12 @@ class Layout:
             slice(*pick.indices(size)) if isinstance(pick := where.get(str(dim), slice(None)), slice) else pick
             for dim, size in variable.sizes.items()
         )
-        if file.hdf5 and variable.encoding.get("zlib") and variable.size >= LARGE:
+        if (
+            file.hdf5
+            and variable.encoding.get("zlib")
+            and variable.size >= LARGE
+            and not current_choice().avoids("cpu.streams")
+        ):
             from esmdriver.sources import chunks
 
             stored = chunks.read(file.hdf5, self.variable.name, variable.shape, picks)

@@ -13,6 +13,7 @@ from esmdriver import files, registry, weights
 from esmdriver.case import pick_device
 from esmdriver.component import Setup
 from esmdriver.errors import InputError, RunError, Stopped
+from esmdriver.kernels import choice_for, log_failures, using_kernels
 from esmdriver.launch import team_for
 from esmdriver.namelist.schema import Namelist
 from esmdriver.progress import progress
@@ -24,6 +25,8 @@ from esmdriver.training.calibration import calibrate
 from esmdriver.training.data import TrainingSet
 from esmdriver.training.learner import Learner
 from esmdriver.training.trainer import Trainer
+from esmkernels.backends import current_choice
+from esmkernels.precision import torch_precision
 from esmkernels.threads import single_threaded
 
 FREE = ("train.directory", "train.about", "prepare", "compute")
@@ -51,7 +54,14 @@ def _assist(namelist: Namelist, team: Team, stopper: Stopper) -> None:
 def _take_part(settings: schema.TrainingSettings, team: Team, stopper: Stopper) -> Path:
     """What each process does. Only the leader writes."""
     assert settings.model and settings.train
-    with single_threaded(), torch.random.fork_rng([]), torch.enable_grad(), ExitStack() as stack:
+    kernels = choice_for(settings.compute.kernels)
+    with (
+        single_threaded(),
+        torch.random.fork_rng([]),
+        torch.enable_grad(),
+        using_kernels(kernels),
+        ExitStack() as stack,
+    ):
         with team.together():
             directory, device = RunDirectory(settings.train.directory), pick_device(settings.compute.device, team)
             checkpoint = directory.path / "checkpoint.safetensors"
@@ -64,6 +74,7 @@ def _take_part(settings: schema.TrainingSettings, team: Team, stopper: Stopper) 
             learner = component.Learner(settings.model, data)
             learner.plan(settings.train.stages, start)
             precision = directory.provenance.get("precision") or _precision(settings.compute.precision, device)
+            stack.enter_context(torch_precision(precision, device))
             setup = Setup(data.calendar, 0, 0, device, precision)
             trainer = Trainer(learner, component.around, data, settings.train, setup, team)
             stack.callback(trainer.loader.close)
@@ -119,8 +130,10 @@ def _adopt(learner: Learner, start: weights.Weights) -> None:
 
 def _precision(asked: str, device: torch.device) -> str:
     """Gradients need the range of bfloat16, so that serves for both 16-bit types."""
+    if device.type == "cuda" and asked in ("float32", "tf32"):
+        return asked
     if device.type == "cuda":
-        return "bfloat16" if asked != "float32" and torch.cuda.is_bf16_supported(False) else "float32"
+        return "bfloat16" if torch.cuda.is_bf16_supported(False) else "float32"
     return "bfloat16" if asked == "bfloat16" else "float32"
 
 
@@ -143,12 +156,14 @@ def _epochs(trainer: Trainer, checkpoint: Path, stopper: Stopper, team: Team) ->
         for epoch in trainer.epochs[len(trainer.curve) :]:
             for _ in trainer.steps(epoch):
                 bar(trainer.done)
+                log_failures(current_choice())
                 reason = team.first(stopper.reason(2 * cost + 1))
                 if reason or time.monotonic() > saved + SAVE_EVERY:
                     save()
                 if reason:
                     raise Stopped(f"Stopped by {reason} at step {trainer.done}. Run the same command to continue.")
             entry = trainer.close(epoch)
+            log_failures(current_choice())
             save()
             if team.leads:
                 log.info(

@@ -203,7 +203,7 @@ class Trainer:
 
         def work(k: int) -> None:
             def draw(label: str, *shape: int) -> Tensor:
-                return noise.normal((self._settings.seed, "train", label), parts[k].tolist(), step, shape).to(device)
+                return noise.normal((self._settings.seed, "train", label), parts[k].tolist(), step, shape, device)
 
             with torch.autocast(device.type, torch.bfloat16, mixed):
                 terms = self.learner.loss(batches[k], stage, draw)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from esmkernels.backends import backend
+from esmkernels.backends import dispatch
 from esmkernels.threads import rowwise
 
 
@@ -30,8 +30,9 @@ def attend_columns(x: Tensor, places: Tensor, strength: Tensor, heads: int) -> T
         raise ValueError(f"{heads} heads and the shapes {tuple(x.shape)} and {tuple(places.shape)} do not fit together")
     if torch.is_grad_enabled():
         return reference(x, places, strength, heads)
-    given = (tensor.detach().float().contiguous() for tensor in (x, places, strength.view(1)))
-    return backend("attention", x).attend_columns(*given, heads)
+    x, places, strength = (tensor.detach().float().contiguous() for tensor in (x, places, strength.view(1)))
+    given = x, places, strength, heads
+    return dispatch("attention", x.device, lambda module: module.attend_columns(*given), lambda: reference(*given))
 
 
 def reference(x: Tensor, places: Tensor, strength: Tensor, heads: int) -> Tensor:

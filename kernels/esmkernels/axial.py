@@ -1,12 +1,14 @@
 """A depthwise convolution along the rows and columns of a global lat-lon grid, `[batch, row, column, channel]`."""
 
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from esmkernels.backends import backend
+from esmkernels.backends import current_choice
 from esmkernels.layers import Layer, capped_gelu
 
 
@@ -15,6 +17,8 @@ class Axial(Layer):
 
     Rows wrap round, and beyond the poles there are zeros. `activated` adds the capped GELU.
     """
+
+    OPERATION = "axial"
 
     def __init__(self, channels: int, size: int = 7, dilation: int = 1, activated: bool = False) -> None:
         super().__init__()
@@ -29,15 +33,17 @@ class Axial(Layer):
         if x.ndim != 4 or x.shape[3] != len(self.bias):
             raise ValueError(f"the layer takes {len(self.bias)} channels on a grid, not the shape {tuple(x.shape)}")
         if not torch.is_grad_enabled():
-            return self._verified(
-                _run(x, self.weight, self.bias, self.dilation, self.activated), lambda: self.reference(x[-1:])
-            )
-        if x.is_cuda or not self.weight.requires_grad:
+            return self._dispatch([x.detach().float().contiguous()], None)
+        if x.is_cuda or not self.weight.requires_grad or current_choice().avoids("cpu.axial"):
             return self.reference(x)
         y = _Differentiable.apply(x.float().contiguous(), self.weight, self.bias, self.dilation)
         return capped_gelu(y) if self.activated else y
 
-    def reference(self, x: Tensor) -> Tensor:
+    def tuned(self, module: ModuleType, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
+        return module.axial(parts[0], self.weight.detach(), self.bias.detach(), self.dilation, self.activated)
+
+    def reference(self, *parts: Tensor, skip: Tensor | None = None) -> Tensor:
+        (x,) = parts
         north, east = self.weight.permute(0, 2, 1)[:, :, None]
         reach, columns = self.weight.shape[1] // 2 * self.dilation, x.shape[2]
         wrapped = x.index_select(2, torch.arange(-reach, columns + reach, device=x.device) % columns)
@@ -47,23 +53,23 @@ class Axial(Layer):
         return capped_gelu(y) if self.activated else y
 
 
-def _run(x: Tensor, weight: Tensor, bias: Tensor, dilation: int, activated: bool) -> Tensor:
-    tensors = (tensor.detach().float().contiguous() for tensor in (x, weight, bias))
-    return backend("axial", x).axial(*tensors, dilation, activated)
-
-
 class _Differentiable(torch.autograd.Function):
     """For a CPU, where torch's backward pass of a depthwise convolution is many times slower."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
+        from esmkernels.cpu.axial import axial
+
         ctx.save_for_backward(x, weight)
         ctx.dilation = dilation
-        return _run(x, weight, bias, dilation, False)
+        return axial(x.detach(), weight.detach(), bias.detach(), dilation, False)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        (x, weight), grad = ctx.saved_tensors, grads[0].float().contiguous()
-        by_input = _run(grad, weight.flip(1), torch.zeros(x.shape[3]), ctx.dilation, False)
-        by_weight = backend("axial", x).weight_gradient(x.detach(), grad, weight.shape[1], ctx.dilation)
+        from esmkernels.cpu.axial import axial, weight_gradient
+
+        x, weight = (tensor.detach() for tensor in ctx.saved_tensors)
+        grad = grads[0].detach().float().contiguous()
+        by_input = axial(grad, weight.flip(1), torch.zeros(x.shape[3]), ctx.dilation, False)
+        by_weight = weight_gradient(x, grad, weight.shape[1], ctx.dilation)
         return by_input, by_weight, grad.sum((0, 1, 2)), None

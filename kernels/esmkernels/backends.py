@@ -1,18 +1,103 @@
-"""Picks an operation's back end by the device of its input."""
+"""Chooses between an operation's tuned kernel and its plain torch reference.
 
+A kernel is named after its module: `cpu.conv` is numba's 3x3 convolution, and `gpu.conv` is Triton's.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from importlib import import_module
 from types import ModuleType
+from typing import TypeVar
 
 import torch
 
+EVERY_KERNEL = "all"
+
+T = TypeVar("T")
+
 
 class KernelError(RuntimeError):
-    """A GPU kernel disagrees with its reference."""
+    """A tuned kernel does not compile, or disagrees with its reference."""
 
 
-def backend(name: str, like: torch.Tensor) -> ModuleType:
-    """The module that implements `name` there. A GPU back end must first match the reference on that card."""
-    if not like.is_cuda:
-        return import_module(f"esmkernels.cpu.{name}")
-    import_module("esmkernels.gpu.selftest").require(name, like.device)
-    return import_module(f"esmkernels.gpu.{name}")
+@dataclass
+class KernelChoice:
+    """The kernels whose reference runs in their place.
+
+    While the choice is `open`, a kernel that fails joins them. Otherwise its failure is an error.
+    """
+
+    avoided: set[str] = field(default_factory=set)
+    open: bool = False
+    failures: dict[str, str] = field(default_factory=dict)  # What went wrong with each kernel that gave way.
+
+    def avoids(self, kernel: str) -> bool:
+        return kernel in self.avoided or EVERY_KERNEL in self.avoided
+
+    def give_way(self, kernel: str, error: Exception) -> None:
+        """Takes note of a kernel's failure, or raises it if the choice is closed."""
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        cause = lines[-1].strip().rstrip(".")[:200]  # A compiler quotes the source first.
+        if not self.open:
+            raise KernelError(f"The kernel {kernel} failed: {cause}.") from error
+        self.avoided.add(kernel)
+        self.failures.setdefault(kernel, cause)
+
+
+_choice: ContextVar[KernelChoice | None] = ContextVar("kernel choice", default=None)
+
+
+def current_choice() -> KernelChoice:
+    """The choice in force. By default every tuned kernel is used."""
+    return _choice.get() or KernelChoice()
+
+
+@contextmanager
+def using(choice: KernelChoice) -> Iterator[None]:
+    """Puts a choice in force in this context. A thread that helps must run in a copy of the context."""
+    token = _choice.set(choice)
+    try:
+        yield
+    finally:
+        _choice.reset(token)
+
+
+@contextmanager
+def references_only() -> Iterator[None]:
+    with using(KernelChoice({EVERY_KERNEL})):
+        yield
+
+
+def kernel_name(operation: str, device: torch.device) -> str:
+    return f"{'gpu' if device.type == 'cuda' else 'cpu'}.{operation}"
+
+
+def dispatch(
+    operation: str,
+    device: torch.device,
+    tuned: Callable[[ModuleType], T],
+    reference: Callable[[], T],
+    self_test: Callable[[ModuleType], None] | None = None,
+) -> T:
+    """Returns `tuned(module)` for the operation's module on that device, or `reference()` if that is avoided.
+
+    A GPU kernel must first pass `self_test`, by default the operation's own in `esmkernels.selftest`.
+    """
+    kernel = kernel_name(operation, device)
+    choice = current_choice()
+    if choice.avoids(kernel):
+        return reference()
+    try:
+        module = import_module(f"esmkernels.{kernel}")
+        if device.type == "cuda" and self_test:
+            self_test(module)
+        elif device.type == "cuda":
+            import_module("esmkernels.selftest").require_operation(operation, module, device)
+        return tuned(module)
+    except (MemoryError, torch.OutOfMemoryError, KernelError):
+        raise
+    except Exception as error:
+        choice.give_way(kernel, error)
+    return reference()

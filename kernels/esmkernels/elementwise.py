@@ -1,30 +1,43 @@
 """Elementwise operations whose result for an element does not depend on where it lies."""
 
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
-from esmkernels.backends import backend
+from esmkernels.backends import dispatch
 from esmkernels.memory import empty
 from esmkernels.threads import rowwise
 
 
 def accumulate(total: Tensor, x: Tensor, weight: float) -> None:
     """Adds `weight * x` to a contiguous float64 `total` of the same shape, in place."""
-    if total.is_cuda or total[0].numel() < 1 << 14:
+
+    def reference() -> None:
         total.add_(x, alpha=weight)
-        return
-    add_scaled = backend("streams", x).add_scaled
-    rowwise(
-        lambda part, y: add_scaled(part.view(-1).numpy(), y.contiguous().view(-1).numpy(), weight),
-        total,
-        x.expand_as(total),
-    )
+
+    def tuned(module: ModuleType) -> None:
+        def add(part: Tensor, y: Tensor) -> None:
+            module.add_scaled(part.view(-1).numpy(), y.contiguous().view(-1).numpy(), weight)
+
+        rowwise(add, total, x.expand_as(total))
+
+    if total.is_cuda or total[0].numel() < 1 << 14:
+        reference()
+    else:
+        dispatch("streams", total.device, tuned, reference)
 
 
 def speed(u: Tensor, v: Tensor) -> Tensor:
-    if u.is_cuda:
+    """The length of the vector with these components."""
+
+    def reference() -> Tensor:
         return (u * u + v * v).sqrt()
-    u, v = (x.float().contiguous() for x in torch.broadcast_tensors(u, v))
-    out = empty(*u.shape)
-    backend("streams", u).speed(*(x.view(-1).numpy() for x in (u, v, out)))
-    return out
+
+    def tuned(module: ModuleType) -> Tensor:
+        east, north = (x.float().contiguous() for x in torch.broadcast_tensors(u, v))
+        out = empty(*east.shape)
+        module.speed(*(x.view(-1).numpy() for x in (east, north, out)))
+        return out
+
+    return reference() if u.is_cuda else dispatch("streams", u.device, tuned, reference)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from esmkernels.backends import backend
+from esmkernels.backends import dispatch
 
 
 def gated_mix(x: Tensor, gate: Tensor, mixing: Tensor) -> Tensor:
@@ -13,7 +13,8 @@ def gated_mix(x: Tensor, gate: Tensor, mixing: Tensor) -> Tensor:
         raise ValueError(f"the shapes {[tuple(tensor.shape) for tensor in (x, gate, mixing)]} do not fit together")
     if torch.is_grad_enabled():
         return reference(x, gate, mixing)
-    return backend("factors", x).gated_mix(*(tensor.detach().float().contiguous() for tensor in (x, gate, mixing)))
+    given = [tensor.detach().float().contiguous() for tensor in (x, gate, mixing)]
+    return dispatch("factors", x.device, lambda module: module.gated_mix(*given), lambda: reference(*given))
 
 
 def reference(x: Tensor, gate: Tensor, mixing: Tensor) -> Tensor:

@@ -1,50 +1,90 @@
 """Replays a function's GPU work as one CUDA graph, so that Python is off the critical path."""
 
-from collections.abc import Callable, Mapping
+import gc
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from esmkernels.backends import KernelError
+from esmkernels.backends import KernelError, current_choice
 
 Tensors = Mapping[str, Tensor]
 
 
-class Graphed:
-    """Wraps a function of mappings of tensors, whose shapes never change and which reads nothing else that does.
+class Graphs:
+    """A model's CUDA graphs: one for each of its functions and each shape of their inputs.
 
-    On a CPU it just calls the function. On a GPU a result is valid only until the next call.
+    It keeps no function, so it is in no reference cycle with its model, and the graphs are freed with the model.
     """
 
-    def __init__(self, function: Callable[..., Tensors]) -> None:
-        self._function = function
-        self._graph: torch.cuda.CUDAGraph | None = None
+    def __init__(self) -> None:
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._bypassed = False
 
-    def __call__(self, *given: Tensors) -> Tensors:
-        if not next(iter(given[0].values())).is_cuda:
-            return self._function(*given)
-        if self._graph is None:
-            return self._capture(given)
-        for fixed, fresh in zip(self._inputs, given):
-            for name, tensor in fixed.items():
-                tensor.copy_(fresh[name])
+    def call(self, name: str, function: Callable[..., Tensors], *given: Tensors) -> Tensors:
+        """Returns `function(*given)`, which must read nothing else that changes.
+
+        On a CPU this is a plain call. On a GPU the result is valid only until the next call.
+        """
+        tensors = [(key, tensor) for mapping in given for key, tensor in mapping.items()]
+        if self._bypassed or not tensors[0][1].is_cuda:
+            return function(*given)
+        key = name, frozenset(current_choice().avoided), *((key, tensor.shape) for key, tensor in tensors)
+        if key not in self._graphs:
+            self._graphs[key] = _Graph(function, given)
+        return self._graphs[key].replay(given)
+
+    @contextmanager
+    def bypassed(self) -> Iterator[None]:
+        """Makes plain calls for a while, for work that will not be repeated."""
+        self._bypassed = True
+        try:
+            yield
+        finally:
+            self._bypassed = False
+
+
+class _Graph:
+    """One captured call, with the buffers that it reads and writes."""
+
+    def __init__(self, function: Callable[..., Tensors], given: tuple[Tensors, ...]) -> None:
+        self._inputs = [{name: tensor.clone() for name, tensor in mapping.items()} for mapping in given]
+        self._graph = torch.cuda.CUDAGraph()
+        stream = _capture_stream(torch.cuda.current_device())
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # This compiles the kernels, and puts their tables on the card.
+            expected = function(*self._inputs)
+        torch.cuda.synchronize()
+        # Other threads go on pinning memory and waiting for copies.
+        with _no_garbage_collection(), torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+            self._outputs = function(*self._inputs)
+        self._graph.replay()
+        for name, value in expected.items():
+            if not torch.equal(self._outputs[name].nan_to_num(), value.nan_to_num()):
+                raise KernelError("A CUDA graph gave other results than the calls that it recorded.")
+
+    def replay(self, given: tuple[Tensors, ...]) -> Tensors:
+        for buffers, fresh in zip(self._inputs, given):
+            for name, buffer in buffers.items():
+                buffer.copy_(fresh[name])
         self._graph.replay()
         return self._outputs
 
-    def _capture(self, given: tuple[Tensors, ...]) -> Tensors:
-        self._inputs = [{name: tensor.clone() for name, tensor in mapping.items()} for mapping in given]
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):  # This compiles and checks the kernels, and puts their tables on the card.
-            expected = self._function(*self._inputs)
-        torch.cuda.synchronize()
-        # Other threads go on pinning memory and waiting for copies.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            self._outputs = self._function(*self._inputs)
-        graph.replay()
-        if not all(
-            torch.equal(self._outputs[name].nan_to_num(), value.nan_to_num()) for name, value in expected.items()
-        ):
-            raise KernelError("A CUDA graph gave other results than the calls that it recorded.")
-        self._graph = graph
-        return self._outputs
+
+@cache
+def _capture_stream(device_index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device_index)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Freeing anyone's old graph inside a capture would abort it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,28 +1,69 @@
-"""Counter-based noise: a draw is a pure function of its key, its member and its time."""
+"""Counter-based noise: a draw is a pure function of its key, its member and its time.
+
+It is numpy's float32 normal distribution on numpy's Philox generator. A GPU computes those same numbers itself.
+"""
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from esmkernels.backends import dispatch
 from esmkernels.threads import parallel_ranges
+from esmkernels.transfer import to_device
+
+HOST = torch.device("cpu")
 
 
-def normal(key: Sequence[str | int], members: Sequence[int], time: int, shape: Sequence[int]) -> torch.Tensor:
-    """Standard normal float32 values of shape `(member, *shape)`, on the CPU so that all devices get the same."""
-    digest = hashlib.sha256(json.dumps(list(key)).encode()).digest()
-    out = np.empty((len(members), *shape), np.float32)
-    rows = out.reshape(len(members), -1)
+@dataclass(frozen=True)
+class Draw:
+    """So many values for each member. Philox counts up in two words; the other two are the member and the time."""
+
+    key: Sequence[str | int]
+    members: Sequence[int]
+    time: int
+    count: int
+
+    @property
+    def philox_key(self) -> np.ndarray:
+        """Two 64-bit words."""
+        digest = hashlib.sha256(json.dumps(list(self.key)).encode()).digest()
+        return np.frombuffer(digest[:16], "<u8")
+
+
+def normal(
+    key: Sequence[str | int], members: Sequence[int], time: int, shape: Sequence[int], device: torch.device = HOST
+) -> Tensor:
+    """Standard normal float32 values of shape `(member, *shape)`."""
+    draw = Draw(key, members, time, math.prod(shape))
+
+    def from_host() -> Tensor:
+        return to_device(reference(draw), device)
+
+    if device.type == "cuda" and draw.count:
+        values = dispatch("noise", device, lambda module: module.normal(draw, device), from_host)
+    else:
+        values = from_host()
+    return values.view(len(members), *shape)
+
+
+def reference(draw: Draw) -> Tensor:
+    """`(member, value)`, from numpy."""
+    out = np.empty((len(draw.members), draw.count), np.float32)
+    key = draw.philox_key
 
     def work(first: int, last: int) -> None:
-        philox = np.random.Philox(key=int.from_bytes(digest[:16], "little"))
+        philox = np.random.Philox(key=key)
         generator, state = np.random.Generator(philox), philox.state
-        for member, row in zip(members[first:last], rows[first:last]):
-            state["state"]["counter"][:] = (0, 0, member, time % 2**64)  # A draw counts up in the two low words.
+        for member, row in zip(draw.members[first:last], out[first:last]):
+            state["state"]["counter"][:] = (0, 0, member, draw.time % 2**64)
             philox.state = state
             generator.standard_normal(dtype=np.float32, out=row)
 
-    parallel_ranges(work, len(members), 1 + (1 << 18) // max(1, rows.shape[1]))
+    parallel_ranges(work, len(draw.members), 1 + (1 << 18) // max(1, draw.count))
     return torch.from_numpy(out)

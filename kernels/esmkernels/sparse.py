@@ -7,8 +7,9 @@ import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from esmkernels.backends import backend
+from esmkernels.backends import current_choice, dispatch, using
 
 
 class Sparse:
@@ -45,11 +46,14 @@ class Sparse:
 
 
 def reference(x: Tensor, matrix: Sparse) -> Tensor:
-    """Maps axis 1 of `x` with plain torch."""
+    """Maps axis 1 of `x` with plain torch. `embedding_bag` sums each row in order, where `index_add` would not."""
     offsets, columns, weights = matrix.on(x.device)
-    rows = torch.repeat_interleave(offsets.diff())
-    terms = x.double().index_select(1, columns) * weights.view(-1, *[1] * (x.ndim - 2))
-    return terms.new_zeros(len(x), matrix.rows, *x.shape[2:]).index_add(1, rows, terms).float()
+    summed_in = torch.float64 if x.ndim == 2 else torch.float32
+    by_cell = x.transpose(0, 1).reshape(matrix.columns, -1).to(summed_in).contiguous()
+    rows = functional.embedding_bag(
+        columns, by_cell, offsets, mode="sum", per_sample_weights=weights.to(summed_in), include_last_offset=True
+    )
+    return rows.view(matrix.rows, len(x), *x.shape[2:]).transpose(0, 1).float().contiguous()
 
 
 def _run(kernel: str, x: Tensor, matrix: Sparse) -> Tensor:
@@ -57,15 +61,17 @@ def _run(kernel: str, x: Tensor, matrix: Sparse) -> Tensor:
         raise ValueError(f"the matrix takes {matrix.columns} cells, not {x.shape[1]}")
     if x.requires_grad and torch.is_grad_enabled():
         return _Differentiable.apply(kernel, x.float(), matrix)
-    return getattr(backend("sparse", x), kernel)(x.detach().float().contiguous(), matrix)
+    x = x.detach().float().contiguous()
+    return dispatch("sparse", x.device, lambda module: getattr(module, kernel)(x, matrix), lambda: reference(x, matrix))
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: str, x: Tensor, matrix: Sparse) -> Tensor:
-        ctx.kernel, ctx.matrix = kernel, matrix
+        ctx.kernel, ctx.matrix, ctx.choice = kernel, matrix, current_choice()
         return _run(kernel, x, matrix)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor, None]:
-        return None, _run(ctx.kernel, grads[0], ctx.matrix.transposed), None
+        with using(ctx.choice):  # On a GPU this runs on a thread of torch's.
+            return None, _run(ctx.kernel, grads[0], ctx.matrix.transposed), None

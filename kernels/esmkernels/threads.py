@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from contextvars import copy_context
 
 import torch
 
@@ -57,7 +58,7 @@ def parallel(work: Callable[[int], object], count: int) -> None:
 
     helpers: list[Future[None]] = []
     while len(helpers) < count - 1 and _idle.acquire(blocking=False):
-        helpers.append(_pool.submit(assist))
+        helpers.append(_pool.submit(copy_context().run, assist))
     try:
         drain()
     finally:

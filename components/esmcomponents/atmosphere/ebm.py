@@ -21,6 +21,7 @@ from esmdriver.fields import FIELDS
 from esmdriver.grids.shapes import Grid, named_grid
 from esmdriver.namelist.values import ComponentSettings, GridName, Span
 from esmdriver.step import Step
+from esmkernels.transfer import to_device
 
 CAPACITY = 1.0e7  # Of a column of air, J m-2 K-1.
 FEEDBACK = 1.3  # What it radiates to space for each kelvin, W m-2 K-1.
@@ -81,7 +82,7 @@ class Ebm:
         normal = {name: delivery.read(t0, t1) for name, delivery in self._normals.items()}
         normal["light"] = self._sun.daily_mean((t0 + t1) // 2) * self._clear
         normal["flux"] = _flux(*(normal[name] for name in ("sst", "sic", "t2m", "ws10", "light")))
-        return {name: values.to(device) for name, values in normal.items()}
+        return {name: to_device(values, device) for name, values in normal.items()}
 
     def initialize(self, initial: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         normal, shape = (

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from esmcomponents.external.arrangement import Arrangement
 from esmcomponents.external.checkpoint import load_stepper
+from esmcomponents.external.precision import single_precision
 from esmdriver import files
 from esmdriver.clock import Duration
 from esmdriver.component import Export, Import, Setup, Spec, Tensors
@@ -75,6 +76,7 @@ class Ace:
         self._cells = self._arrangement(settings)
         self._owner = {name: part for part in self._parts[::-1] for name in part.made}
         self._wet = {name: self._mask(part, name) for name, part in self._owner.items()}
+        self._wet_on_device = {name: wet.to(setup.device) for name, wet in self._wet.items()}
         self._fields = self._our_fields(settings)
         times = {name: part.count for part in self._parts for name in part.forcing}
         needed = {name: self._mask(part, name) for part in self._parts for name in part.forcing}
@@ -99,6 +101,7 @@ class Ace:
                 for name in dict.fromkeys(name for part in self._parts for name in part.state)
             ],
             initial_sources=settings.initial,
+            precision=single_precision(setup),
             about=f"The fme checkpoint {Path(settings.checkpoint).name}. Its makers say what it was trained on.",
             inputs={settings.checkpoint: files.checksum(Path(settings.checkpoint))},
         )
@@ -208,7 +211,7 @@ class Ace:
             own = results[k]
             for name in part.made:
                 frames = [
-                    self._cells.ours(data[name]).where(self._wet[name].to(step.device), 0)[:, None] for data, _ in own
+                    self._cells.ours(data[name]).where(self._wet_on_device[name], 0)[:, None] for data, _ in own
                 ]
                 if name in part.state:
                     out.setdefault(f"state/{name}", frames[-1])
@@ -237,7 +240,7 @@ class Ace:
             prefix = f"{CORRECTOR}{k}/"
             kept = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
             memory = StepperState(CorrectorState.from_state_dict(kept)) if kept else None
-            now = {name: self._theirs(state[name], self._wet[name]) for name in part.state}
+            now = {name: self._theirs(state[name], self._wet_on_device[name]) for name in part.state}
             starts.append(PrognosticState(BatchData(now, time[:, :1], horizontal_dims=dims, stepper_state=memory)))
             forcing = {
                 name: self._cells.theirs(inputs[name][:, :: (inputs[name].shape[1] - 1) // part.count])
@@ -257,7 +260,7 @@ class Ace:
 
     def _theirs(self, values: Tensor, wet: Tensor) -> Tensor:
         """fme has NaN on land."""
-        return self._cells.theirs(values.where(wet.to(values.device), torch.nan))
+        return self._cells.theirs(values.where(wet, torch.nan))
 
 
 class _Noise(TorchFunctionMode):
@@ -273,4 +276,4 @@ class _Noise(TorchFunctionMode):
         if function not in (torch.randn, torch.randn_like):
             return result
         key = (*self._step.key, "advance", next(self._draws))
-        return noise.normal(key, [self._member], self._step.start, tuple(result.shape))[0].to(result)
+        return noise.normal(key, [self._member], self._step.start, result.shape, result.device)[0].to(result)

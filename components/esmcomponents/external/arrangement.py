@@ -6,6 +6,7 @@ from torch import Tensor
 
 from esmdriver.grids.shapes import Grid, Healpix
 from esmdriver.sources.space import Arrange, latlon, ordered_healpix
+from esmkernels.transfer import to_device
 
 
 class Arrangement:
@@ -30,8 +31,8 @@ class Arrangement:
         return cls(grid, shape, ordered_healpix(("",) * len(shape), grid.nside, order, [], "The model").arrange)
 
     def theirs(self, values: Tensor) -> Tensor:
-        return (values if self._plain else values[..., self._theirs.to(values.device)]).unflatten(-1, self.shape)
+        return (values if self._plain else values[..., to_device(self._theirs, values.device)]).unflatten(-1, self.shape)
 
     def ours(self, values: Tensor) -> Tensor:
         values = values.flatten(-len(self.shape))
-        return values if self._plain else values[..., self._ours.to(values.device)]
+        return values if self._plain else values[..., to_device(self._ours, values.device)]

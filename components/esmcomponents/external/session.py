@@ -12,20 +12,22 @@ from esmdriver.errors import InputError
 
 Shape = list[int | None]  # None where a size is free.
 
+CUDA = "CUDAExecutionProvider"
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 
 
 class Session:
-    def __init__(self, path: str, device: torch.device) -> None:
+    def __init__(self, path: str, device: torch.device, precision: str) -> None:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.use_deterministic_compute, options.log_severity_level = True, 4
         providers: list = ["CPUExecutionProvider"]
-        if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        if device.type == "cuda" and CUDA in onnxruntime.get_available_providers():
+            tf32 = int(precision == "tf32")
             providers.insert(
-                0, ("CUDAExecutionProvider", {"device_id": device.index, "cudnn_conv_algo_search": "DEFAULT"})
+                0, (CUDA, {"device_id": device.index, "cudnn_conv_algo_search": "DEFAULT", "use_tf32": tf32})
             )
         try:
             # torch keeps the weights beside the graph.
@@ -36,6 +38,13 @@ class Session:
             raise InputError(
                 f"Cannot load {path} as an ONNX model: {getattr(error, 'strerror', None) or error}"
             ) from None
+        # Where it cannot use the GPU, ONNX Runtime goes on with the CPU, at the start or in any call.
+        self._session.disable_fallback()
+        if device.type == "cuda" and CUDA not in self._session.get_providers():
+            raise InputError(
+                f"ONNX Runtime cannot run {path} on the GPU. Install onnxruntime-gpu in place of onnxruntime, "
+                "for torch's version of CUDA; or set 'compute.device: cpu'."
+            )
         given = self._session.get_inputs()
         if odd := [entry for entry in given if entry.type not in _TYPES]:
             raise InputError(f"The input '{odd[0].name}' of {path} is a {odd[0].type}, and only floats can be given.")

@@ -17,7 +17,7 @@ CELLS = 6 * ROWS
 
 def _pack(layer: Pointwise) -> tuple[np.ndarray, ...]:
     """The weights and the biases of the first and of the last convolution, and the widths."""
-    paired = layer.precision == torch.bfloat16
+    paired = layer.precision == "bfloat16"
     weights = [pack(weight.T, paired) for weight in layer.weights]
     biases = [torch.nn.functional.pad(bias, (0, 2 * LANES)).numpy() for bias in layer.biases]
     return weights[0], biases[0], weights[-1], biases[-1], np.array([len(bias) for bias in layer.biases])
@@ -30,7 +30,7 @@ def pointwise(layer: Pointwise, parts: Sequence[Tensor], skip: Tensor | None) ->
     x, other = (part.float().numpy().reshape(batch * cells, -1) for part in (parts[0], parts[-1]))
     channels = x.shape[1], other.shape[1] * (len(parts) - 1)
     stride = padded(max(sum(channels), *widths)) + 2 * LANES | LANES  # An odd number of lines spreads over the cache.
-    modes = layer.precision == torch.bfloat16, layer.activated, skip is not None
+    modes = layer.precision == "bfloat16", layer.activated, skip is not None
     ends = (out if skip is None else skip.view(out.shape)).numpy(), out.numpy()
 
     def work(first: int, last: int) -> None:

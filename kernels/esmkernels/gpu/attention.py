@@ -10,7 +10,9 @@ def attend_columns(x: Tensor, places: Tensor, strength: Tensor, heads: int) -> T
     out, (levels, channels) = torch.empty_like(x), places.shape
     rows, slots = (max(16, triton.next_power_of_2(size)) for size in (levels, channels // heads))
     shape = {"LEVELS": levels, "CHANNELS": channels, "WIDTH": channels // heads, "ROWS": rows, "SLOTS": slots}
-    _attend[(x.numel() // places.numel(), heads)](x, places, strength, out, (channels // heads) ** -0.5, **shape)
+    _attend[(x.numel() // places.numel(), heads)](
+        x, places, strength, out, (channels // heads) ** -0.5, **shape, enable_fp_fusion=True
+    )
     return out
 
 

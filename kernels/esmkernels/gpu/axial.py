@@ -14,7 +14,7 @@ def axial(x: Tensor, weight: Tensor, bias: Tensor, dilation: int, activated: boo
     block = 2048 // slots
     shape = {"CHANNELS": channels, "TAPS": weight.shape[1], "DILATION": dilation, "ACTIVATION": activated}
     tiles = triton.cdiv(rows * columns, block), triton.cdiv(channels, slots), batch
-    _axial[tiles](x, weight, bias, out, rows, columns, SLOTS=slots, BLOCK=block, **shape)
+    _axial[tiles](x, weight, bias, out, rows, columns, SLOTS=slots, BLOCK=block, **shape, enable_fp_fusion=True)
     return out
 
 

@@ -25,15 +25,15 @@ def _taps(nside: int, dilation: int, scheme: healpix.Scheme, device: torch.devic
     return torch.tensor(taps, dtype=torch.int32, device=device), torch.tensor(table[mixed], device=device)
 
 
-def _pack(layer: Conv3x3) -> gemm.Packed:
-    return gemm.pack(layer.weight.flatten(2).permute(2, 1, 0), layer.bias, layer.precision)
+def _pack(layer: Conv3x3, own: int) -> gemm.Packed:
+    return gemm.pack(layer.weight.flatten(2).permute(2, 0, 1), layer.bias, layer.precision, own)
 
 
 def conv3x3(layer: Conv3x3, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
     taps, pairs = _taps(nside_of(parts[0]), layer.dilation, layer.scheme, parts[0].device)
-    parts = [part.to(layer.precision) for part in parts]  # Once, because the taps read each value nine times.
+    parts = [part.to(layer.operand) for part in parts]  # Once, because the taps read each value nine times.
+    parts = [part.clone() if part.data_ptr() % 16 else part for part in parts]  # The kernel counts on alignment.
     extras = [part[:, pairs].mean(2).contiguous() for part in parts]
+    packed = layer.packed(_pack, parts[0].shape[2])
     # What joins the residual stream is float32. Anything else is only ever a matrix operand.
-    return gemm.multiply(
-        parts, layer.packed(_pack), layer.precision if skip is None else torch.float32, True, skip, taps, extras
-    )
+    return gemm.multiply(parts, packed, layer.operand if skip is None else torch.float32, True, skip, taps, extras)

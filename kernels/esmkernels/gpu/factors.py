@@ -11,7 +11,7 @@ def gated_mix(x: Tensor, gate: Tensor, mixing: Tensor) -> Tensor:
     cells, slots = x.numel() // channels, triton.next_power_of_2(channels)
     block = max(1, 2048 // slots)
     shape = {"CHANNELS": channels, "GROUPS": len(mixing), "SLOTS": slots, "BLOCK": block}
-    _gated_mix[(triton.cdiv(cells, block),)](x, gate, mixing, out, cells, **shape)
+    _gated_mix[(triton.cdiv(cells, block),)](x, gate, mixing, out, cells, **shape, enable_fp_fusion=True)
     return out
 
 

@@ -6,6 +6,7 @@ A width such as 136 is held as a main part and a tail, 128 + 16, each a power of
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 import triton
@@ -14,8 +15,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from esmkernels.layers import CAP, GELU_RANGE, GELU_TAIL
+from esmkernels.precision import OPERANDS, round_to_tf32
 
 MAX_WHOLE = 192  # The widest result that one program holds whole.
+AMPLE_SHARED_MEMORY = 160 << 10  # An A100 or H100 has more, and cards for workstations have 99 KiB.
+
+# Three TF32 products have about the accuracy of one in float32, and run on the tensor cores.
+DOT_PRECISION = {"float32": "tf32x3", "tf32": "tf32", "float16": "ieee", "bfloat16": "ieee"}
 
 _CAP, _RANGE = tl.constexpr(CAP), tl.constexpr(GELU_RANGE)
 _P0, _P1, _P2, _P3, _P4, _P5, _P6, _P7 = map(tl.constexpr, GELU_TAIL)
@@ -44,22 +50,32 @@ def pad_to(tensor: Tensor, *sizes: int) -> Tensor:
     return functional.pad(tensor, gaps).contiguous()
 
 
+@cache
+def shared_memory(device: torch.device) -> int:
+    """The bytes that one program may have. Triton's interpreter has no limit."""
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 1 << 30
+
+
 @dataclass(frozen=True)
 class Packed:
-    weight: Tensor  # [tap, input, output]
+    """A layer's weights, `[tap, output, input]`. In TF32 the tensor cores take them only with the inputs last."""
+
+    weight: Tensor
     bias: Tensor
     outputs: int
+    precision: str
 
 
-def pack(weight: Tensor, bias: Tensor, precision: torch.dtype) -> Packed:
-    """From `[tap, input, output]`. The spare inputs let a tail read past the last real one."""
-    _, inputs, outputs = weight.shape
-    return Packed(pad_to(weight, inputs + 16, held(outputs)).to(precision), pad_to(bias, held(outputs)), outputs)
+def as_operand(weight: Tensor, precision: str) -> Tensor:
+    """The tensor cores cut a TF32 operand short, so it is rounded first."""
+    return round_to_tf32(weight) if precision == "tf32" else weight.to(OPERANDS[precision])
 
 
-def dot_precision(operand: torch.dtype) -> str:
-    """Three TF32 products have about the accuracy of one in float32, and run on the tensor cores."""
-    return "tf32x3" if operand == torch.float32 else "ieee"
+def pack(weight: Tensor, bias: Tensor, precision: str, own: int) -> Packed:
+    """From `[tap, output, input]`. The first `own` inputs are the first part's, and each part is padded apart."""
+    outputs = weight.shape[1]
+    parts = [pad_to(part, held(outputs), ceil16(part.shape[2])) for part in weight.tensor_split([own], 2)]
+    return Packed(as_operand(torch.cat(parts, 2), precision), pad_to(bias, held(outputs)), outputs, precision)
 
 
 def multiply(
@@ -75,8 +91,13 @@ def multiply(
     x, other = parts[0], parts[-1]
     batch, cells, own = x.shape
     out = x.new_empty(batch, cells, packed.outputs, dtype=result)
-    (main, tail), half = split(packed.outputs), packed.weight.dtype != torch.float32
-    rows = 128 if half and cells >= 3072 else 64
+    main, tail = split(packed.outputs)
+    single = packed.precision != "float32"  # One product on the tensor cores, and not three.
+    rows = 128 if single and cells >= 3072 else 64
+    if table is not None:
+        stages = 4 if single else 3  # Loading through the table takes a stage.
+    else:
+        stages = 3 if shared_memory(x.device) >= AMPLE_SHARED_MEMORY else 2
     blocks = triton.cdiv(packed.outputs, main + tail)
     _multiply[(triton.cdiv(cells, rows) * blocks, batch)](
         x,
@@ -96,16 +117,23 @@ def multiply(
         TAPS=len(packed.weight),
         ACTIVATION=activation,
         SKIP=skip is not None,
-        PRECISION=dot_precision(packed.weight.dtype),
+        PRECISION=DOT_PRECISION[packed.precision],
         ROWS=rows,
         MAIN=main,
         TAIL=tail,
         BLOCKS=blocks,
-        DEPTH=64 if half and x.dtype != torch.float32 and own >= 64 else 32,
+        DEPTH=64 if x.dtype != torch.float32 and packed.weight.dtype != torch.float32 and own >= 64 else 32,
         num_warps=rows // 16,
-        num_stages=4 if half and table is not None else 3,  # Loading through the table takes a stage.
+        num_stages=stages,
+        enable_fp_fusion=True,
     )
     return out
+
+
+@triton.jit
+def overflow_as_nan(x):
+    """An operand that has overflowed makes a sum infinite, which an activation would turn into a wrong number."""
+    return x + x * 0.0
 
 
 @triton.jit
@@ -123,7 +151,7 @@ def finish(
     total, bias, skip, out, row, inside, first, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, SKIP: tl.constexpr
 ):
     column = first + tl.arange(0, total.shape[1])[None, :]
-    value = total + tl.load(bias + column)
+    value = overflow_as_nan(total) + tl.load(bias + column)
     if ACTIVATION:
         value = activate(value)
     at, mask = row[:, None] * OUTPUTS + column, inside[:, None] & (column < OUTPUTS)
@@ -160,17 +188,20 @@ def _sweep(
         else:
             source = tl.load(table + tap * cells + cell).to(tl.int64)
             rows = tl.where(source < cells, x + source * CHANNELS, extra + (source - cells) * CHANNELS)
+            # The compiler loses sight of this, and would then copy a value at a time.
+            BYTES: tl.constexpr = CHANNELS * x.dtype.element_ty.primitive_bitwidth // 8
+            rows = tl.multiple_of(rows, min(BYTES & -BYTES, 16))
         if FIRST + CHUNKS * DEPTH <= CHANNELS:
             values = tl.load(rows[:, None] + channel[None, :])
         else:
             values = tl.load(rows[:, None] + channel[None, :], channel[None, :] < CHANNELS, 0.0)
         values = values.to(weight.dtype.element_ty)
-        lines = weight + (tap * INPUTS + channel[:, None]) * COLUMNS
-        main = tl.dot(values, tl.load(lines + tl.arange(0, main.shape[1])[None, :]), main, input_precision=PRECISION)
+        lines = weight + tap * COLUMNS * INPUTS + channel[:, None]
+        front = tl.load(lines + tl.arange(0, main.shape[1])[None, :] * INPUTS)
+        main = tl.dot(values, front, main, input_precision=PRECISION)
         if TAIL:
-            tail = tl.dot(
-                values, tl.load(lines + main.shape[1] + tl.arange(0, TAIL)[None, :]), tail, input_precision=PRECISION
-            )
+            back = tl.load(lines + (main.shape[1] + tl.arange(0, TAIL)[None, :]) * INPUTS)
+            tail = tl.dot(values, back, tail, input_precision=PRECISION)
     return main, tail
 
 
@@ -264,20 +295,21 @@ def _multiply(
     BLOCKS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    INPUTS: tl.constexpr = OWN + OTHERS + 16
+    OWN_PADDED: tl.constexpr = (OWN + 15) // 16 * 16
+    INPUTS: tl.constexpr = OWN_PADDED + (OTHERS + 15) // 16 * 16
     COLUMNS: tl.constexpr = BLOCKS * (MAIN + TAIL)
     batch, first = tl.program_id(1).to(tl.int64), tl.program_id(0) % BLOCKS * MAIN
     cell = tl.program_id(0) // BLOCKS * ROWS + tl.arange(0, ROWS)
     inside = cell < cells
     read = tl.minimum(cell, cells - 1)
     main, tail = tl.zeros((ROWS, MAIN), tl.float32), tl.zeros((ROWS, TAIL + 16 * (TAIL == 0)), tl.float32)
-    x, x_extra, weight = x + batch * cells * OWN, x_extra + batch * extras * OWN, weight + first
+    x, x_extra, weight = x + batch * cells * OWN, x_extra + batch * extras * OWN, weight + first * INPUTS
     main, tail = _part(
         main, tail, x, x_extra, table, weight, read, cells, DEPTH, OWN, TAPS, INPUTS, COLUMNS, TAIL, PRECISION
     )
     if OTHERS:
         other, other_extra = other + batch * cells * OTHERS, other_extra + batch * extras * OTHERS
-        weight += OWN * COLUMNS
+        weight += OWN_PADDED
         main, tail = _part(
             main,
             tail,

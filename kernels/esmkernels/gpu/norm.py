@@ -13,7 +13,7 @@ def noise_norm(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
     out, slots = torch.empty_like(x, dtype=torch.float32), triton.next_power_of_2(channels)
     block = max(1, 2048 // slots)
     _norm[(triton.cdiv(cells, block), batch)](
-        x, gain, shift, out, cells, NORM_EPSILON, CHANNELS=channels, SLOTS=slots, BLOCK=block
+        x, gain, shift, out, cells, NORM_EPSILON, CHANNELS=channels, SLOTS=slots, BLOCK=block, enable_fp_fusion=True
     )
     return out
 

@@ -8,35 +8,47 @@ import triton.language as tl
 from torch import Tensor
 
 from esmkernels.gpu import gemm
-from esmkernels.gpu.gemm import activate, finish
+from esmkernels.gpu.gemm import activate, finish, overflow_as_nan
 from esmkernels.layers import Pointwise
 
 
-def _pack_each(layer: Pointwise) -> list[gemm.Packed]:
-    return [gemm.pack(weight.T[None], bias, layer.precision) for weight, bias in zip(layer.weights, layer.biases)]
+def _pack_each(layer: Pointwise, own: int) -> list[gemm.Packed]:
+    first, *later = zip(layer.weights, layer.biases)
+    return [
+        gemm.pack(first[0][None], first[1], layer.precision, own),
+        *(gemm.pack(weight[None], bias, layer.precision, weight.shape[1]) for weight, bias in later),
+    ]
 
 
 def _pack_pair(layer: Pointwise) -> tuple[Tensor, ...]:
     (up, down), (rise, fall) = layer.weights, layer.biases
     inputs, hidden, outputs = gemm.held(up.shape[1]), triton.cdiv(len(up), 64) * 64, gemm.held(len(down))
-    weights = gemm.pad_to(up.T, inputs, hidden), gemm.pad_to(down.T, hidden, outputs)
-    return *(weight.to(layer.precision) for weight in weights), gemm.pad_to(rise, hidden), gemm.pad_to(fall, outputs)
+    weights = gemm.pad_to(up, hidden, inputs), gemm.pad_to(down, outputs, hidden)
+    operands = (gemm.as_operand(weight, layer.precision) for weight in weights)
+    return *operands, gemm.pad_to(rise, hidden), gemm.pad_to(fall, outputs)
+
+
+def _widest_pair(layer: Pointwise, device: torch.device) -> int:
+    """The most inputs or outputs for which one kernel has the registers and the shared memory."""
+    ample = gemm.shared_memory(device) >= gemm.AMPLE_SHARED_MEMORY
+    if layer.operand != torch.float32:
+        return gemm.MAX_WHOLE if ample else 144
+    return 144 if ample and layer.precision == "tf32" else 64
 
 
 def pointwise(layer: Pointwise, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
-    result = layer.precision if layer.activated and skip is None else torch.float32
+    x = parts[0]
+    result = layer.operand if layer.activated and skip is None else torch.float32
     if len(layer.weights) == 1:
-        return gemm.multiply(parts, layer.packed(_pack_each)[0], result, False, skip)
-    x, (hidden, inputs), outputs = parts[0], layer.weights[0].shape, len(layer.weights[1])
-    half = layer.precision != torch.float32
-    if len(parts) > 1 or max(inputs, outputs) > (gemm.MAX_WHOLE if half else 64):  # Too wide for the registers.
-        up, down = layer.packed(_pack_each)
-        return gemm.multiply([gemm.multiply(parts, up, layer.precision, True)], down, result, layer.activated, skip)
-    out, count, rows = (
-        x.new_empty(*x.shape[:2], outputs, dtype=result),
-        len(x) * x.shape[1],
-        128 if half else 64,
-    )
+        return gemm.multiply(parts, layer.packed(_pack_each, x.shape[2])[0], result, False, skip)
+    hidden, inputs = layer.weights[0].shape
+    outputs = len(layer.weights[1])
+    if len(parts) > 1 or max(inputs, outputs) > _widest_pair(layer, x.device):
+        up, down = layer.packed(_pack_each, x.shape[2])
+        return gemm.multiply([gemm.multiply(parts, up, layer.operand, True)], down, result, layer.activated, skip)
+    out = x.new_empty(*x.shape[:2], outputs, dtype=result)
+    count = len(x) * x.shape[1]
+    rows = 64 if layer.precision == "float32" else 128
     shapes = dict(zip(("IN_MAIN", "IN_TAIL", "MAIN", "TAIL"), (*gemm.split(inputs), *gemm.split(outputs))))
     _pair[(triton.cdiv(count, rows),)](
         x,
@@ -49,12 +61,13 @@ def pointwise(layer: Pointwise, parts: Sequence[Tensor], skip: Tensor | None) ->
         OUTPUTS=outputs,
         ACTIVATION=layer.activated,
         SKIP=skip is not None,
-        PRECISION=gemm.dot_precision(layer.precision),
+        PRECISION=gemm.DOT_PRECISION[layer.precision],
         ROWS=rows,
-        RUN=64 if half else 32,
+        RUN=32 if layer.operand == torch.float32 else 64,
         **shapes,
         num_warps=rows // 16,
         num_stages=2,
+        enable_fp_fusion=True,
     )
     return out
 
@@ -91,14 +104,16 @@ def _pair(
     main, tail = tl.zeros((ROWS, MAIN), tl.float32), tl.zeros((ROWS, TAIL + 16 * (TAIL == 0)), tl.float32)
     for first in range(0, HIDDEN, RUN):
         unit = first + tl.arange(0, RUN)
-        wide = tl.dot(head, tl.load(up + front[:, None] * HIDDEN + unit[None, :]), input_precision=PRECISION)
+        lines = up + unit[None, :] * (IN_MAIN + IN_TAIL)
+        wide = tl.dot(head, tl.load(lines + front[:, None]), input_precision=PRECISION)
         if IN_TAIL:
-            wide = tl.dot(rest, tl.load(up + back[:, None] * HIDDEN + unit[None, :]), wide, input_precision=PRECISION)
-        active = activate(wide + tl.load(rise + unit)[None, :]).to(up.dtype.element_ty)
-        lines = down + unit[:, None] * (MAIN + TAIL)
-        main = tl.dot(active, tl.load(lines + tl.arange(0, MAIN)[None, :]), main, input_precision=PRECISION)
+            wide = tl.dot(rest, tl.load(lines + back[:, None]), wide, input_precision=PRECISION)
+        active = activate(overflow_as_nan(wide) + tl.load(rise + unit)[None, :]).to(up.dtype.element_ty)
+        lines = down + unit[:, None]
+        main = tl.dot(active, tl.load(lines + tl.arange(0, MAIN)[None, :] * HIDDEN), main, input_precision=PRECISION)
         if TAIL:
-            tail = tl.dot(active, tl.load(lines + MAIN + tl.arange(0, TAIL)[None, :]), tail, input_precision=PRECISION)
+            last = tl.load(lines + (MAIN + tl.arange(0, TAIL)[None, :]) * HIDDEN)
+            tail = tl.dot(active, last, tail, input_precision=PRECISION)
     finish(main, fall, skip, out, row, inside, 0, OUTPUTS, ACTIVATION, SKIP)
     if TAIL:
         finish(tail, fall, skip, out, row, inside, MAIN, OUTPUTS, ACTIVATION, SKIP)

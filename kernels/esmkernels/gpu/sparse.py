@@ -15,7 +15,7 @@ def apply(x: Tensor, matrix: Sparse) -> Tensor:
     rows = max(1, 512 // terms)
     blocks = triton.cdiv(matrix.rows, rows)
     _apply[(blocks * len(x),)](
-        *matrix.on(x.device), x, out, matrix.rows, matrix.columns, blocks, ROWS=rows, TERMS=terms
+        *matrix.on(x.device), x, out, matrix.rows, matrix.columns, blocks, ROWS=rows, TERMS=terms, enable_fp_fusion=True
     )
     return out
 
@@ -33,6 +33,7 @@ def mix(x: Tensor, matrix: Sparse) -> Tensor:
         CHANNELS=channels,
         RUN=min(channels & -channels, 4),
         BLOCK=1024,
+        enable_fp_fusion=True,
     )
     return out
 

@@ -37,6 +37,7 @@ def reduce(x: Tensor, truth: Tensor | None, rows: Sequence[int], places: Sequenc
         SCORE=truth is not None,
         BLOCK=block,
         num_warps=4 if slots * block <= 8192 else 8,
+        enable_fp_fusion=True,
     )
 
 

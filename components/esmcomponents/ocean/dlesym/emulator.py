@@ -12,6 +12,7 @@ from esmcomponents.ocean.emulation.channels import Channels, Variable
 from esmcomponents.seasons import SOLAR_CONSTANT, Sun
 from esmdriver.clock import Calendar
 from esmdriver.component import Tensors
+from esmkernels.transfer import to_device
 
 
 class Emulator(Channels):
@@ -41,7 +42,7 @@ class Emulator(Channels):
         phases = [self.phase(calendar, time, k) for k in (-1, 0, 1, 2)]
         out = {"centre": torch.stack([self.centre_at(phase) for phase in phases])}
         light = torch.stack([sun.instant(calendar.add(time, self.recipe.frame, -1)), sun.instant(time)])
-        maps = [(light * (4 / SOLAR_CONSTANT) - 1).to(self.wet.device), self.constants]
+        maps = [to_device(light * (4 / SOLAR_CONSTANT) - 1, self.wet.device), self.constants]
         if self.recipe.seasons:
             maps.append(self.background(out["centre"][2]))
         if self.recipe.local:

@@ -1,8 +1,8 @@
 """`dlesym`: the emulator as a component."""
 
-from functools import cached_property
 from typing import Any, Self
 
+import torch
 from pydantic import Field, model_validator
 
 from esmcomponents.ocean.dlesym.learner import Learner
@@ -12,11 +12,18 @@ from esmcomponents.ocean.emulation.recipe import Depths, Names, Widths
 from esmdriver.component import Tensors
 from esmdriver.namelist.values import GridName
 from esmdriver.step import Step
-from esmkernels.graph import Graphed
+from esmkernels.backends import current_choice
+from esmkernels.precision import torch_precision
+
+# On a GPU our kernels give a member the same bits in a batch of any size, so members are joined up to these limits.
+# cuDNN and cuBLAS do not, so where they stand in for a kernel, each member goes alone.
+MOST_MEMBERS, MOST_CELLS = 50, 2**19
+BATCHING = "gpu.batching"  # Gives way like a kernel, if a card shows otherwise.
 
 
 class Dlesym(EmulatedOcean):
     Recipe, Learner = Recipe, Learner
+    KERNELS = ("conv", "pointwise", "norm")
     RANDOM_DEPTH = (0.5, 25.0, 50.0, 100.0, 200.0)
     HISTORY = FORCING = 2
 
@@ -41,23 +48,45 @@ class Dlesym(EmulatedOcean):
 
     def sizes(self, gpu: bool) -> tuple[int, int]:
         emulator, cells = self.emulator, self.emulator.grid.cells
-        batch = max(1, min(50, 2**19 // cells) if gpu else min(5, 2**14 // cells))
-        return batch, 4 * cells * (6 * emulator.recipe.widths[0] + 12 * emulator.channels)
+        member_bytes = 4 * cells * (6 * emulator.recipe.widths[0] + 12 * emulator.channels)
+        if gpu:
+            return 1, member_bytes * (self._joined_members() or 1)
+        return max(1, min(5, 2**14 // cells)), member_bytes
+
+    def _joined_members(self) -> int | None:
+        """The most members in one call, where their number does not matter to the bits."""
+        needed = [BATCHING, *(f"gpu.{operation}" for operation in (*self.KERNELS, "linear", "sparse"))]
+        if self.device.type != "cuda" or any(map(current_choice().avoids, needed)):
+            return None
+        return max(1, min(MOST_MEMBERS, MOST_CELLS // self.emulator.grid.cells))
+
+    def try_kernels(self) -> None:
+        super().try_kernels()
+        if not self._joined_members():
+            return
+        with torch_precision(self.spec.precision, self.device):
+            alone, joined = self.sample_step(1), self.sample_step(3)
+        if not all(torch.equal(x.nan_to_num(), joined[name][:1].nan_to_num()) for name, x in alone.items()):
+            current_choice().give_way(BATCHING, ArithmeticError("a member's bits depend on the size of its batch"))
 
     def initialize(self, initial: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         emulator, initial = self.emulator, self.starting(initial)
-        state = step.map(lambda given: emulator.unpack(emulator.fill(emulator.pack(given, emulator.fields))), initial)
+
+        def filled(given: Tensors) -> Tensors:
+            return emulator.unpack(emulator.fill(emulator.pack(given, emulator.fields)))
+
+        state = step.map(filled, initial, any_size_up_to=self._joined_members())
         return state, {name: frames[:, 1:] for name, frames in state.items()}
 
     def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
-        season, graphed = self.emulator.season(step.calendar, step.start), self._graphed
+        season = self.emulator.season(step.calendar, step.start)
         noise = {"z": step.noise("z", self.emulator.recipe.noise)}
-        state = step.map(lambda *batch: graphed(*batch, season), state, inputs, noise)
-        return state, state
 
-    @cached_property
-    def _graphed(self) -> Graphed:
-        return Graphed(self._call)
+        def call(*batch: Tensors) -> Tensors:
+            return self.graphs.call("step", self._call, *batch, season)
+
+        state = step.map(call, state, inputs, noise, any_size_up_to=self._joined_members())
+        return state, state
 
     def _call(self, state: Tensors, inputs: Tensors, noise: Tensors, season: Tensors) -> Tensors:
         emulator = self.emulator

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from esmkernels import healpix
 from esmkernels.halo import nside_of
 from esmkernels.healpix import Scheme
-from esmkernels.layers import Conv3x3, Pointwise, noise_norm
+from esmkernels.layers import Conv3x3, Linear, Pointwise, noise_norm
 
 EXPANSION = 4
 NOISE_WIDTH = 64
@@ -23,12 +23,10 @@ class NoiseNorm(nn.Module):
 
     @staticmethod
     def _mlp(noise: int, channels: int) -> nn.Module:
-        last = nn.Linear(NOISE_WIDTH, channels)
+        last = Linear(NOISE_WIDTH, channels)
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
-        return nn.Sequential(
-            nn.Linear(noise, NOISE_WIDTH), nn.GELU(), nn.Linear(NOISE_WIDTH, NOISE_WIDTH), nn.GELU(), last
-        )
+        return nn.Sequential(Linear(noise, NOISE_WIDTH), nn.GELU(), Linear(NOISE_WIDTH, NOISE_WIDTH), nn.GELU(), last)
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
         return noise_norm(x, self.gain(z), self.shift(z))

@@ -15,6 +15,7 @@ from esmdriver.component import Depth
 from esmdriver.fields import field_of
 from esmdriver.grids.shapes import named_grid
 from esmkernels.sparse import Sparse
+from esmkernels.transfer import to_device
 
 LOCAL_NODES = 12
 
@@ -114,9 +115,11 @@ class Channels(nn.Module):
             return like[:, :, :0]
         return torch.cat(parts, 2)
 
-    def unpack(self, state: Tensor) -> dict[str, Tensor]:
-        parts = state.split([field.levels for field in self.fields], 2)
-        return {field.name: part if field.depth else part[:, :, 0] for field, part in zip(self.fields, parts)}
+    def unpack(self, state: Tensor, variables: Sequence[Variable] | None = None) -> dict[str, Tensor]:
+        """The reverse of `pack`, by default for the state's fields."""
+        variables = self.fields if variables is None else variables
+        parts = state.split([v.levels for v in variables], 2) if variables else ()
+        return {v.name: part if v.depth else part[:, :, 0] for v, part in zip(variables, parts)}
 
     def phase(self, calendar: Calendar, time: int, frames: int = 0) -> float:
         """The time of year of the frame that ends so many `frames` after `time`. Months count as equal."""
@@ -128,7 +131,7 @@ class Channels(nn.Module):
         if len(self.centred) == self.rows:
             return centre
         whole = self.level.repeat(1, self.grid.cells)
-        whole[self.centred] = centre
+        whole[to_device(torch.tensor(self.centred), whole.device)] = centre
         return whole
 
     def local_at(self, phase: float) -> Tensor:

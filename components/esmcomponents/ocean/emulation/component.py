@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
@@ -9,19 +10,26 @@ from pydantic import Field, WrapValidator, model_validator
 
 from esmcomponents import geography
 from esmcomponents.ocean.emulation.channels import Channels, Variable
+from esmcomponents.ocean.emulation.half_precision import is_safe_in_float16
 from esmcomponents.ocean.emulation.recipe import EmulatorRecipe
 from esmcomponents.ocean.slab.model import SPUN_UP
 from esmdriver import weights
-from esmdriver.clock import Duration
+from esmdriver.clock import Calendar, Duration
 from esmdriver.component import Export, Import, Setup, Spec, Tensors
+from esmdriver.ensemble import Ensemble
 from esmdriver.errors import InputError
 from esmdriver.fields import ANY, field_of
 from esmdriver.namelist.values import AnySource, ComponentSettings, Location, Several
 from esmdriver.registry import BUILTIN
+from esmdriver.step import Step
+from esmdriver.team import Team
+from esmkernels import selftest
+from esmkernels.graph import Graphs
 from esmkernels.layers import set_precision
+from esmkernels.precision import torch_precision
 
 RANDOM = "random"
-HALF_IS_SAFE = (RANDOM, "builtin:dlesym-demo")  # Random weights have no climate; run/precision.py tested the demo.
+GPU_CELLS = 2**16  # A fixed micro-batch of this many cells keeps a GPU busy. A larger one only wastes slots.
 RANDOM_ABOUT = "RANDOM, UNTRAINED WEIGHTS: this run is for timing only, and its output means nothing."
 
 
@@ -53,6 +61,7 @@ class EmulatedOcean:
     Settings: ClassVar[Any]
     Recipe: ClassVar[Any]
     Learner: ClassVar[Any]
+    KERNELS: ClassVar[Sequence[str]]  # The operations of `esmkernels` that its network uses on any device.
     RANDOM_DEPTH: ClassVar[Sequence[float]]
     HISTORY: ClassVar[int]  # The frames that it starts from.
     FORCING: ClassVar[int]  # The frames of forcing that a step reads, up to its last.
@@ -72,8 +81,6 @@ class EmulatedOcean:
         frame, grid, calendar = emulator.recipe.frame, emulator.grid, setup.calendar
         if frame.months and setup.start != calendar.month_start(calendar.month(setup.start)):
             raise InputError(f"{settings.weights} steps by calendar months. Start on the first of a month.")
-        automatic = "float16" if setup.device.type == "cuda" and settings.weights in HALF_IS_SAFE else "float32"
-        precision = set_precision(emulator, automatic if setup.precision == "auto" else setup.precision, setup.device)
         sources = settings.initial or ([SPUN_UP] if settings.weights.startswith(BUILTIN) else [])
         wet, frames = emulator.unpack(emulator.wet[None, None].cpu()), emulator.LAG
         seas = {name: mask.view(-1, grid.cells).any(0).numpy() for name, mask in wet.items()}
@@ -93,12 +100,53 @@ class EmulatedOcean:
             ],
             initial_sources=sources,
             batch=batch,
-            precision=precision,
             about=about,
             inputs=inputs,
             coupled=self.coupled(settings),
             member_bytes=member_bytes,
         )
+        self.graphs = Graphs()
+        precision = self._automatic_precision() if setup.precision == "auto" else setup.precision
+        self.spec = replace(self.spec, precision=set_precision(emulator, precision, setup.device))
+
+    @property
+    def device(self) -> torch.device:
+        return self.emulator.wet.device
+
+    def _automatic_precision(self) -> str:
+        if self.device.type != "cuda":
+            return "float32"
+        return "float16" if is_safe_in_float16(self.emulator, partial(self.sample_step, 2)) else "tf32"
+
+    def try_kernels(self) -> None:
+        """Makes each kernel that a step needs compile, and pass its test. Triton compiles one for each shape."""
+        if self.device.type == "cuda":
+            with torch_precision(self.spec.precision, self.device):
+                self.sample_step(2)
+        else:
+            for operation in self.KERNELS:
+                selftest.try_kernel(operation, self.device)
+
+    @torch.no_grad()
+    def sample_step(self, members: int) -> Tensors:
+        """The frames after one step from made-up fields: the usual values, with white noise of the usual spread."""
+        emulator, calendar = self.emulator, Calendar()
+        wanted = frozenset(export.name for export in self.spec.exports)
+        ensemble = Ensemble(members, 1, Team())
+        start = Step(calendar, 0, 0, wanted, ensemble, min(members, self.spec.batch), self.device, ("sample",))
+        normal = start.noise("fields", max(self.HISTORY, self.FORCING), emulator.rows, emulator.grid.cells)
+        values = emulator.centre_at(0) + emulator.scale * normal
+        fields = emulator.unpack(values[:, : self.HISTORY, : emulator.channels].clamp(*emulator.limits))
+        forcing = emulator.unpack(values[:1, : self.FORCING, emulator.channels :], emulator.forcing)
+        with self.graphs.bypassed():
+            state, _ = self.initialize(fields, start)
+            return self.advance(state, forcing, replace(start, end=calendar.add(0, self.spec.step)))[1]
+
+    def initialize(self, initial: Tensors, step: Step) -> tuple[Tensors, Tensors]:
+        raise NotImplementedError
+
+    def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
+        raise NotImplementedError
 
     @classmethod
     def around(cls, emulator: Channels, setup: Setup) -> Self:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 from torch import Tensor
 
-from esmcomponents.ocean.emulation.component import EmulatedOcean, EmulatorSettings
+from esmcomponents.ocean.emulation.component import GPU_CELLS, EmulatedOcean, EmulatorSettings
 from esmcomponents.ocean.emulation.latlon import GLORYS_DEPTH
 from esmcomponents.ocean.oceanflow.learner import Learner
 from esmcomponents.ocean.oceanflow.recipe import Recipe
@@ -14,27 +14,31 @@ from esmcomponents.ocean.oceanflow.transport import Transport
 from esmdriver.component import Setup, Tensors
 from esmdriver.errors import InputError
 from esmdriver.step import Step
-from esmkernels.graph import Graphed
+from esmkernels.graph import Graphs
 
 
 class Sharded:
     """This process's part of the ensemble, in fixed micro-batches."""
 
-    def __init__(self, step: Step, graphs: dict[Callable[..., Tensor], Graphed]) -> None:
+    def __init__(self, step: Step, graphs: Graphs) -> None:
         self._step, self._graphs = step, graphs
 
     def reduce(self, values: Tensor, *names: str) -> Sequence[Tensor]:
         return list(self._step.statistics(values, names).values())
 
     def each(self, function: Callable[..., Tensor], own: Sequence[Tensor], *shared: Tensors) -> Tensor:
-        if function not in self._graphs:
-            self._graphs[function] = Graphed(lambda own, *shared: {"out": function(*own.values(), *shared)})
-        graph = self._graphs[function]
-        return self._step.map(lambda batch: graph(batch, *shared), {str(k): x for k, x in enumerate(own)})["out"]
+        def on_mappings(batch: Tensors, *shared: Tensors) -> Tensors:
+            return {"out": function(*batch.values(), *shared)}
+
+        def call(batch: Tensors) -> Tensors:
+            return self._graphs.call(function.__name__, on_mappings, batch, *shared)
+
+        return self._step.map(call, {str(k): x for k, x in enumerate(own)})["out"]
 
 
 class OceanFlow(EmulatedOcean):
     Recipe, Learner = Recipe, Learner
+    KERNELS = ("pointwise", "norm", "axial", "factors")
     RANDOM_DEPTH = tuple(GLORYS_DEPTH[k] for k in (*range(0, 21, 2), *range(21, 33)))
     HISTORY, FORCING = 1, 2
 
@@ -45,9 +49,8 @@ class OceanFlow(EmulatedOcean):
         model: Recipe | None = Field(None, description="shapes random weights: any keys of a training's `model`")
 
     def __init__(self, settings: Settings, setup: Setup, emulator: Any = None) -> None:
-        super().__init__(settings, setup, emulator)
         self._variant = settings.variant
-        self._graphs: dict[Callable[..., Tensor], Graphed] = {}
+        super().__init__(settings, setup, emulator)
         if self._variant == "flow" and self.trained and self.trained[-1] != "flow":
             raise InputError(
                 f"The flow of {settings.weights} was not trained for its reference. "
@@ -57,7 +60,7 @@ class OceanFlow(EmulatedOcean):
     def sizes(self, gpu: bool) -> tuple[int, int]:
         emulator, cells = self.emulator, self.emulator.grid.cells
         hidden = 8 * max(emulator.recipe.reference.widths) // emulator.recipe.patch**2
-        batch = min(20, 2**18 // cells) if gpu else min(5, 2**14 // cells)
+        batch = min(20, GPU_CELLS // cells) if gpu else min(5, 2**14 // cells)
         return max(1, batch), 4 * cells * (hidden + 3 * emulator.recipe.response + 16 * emulator.channels)
 
     def coupled(self, settings: Settings) -> bool:
@@ -76,7 +79,7 @@ class OceanFlow(EmulatedOcean):
         return {"reference": state if emulator.recipe.renew else self._perturbed(state, season, step)}, frames
 
     def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
-        emulator, members, before = self.emulator, Sharded(step, self._graphs), state["reference"]
+        emulator, members, before = self.emulator, Sharded(step, self.graphs), state["reference"]
         season = emulator.season(step.calendar, step.start)
         before = self._perturbed(before, season, step) if emulator.recipe.renew else before
         if all(len(x) == 1 for x in inputs.values()):
@@ -109,4 +112,4 @@ class OceanFlow(EmulatedOcean):
         if self._variant == "deterministic":
             return state
         own = [state, self._normal("perturbation", step)]
-        return Sharded(step, self._graphs).each(self.emulator.perturbed, own, season)
+        return Sharded(step, self.graphs).each(self.emulator.perturbed, own, season)

@@ -17,6 +17,7 @@ from esmcomponents.ocean.phyoceancast.recipe import Recipe
 from esmdriver.clock import Calendar
 from esmdriver.component import Tensors
 from esmkernels.layers import Dense
+from esmkernels.transfer import to_device
 
 # A guess's spread and the residual multiply, so without bounds a large draw can feed on itself.
 SPREAD_BOUNDS = (0.01, 2.0)  # In the season's pace.
@@ -49,7 +50,8 @@ class Emulator(LatLonChannels):
     def season(self, calendar: Calendar, time: int) -> dict[str, Tensor]:
         """The maps also say where each cell is, and when in the year each frame is."""
         season, turns = super().season(calendar, time), [2 * math.pi * self.phase(calendar, time, k) for k in (-1, 0)]
-        dates = self.places.new_tensor([wave(turn) for turn in turns for wave in (math.sin, math.cos)])
+        dates = torch.tensor([wave(turn) for turn in turns for wave in (math.sin, math.cos)])
+        dates = to_device(dates, self.places.device)
         return season | {"maps": joined(season["maps"], self.places, dates.expand(1, *self.grid.shape, -1))}
 
     def prepare(self, forcing: Tensors, season: Tensors) -> Tensor:

@@ -1,21 +1,19 @@
 """`phyoceancast`: the emulator as a component. Its state is each field's last two frames."""
 
-from functools import cached_property
-
 import torch
 from pydantic import Field
 
-from esmcomponents.ocean.emulation.component import EmulatedOcean, EmulatorSettings
+from esmcomponents.ocean.emulation.component import GPU_CELLS, EmulatedOcean, EmulatorSettings
 from esmcomponents.ocean.emulation.latlon import GLORYS_DEPTH
 from esmcomponents.ocean.phyoceancast.learner import Learner
 from esmcomponents.ocean.phyoceancast.recipe import Recipe
 from esmdriver.component import Tensors
 from esmdriver.step import Step
-from esmkernels.graph import Graphed
 
 
 class PhyOceanCast(EmulatedOcean):
     Recipe, Learner = Recipe, Learner
+    KERNELS = ("pointwise", "norm", "axial", "attention")
     RANDOM_DEPTH = GLORYS_DEPTH
     HISTORY, FORCING = 2, 1
 
@@ -24,7 +22,7 @@ class PhyOceanCast(EmulatedOcean):
 
     def sizes(self, gpu: bool) -> tuple[int, int]:
         emulator, recipe, cells = self.emulator, self.emulator.recipe, self.emulator.grid.cells
-        batch = max(1, min(20, 2**17 // cells) if gpu else min(5, 2**14 // cells))
+        batch = max(1, min(20, GPU_CELLS // cells) if gpu else min(5, 2**14 // cells))
         columns = max(field.levels for field in emulator.fields) * recipe.physics.depth_width
         return batch, 4 * cells * (4 * recipe.features + 6 * recipe.widths[0] + 12 * emulator.channels + 3 * columns)
 
@@ -34,17 +32,13 @@ class PhyOceanCast(EmulatedOcean):
         return state, {name: frames[:, 1:] for name, frames in state.items()}
 
     def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
-        emulator, graphed = self.emulator, self._graphed
+        emulator = self.emulator
         season = emulator.season(step.calendar, step.start)
         if all(len(x) == 1 for x in inputs.values()):
             season, inputs = season | {"prepared": emulator.prepare(inputs, season)}, {}
         noise = {"normal": step.noise("residual", *emulator.grid.shape, emulator.channels)}
-        state = step.map(lambda *batch: graphed(*batch, season), state, inputs, noise)
+        state = step.map(lambda *batch: self.graphs.call("step", self._call, *batch, season), state, inputs, noise)
         return state, {name: frames[:, 1:] for name, frames in state.items()}
-
-    @cached_property
-    def _graphed(self) -> Graphed:
-        return Graphed(self._call)
 
     def _call(self, state: Tensors, inputs: Tensors, noise: Tensors, season: Tensors) -> Tensors:
         emulator = self.emulator

@@ -16,6 +16,7 @@ from esmdriver.component import Export, Import, Setup, Spec, Tensors
 from esmdriver.grids.shapes import named_grid
 from esmdriver.namelist.values import AnySource, ComponentSettings, GridName, Several, Span
 from esmdriver.step import Step
+from esmkernels.transfer import to_device
 
 SPUN_UP = Climatology.Settings(type="climatology", path=["builtin:slab-state"])
 NOW = ((0, 0),)
@@ -71,7 +72,7 @@ class Slab:
         count = math.ceil((step.end - step.start) / DAY)
         seconds = (step.end - step.start) / count
         middles = [step.start + round((k + 0.5) * seconds) for k in range(count)]
-        suns = [(self._sun.daily_mean(time) * self._clear).to(step.device) for time in middles]
+        suns = [to_device(self._sun.daily_mean(time) * self._clear, step.device) for time in middles]
         corrections = [seasonal(self._correction, step.calendar.phase(time)) for time in middles]
 
         def march(state: Tensors, inputs: Tensors) -> dict[str, Tensor]:

@@ -1,0 +1,53 @@
+"""Decides whether an emulator's weights are safe in float16.
+
+float16 has the mantissa of TF32, so only its range is at risk: it overflows above 65504, and loses digits below 6e-5.
+The test takes one step from a made-up state, so its answer depends on the weights and not on the run.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from esmcomponents.ocean.emulation.channels import Channels
+from esmdriver.component import Tensors
+from esmkernels.backends import references_only
+from esmkernels.layers import set_precision
+from esmkernels.precision import torch_precision
+
+HEADROOM = 16  # How many times the largest value of the test must fit below the largest float16.
+TOLERANCE = 0.02  # For each channel's RMS error, as a share of its usual change in a step.
+
+
+def is_safe_in_float16(emulator: Channels, sample_step: Callable[[], Tensors]) -> bool:
+    """`sample_step` returns the frames of one step, the same at each call."""
+    device = emulator.wet.device
+    set_precision(emulator, "float32", device)
+    with references_only(), torch_precision("float32", device):
+        exact = emulator.pack(sample_step(), emulator.fields)
+        with _RoundedOperands() as rounding:
+            rounded = emulator.pack(sample_step(), emulator.fields)
+    error = ((rounded - exact) / emulator.tendency).where(emulator.wet, 0)
+    mean_square = error.square().mean((0, 1)).sum(1) / emulator.wet.sum(1).clamp(min=1)
+    fits = HEADROOM * torch.stack(rounding.largest).max() < torch.finfo(torch.float16).max
+    return bool(fits & (mean_square.sqrt() < TOLERANCE).all())
+
+
+class _RoundedOperands(TorchFunctionMode):
+    """Rounds the operands of the layers' matrix products to float16, and notes the largest values in and out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.largest: list[Tensor] = []
+
+    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is not functional.conv2d or "groups" in kwargs:  # Depthwise convolutions stay in float32.
+            return function(*args, **kwargs)
+        x, weight, *others = args
+        result = function(x.half().float(), weight.half().float(), *others, **kwargs)
+        self.largest += [tensor.abs().max() for tensor in (x, weight, result)]
+        return result

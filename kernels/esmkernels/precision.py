@@ -1,0 +1,34 @@
+"""The types in which matrices are multiplied. Sums are always in float32."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+# How each precision holds its operands. TF32 is a float32 of which a GPU reads only 10 bits of the mantissa.
+OPERANDS = {"float32": torch.float32, "tf32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def round_to_tf32(x: torch.Tensor) -> torch.Tensor:
+    """The nearest float32 values that TF32 holds exactly."""
+    return ((x.contiguous().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+
+
+@contextmanager
+def torch_precision(precision: str, device: torch.device) -> Iterator[None]:
+    """Makes torch's own GPU operations keep to a precision, whatever the process had asked of them.
+
+    Convolutions use TF32 unless the precision is float32, and matrix products never do. cuDNN picks its algorithms by
+    rule, since timing them would pick others in the next leg.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    training = torch.is_grad_enabled()
+    try:
+        with torch.backends.cudnn.flags(True, False, deterministic=not training, allow_tf32=precision != "float32"):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(before)

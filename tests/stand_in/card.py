@@ -1,0 +1,208 @@
+"""The stand-in's devices, memory and streams, and the rules for using them.
+
+Order is kept with vector clocks. Each stream numbers its operations, and a clock holds, for each stream, the latest
+operation that is known to be done. Waiting merges clocks. Each thread has a clock of its own, so a wait that happens to
+be made on another thread never hides a race.
+"""
+
+import atexit
+import json
+import os
+import threading
+import traceback
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache
+from types import SimpleNamespace
+
+import torch
+
+SETTINGS = SimpleNamespace(**json.loads(os.environ["STAND_IN"]))
+POOL = 4  # torch has 32 streams for each priority, and hands them out in turn. Fewer show a clash sooner.
+
+undisguised = torch._C.DisableTorchFunction  # Within this, a tensor is the CPU tensor that it really is.
+in_kernel = ContextVar("in_kernel", default=False)  # So it is on the threads that help with a kernel's work, too.
+lock = threading.RLock()
+
+
+class Fault(BaseException):
+    """What would go wrong on a card. It is no `Exception`, so that no fallback takes it for an ordinary failure."""
+
+
+def log(kind, text=""):
+    if SETTINGS.log:
+        with open(SETTINGS.log, "a") as file:
+            print(json.dumps([kind, text]), file=file)
+
+
+def caller():
+    """The innermost line that is not the stand-in's or torch's."""
+    own = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+    frame = next((frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(own)), None)
+    return f"{frame.filename}:{frame.lineno}" if frame else "an unknown line"
+
+
+def fault(text):
+    log("fault", f"{text}, at {caller()}")
+    atexit.register(os._exit, 1)  # Even if this thread's error is lost.
+    raise Fault(text)
+
+
+class Clock(dict):
+    def merge(self, other):
+        with lock:
+            for stream, tick in other.items():
+                self[stream] = max(self.get(stream, 0), tick)
+
+    def covers(self, other):
+        return all(self.get(stream, 0) >= tick for stream, tick in other.items())
+
+
+class Host(threading.local):
+    """What is particular to a thread."""
+
+    def __init__(self):
+        self.device = 0
+        self.streams = {}  # The current stream of each device, where it is not the default.
+        self.clock = Clock()
+        self.capture = None  # The graph that it is recording.
+
+
+host = Host()
+_in_use = set()
+
+
+def use_device(index):
+    """A process that touches a second card takes half a gigabyte of it from that card's own process."""
+    if index >= SETTINGS.cards:
+        fault(f"there is no card {index}")
+    _in_use.add(index)
+    if len(_in_use) > 1:
+        fault(f"one process uses the cards {sorted(_in_use)}")
+
+
+def index_of(device):
+    if isinstance(device, int):
+        return device
+    index = None if device is None else torch.device(device).index
+    return host.device if index is None else index
+
+
+class Stream:
+    def __init__(self, index):
+        self.index, self.device = index, torch.device("cuda", index)
+        self.clock, self.capture = Clock(), None
+
+    def wait_stream(self, other):
+        self.clock.merge(other.clock)
+
+    def wait_event(self, event):
+        self.clock.merge(event.clock)
+
+    def synchronize(self):
+        wait_for(self, "synchronize")
+
+
+STREAMS = []
+
+
+@cache
+def stream_of(index, priority=None, number=0):
+    """With no priority, the device's default stream."""
+    STREAMS.append(Stream(index))
+    return STREAMS[-1]
+
+
+_handed_out = {}
+
+
+def pooled_stream(device=None, priority=0):
+    index = index_of(device)
+    use_device(index)
+    with lock:
+        number = _handed_out[index, priority] = (_handed_out.get((index, priority), -1) + 1) % POOL
+        return stream_of(index, priority, number)
+
+
+def current_stream(device=None):
+    index = index_of(device)
+    use_device(index)
+    with lock:
+        return host.streams.get(index) or stream_of(index)
+
+
+def wait_for(stream, what):
+    """The host waits for all that a stream has queued. On the stepping stream that leaves the card idle: a stall."""
+    if host.capture:
+        fault(f"{what} waits for the card inside a capture")
+    if stream is stream_of(stream.index):
+        log("stall", f"{what} at {caller()}")
+    host.clock.merge(stream.clock)
+
+
+class Event:
+    def __init__(self, **options):
+        self.clock = Clock()
+
+    def record(self, stream=None):
+        with lock:
+            self.clock = Clock((stream or current_stream()).clock)
+
+    def synchronize(self):
+        if host.capture:
+            fault("an event is waited for inside a capture")
+        host.clock.merge(self.clock)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """What is known of one storage: on a card, or pinned on the host if `device` is None."""
+
+    device: int | None
+    graph: object = None  # A weak reference to the graph in whose capture it was allocated.
+    written: Clock = field(default_factory=Clock)
+    read: Clock = field(default_factory=Clock)
+    replays: int = 0  # How often a graph has overwritten it.
+
+
+def buffer_of(tensor):
+    with undisguised():
+        return getattr(tensor.untyped_storage(), "buffer", None) if tensor.layout == torch.strided else None
+
+
+def card_of(tensor):
+    """The index of the tensor's card, or None on the host."""
+    buffer = buffer_of(tensor)
+    return buffer and buffer.device
+
+
+def allocate(tensor, device):
+    """Marks a new tensor as being on a card, or as pinned."""
+    with undisguised():
+        tensor.untyped_storage().buffer = buffer = Buffer(device, host.capture and host.capture.reference)
+    return buffer
+
+
+def queue(device, what, reads, writes):
+    """Accounts for one operation on the current stream, given the buffers that it reads and writes."""
+    stream = current_stream(device)
+    if host.capture and stream.capture is not host.capture:
+        fault(f"{what} is on another stream than the capture")
+    if stream.capture:
+        if stream.capture is not host.capture:
+            fault(f"{what} lands in another thread's capture")
+        stream.capture.reads.update(reads)
+        stream.capture.writes.update(writes)
+        return
+    with lock:
+        stream.clock.merge(host.clock)
+        tick = stream.clock[stream] = stream.clock.get(stream, 0) + 1
+        for buffer in (*reads, *writes):
+            if not stream.clock.covers(buffer.written):
+                fault(f"{what} uses a tensor that another stream writes, with no wait")
+        for buffer in writes:
+            if not stream.clock.covers(buffer.read):
+                fault(f"{what} overwrites a tensor that another stream reads, with no wait")
+            buffer.written = Clock({stream: tick})
+        for buffer in reads:
+            buffer.read[stream] = tick

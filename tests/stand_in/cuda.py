@@ -1,0 +1,144 @@
+"""`torch.cuda`, NCCL and ONNX Runtime's CUDA provider, on the stand-in."""
+
+import importlib.abc
+import importlib.machinery
+import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+
+from stand_in import card, graphs
+from stand_in.card import buffer_of, card_of, fault, host, undisguised
+
+PROPERTIES = SimpleNamespace(
+    name="stand-in", major=9, minor=0, total_memory=80 << 30, shared_memory_per_block_optin=227 << 10
+)
+
+
+def set_device(device):
+    host.device = card.index_of(device)
+
+
+def synchronize(device=None):
+    for stream in list(card.STREAMS):
+        card.wait_for(stream, "synchronize")
+
+
+@contextmanager
+def on_stream(stream):
+    card.use_device(host.device)  # torch asks for this device's current stream, to go back to.
+    before = dict(host.streams)
+    host.streams[stream.index] = stream
+    try:
+        yield
+    finally:
+        host.streams = before
+
+
+class Generator(torch.Generator):
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls)
+
+    def __init__(self, device="cpu"):
+        self._device = torch.device(device)
+
+    @property
+    def device(self):
+        return self._device
+
+
+def install_torch():
+    replacements = {
+        "is_available": lambda: True,
+        "device_count": lambda: card.SETTINGS.cards,
+        "set_device": set_device,
+        "current_device": lambda: host.device,
+        "get_device_name": lambda device=None: PROPERTIES.name,
+        "get_device_properties": lambda device=None: PROPERTIES,
+        "is_bf16_supported": lambda *options: True,
+        "is_current_stream_capturing": lambda: host.capture is not None,
+        "synchronize": synchronize,
+        "current_stream": card.current_stream,
+        "stream": on_stream,
+        "Stream": type("Stream", (), {"__new__": lambda cls, *args, **kwargs: card.pooled_stream(*args, **kwargs)}),
+        "Event": card.Event,
+        "CUDAGraph": graphs.Graph,
+        "graph": graphs.capture,
+    }
+    for name, replacement in replacements.items():
+        setattr(torch.cuda, name, replacement)
+    torch.Generator = Generator
+    real_autocast = torch.autocast.__init__
+    torch.autocast.__init__ = lambda self, device_type, *args, **kwargs: real_autocast(self, "cpu", *args, **kwargs)
+
+
+def install_nccl():
+    """An NCCL group is a gloo group that takes only tensors on this process's card."""
+    real_new_group, nccl_groups = dist.new_group, []
+
+    def new_group(backend=None, **options):
+        group = real_new_group(backend="gloo", **options)
+        if backend == "nccl":
+            nccl_groups.append(group)
+        return group
+
+    def collective(real):
+        def call(*args, **kwargs):
+            tensors = [value for value in args if isinstance(value, torch.Tensor)]
+            is_nccl = any(value is group for value in (*args, *kwargs.values()) for group in nccl_groups)
+            if {card_of(tensor) for tensor in tensors} != {host.device if is_nccl else None}:
+                fault(f"{'NCCL' if is_nccl else 'gloo'} is given a tensor on the wrong device")
+            if is_nccl:
+                card.log("nccl", real.__name__)
+                card.queue(None, real.__name__, list(map(buffer_of, tensors)), [buffer_of(tensors[0])])
+            with undisguised():
+                return real(*args, **kwargs)
+
+        return call
+
+    dist.new_group = new_group
+    dist.all_reduce, dist.all_to_all_single = collective(dist.all_reduce), collective(dist.all_to_all_single)
+
+
+def add_cuda_provider(onnxruntime):
+    """With `broken: onnx:missing`, it is the plain package, which has none."""
+    if card.SETTINGS.broken == "onnx:missing":
+        return
+
+    class Session(onnxruntime.InferenceSession):
+        asked = ()
+
+        def __init__(self, path, options, providers):
+            super().__init__(path, options, ["CPUExecutionProvider"])
+            self.asked = [provider if isinstance(provider, str) else provider[0] for provider in providers]
+
+        def get_providers(self):
+            return self.asked
+
+    onnxruntime.InferenceSession = Session
+    onnxruntime.get_available_providers = lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
+
+
+class AfterImport(importlib.abc.MetaPathFinder):
+    """Changes a module once it is imported, since most processes never need it."""
+
+    def __init__(self, name, change):
+        self.name, self.change = name, change
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name, path, target=None):
+        if name != self.name:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), self.change(module))
+        return spec
+
+
+def install():
+    install_torch()
+    install_nccl()
+    AfterImport("onnxruntime", add_cuda_provider)

@@ -1,0 +1,124 @@
+"""Triton's launches on the stand-in.
+
+Each real launcher runs, and each launch is checked. The values come from the real kernel in Triton's interpreter, or,
+since that is slow, from the CPU's kernel for the same operation, with the operands rounded as the card would.
+"""
+
+import copy
+import weakref
+from functools import partial
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from esmkernels.precision import OPERANDS, round_to_tf32
+from stand_in import card
+from stand_in.card import SETTINGS, buffer_of, card_of, fault, host
+from stand_in.cuda import AfterImport
+from stand_in.graphs import perform
+from stand_in.tensors import require_current
+
+_logged = set()
+_twins = weakref.WeakKeyDictionary()
+
+
+def check_launches(interpreter):
+    from stand_in.interpreter import round_as_a_card
+
+    real_run = interpreter.InterpretedFunction.run
+
+    def run(kernel, *args, grid, warmup, **constants):
+        name = kernel.fn.__name__
+        tensors = [value for value in args if isinstance(value, Tensor)]
+        if any(card_of(tensor) != host.device for tensor in tensors):
+            fault(f"{name} is given a tensor that is not on the current card")
+        if max(grid[1:], default=0) > 65535 or not all(grid):
+            fault(f"{name} has the grid {grid}")
+        require_current(tensors, name)
+        written = [value for key, value in zip(kernel.arg_names, args) if key == "out"]
+        card.queue(None, name, list(map(buffer_of, tensors)), list(map(buffer_of, written)))
+        if name not in _logged:
+            _logged.add(name)
+            card.log("kernel", name)
+        work = partial(real_run, kernel, grid=grid, warmup=warmup, **constants)
+        perform(work if SETTINGS.interpret else lambda *args: None, *args)
+
+    interpreter.InterpretedFunction.run = run
+    round_as_a_card(interpreter)
+
+
+def rounded(tensor, precision):
+    return round_to_tf32(tensor) if precision == "tf32" else tensor.to(OPERANDS[precision]).float()
+
+
+def layer_on_cpu(operation, function, layer, parts, skip):
+    stamp = layer.precision, [(parameter.data_ptr(), parameter._version) for parameter in layer.parameters()]
+    if _twins.get(layer, [None])[0] != stamp:
+        twin = copy.deepcopy(layer)
+        twin.precision = "float32"
+        for parameter in twin.parameters():
+            parameter.data = rounded(parameter.data, layer.precision) if parameter.ndim > 1 else parameter.data
+        _twins[layer] = stamp, twin
+    parts = [rounded(part, layer.precision) for part in parts]
+    result = getattr(import_module(f"esmkernels.cpu.{operation}"), function)(_twins[layer][1], parts, skip)
+    overflow = sum(part.sum(2, keepdim=True) * 0 for part in parts)  # NaN in each cell with an infinite operand.
+    return result.add_(overflow)
+
+
+def on_cpu(operation, function, *args):
+    """The result of a GPU launcher, or None for one that fills its last argument."""
+    if operation in ("conv", "pointwise"):
+        return layer_on_cpu(operation, function, *args)
+    if operation == "noise":
+        return import_module("esmkernels.noise").reference(args[0])
+    if operation == "linear":
+        x, weight, bias = args
+        return torch.stack([weight @ row.clone() + bias for row in x])
+    return getattr(import_module(f"esmkernels.cpu.{operation}"), function)(*args)
+
+
+def replace_launchers(operation, functions, module):
+    broken, _, how = SETTINGS.broken.partition(":")
+    how, _, where = how.partition(":")
+
+    def launcher(function, real, *args):
+        fails = how if broken == operation and where in ("", str(host.device)) else None
+        if fails == "compile":
+            raise RuntimeError("at 3:4: some source\nPassManager::run failed")
+        out = real(*args)
+
+        def fill(out, *args):
+            result = None if SETTINGS.interpret else on_cpu(operation, function, *args)
+            if result is not None:
+                out.copy_(result)
+            if fails == "wrong":
+                out.view(-1)[-1] += 1
+            elif fails == "batch":
+                out *= 1 + 2e-5 * (len(out) - 1)
+
+        perform(fill, args[-1] if out is None else out, *args)
+        return out
+
+    for function in functions:
+        setattr(module, function, partial(launcher, function, getattr(module, function)))
+
+
+LAUNCHERS = {
+    "attention": ["attend_columns"],
+    "axial": ["axial"],
+    "conv": ["conv3x3"],
+    "factors": ["gated_mix"],
+    "linear": ["linear"],
+    "noise": ["normal"],
+    "norm": ["noise_norm"],
+    "pointwise": ["pointwise"],
+    "sparse": ["apply", "mix"],
+    "statistics": ["reduce"],
+}
+
+
+def install():
+    AfterImport("triton.runtime.interpreter", check_launches)
+    for operation, functions in LAUNCHERS.items():
+        AfterImport(f"esmkernels.gpu.{operation}", partial(replace_launchers, operation, functions))
