@@ -13,7 +13,7 @@ test: .venv/has-test
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 bench: .venv/has-bench
 	$(BIN)/python run/bench.py $(ARGS)

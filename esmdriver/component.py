@@ -50,6 +50,7 @@ class Series:
     dated: bool = True  # False for a climatology.
     cache: bool = False  # The records were made for one model, and may only be used just as they are.
     notes: tuple[str, ...] = ()  # How the data were understood, for `check`.
+    thread_safe: bool = False  # `load` may run while another field's does.
 
 
 class Source(Protocol):

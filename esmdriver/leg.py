@@ -94,7 +94,9 @@ def _leg(case: Case, simulation: Simulation, stopper: Stopper, fresh: bool) -> N
     def standing() -> dict:
         now = min(simulation.time, setup.stop)
         speed = (now - first) / YEAR * DAY / (time.monotonic() - began)
-        return {"end": text(now), "years_per_day": speed, "seconds": dict(timers.seconds)}
+        facts = {"end": text(now), "years_per_day": speed, "seconds": dict(timers.seconds)}
+        on_gpu = setup.device.type == "cuda"
+        return facts | ({"gpu_bytes": torch.cuda.max_memory_reserved(setup.device)} if on_gpu else {})
 
     def describe(now: float, rate: float) -> str:
         return f"{text(int(now))}, {rate * DAY / YEAR:,.0f} years a day"
@@ -122,6 +124,7 @@ def _leg(case: Case, simulation: Simulation, stopper: Stopper, fresh: bool) -> N
         log.debug("The run failed.", exc_info=True)
         raise
     finally:
+        case.directory.news = dict  # Or a cycle would keep the models, and their memory on the GPU, alive.
         facts = standing()
         if case.team.leads:
             with suppress(OSError):  # A full disk must not hide the error that it caused.

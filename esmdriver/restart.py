@@ -18,14 +18,18 @@ from torch import Tensor
 from esmdriver import files
 from esmdriver.background import Background, reported
 from esmdriver.clock import Calendar
-from esmdriver.ensemble import Ensemble
+from esmdriver.ensemble import Ensemble, even_shares
 from esmdriver.errors import InputError, require_format
 from esmdriver.snapshot import Snapshot
 from esmdriver.timing import Timers
+from esmkernels.threads import parallel
 from esmkernels.transfer import to_host
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+FILE_BYTES = 1 << 26  # A larger restart has several files, so that several cores can write and check it.
+
+Block = Mapping[str, Callable[[], Tensor]]  # Some members of each tensor, yet to be fetched from their device.
 
 log = logging.getLogger("esmdriver")
 
@@ -53,20 +57,28 @@ def read_manifest(path: Path) -> dict[str, Any]:
 def load(path: Path, members: range, device: torch.device, prefix: str = "") -> Snapshot:
     """Reads some members of the tensors whose keys have a prefix, from whichever files hold them."""
     manifest = read_manifest(path)
-    parts: dict[str, list[Tensor]] = {}
+    needed = [
+        (name, entry)
+        for name, entry in manifest["files"].items()
+        if entry["members"][0] < members.stop and members.start < entry["members"][1]
+    ]
+    blocks: list[dict[str, Tensor]] = [{} for _ in needed]
+
+    def read(k: int) -> None:
+        name, entry = needed[k]
+        if files.checksum(path / name) != entry["sha256"]:
+            raise Damaged(f"{name} does not match its checksum")
+        first, last = entry["members"]
+        rows = slice(max(members.start - first, 0), min(members.stop, last) - first)
+        with safe_open(path / name, "pt") as file:
+            blocks[k] = {key: file.get_slice(key)[rows] for key in file.keys() if key.startswith(prefix)}  # noqa: SIM118
+
     try:
-        for name, entry in manifest["files"].items():
-            first, last = entry["members"]
-            if first < members.stop and members.start < last:
-                if files.checksum(path / name) != entry["sha256"]:
-                    raise Damaged(f"{name} does not match its checksum")
-                rows = slice(max(members.start - first, 0), min(members.stop, last) - first)
-                with safe_open(path / name, "pt") as file:
-                    for key in (key for key in file.keys() if key.startswith(prefix)):  # noqa: SIM118
-                        parts.setdefault(key, []).append(file.get_slice(key)[rows])
+        parallel(read, len(needed))
     except (OSError, SafetensorError) as error:
         raise Damaged(str(error)) from error
-    return Snapshot({key: torch.cat(pieces).to(device) for key, pieces in parts.items()}, manifest["facts"])
+    keys = blocks[0] if blocks else ()
+    return Snapshot({key: torch.cat([block[key] for block in blocks]).to(device) for key in keys}, manifest["facts"])
 
 
 class Restarts:
@@ -105,26 +117,26 @@ class Restarts:
     def save(self, time: int, snapshot: Snapshot, history: Future[None]) -> None:
         """The restart counts only after `history`, the output up to it, is safely stored."""
         self._saver.wait()
-        tensors = {key: to_host(tensor) for key, tensor in snapshot.tensors.items()}
-        self._saver.submit(lambda: self._write(time, tensors, snapshot.facts, history), 1)
+        size = sum(tensor.nbytes for tensor in snapshot.tensors.values())
+        count = len(self._members)
+        blocks = {
+            self._members[rows.start : rows.stop]: {
+                key: to_host(tensor[rows.start : rows.stop]) for key, tensor in snapshot.tensors.items()
+            }
+            for rows in even_shares(count, min(count, 1 + size // FILE_BYTES))
+        }
+        self._saver.submit(lambda: self._write(time, blocks, snapshot.facts, history), 1)
 
-    def _write(
-        self, time: int, tensors: Mapping[str, Callable[[], Tensor]], facts: dict[str, Any], history: Future[None]
-    ) -> None:
+    def _write(self, time: int, blocks: Mapping[range, Block], facts: dict[str, Any], history: Future[None]) -> None:
         began = monotonic()
         # Models whose clocks differ may step many times while the time that all have reached stands still.
         suffix = "" if facts["aligned"] else f"+{sum(facts['steps'].values()):09d}"
         path = self._folder / (self._calendar.date(time).isoformat().replace(":", "") + suffix)
-        # A new name, so that an earlier restart of this date stays whole until this one is.
-        name = f"members-{self._members.start:05d}-{uuid.uuid4().hex[:8]}.safetensors"
         with self._team.together():
-            history.result()
             with reported("writing restarts"):
-                path.mkdir(parents=True, exist_ok=True)
-                with files.replacing(path / name) as aside:
-                    save_file(_separate({key: fetch() for key, fetch in tensors.items()}), aside)
-                    entry = {"members": [self._members.start, self._members.stop], "sha256": files.checksum(aside)}
-        entries = dict(self._team.gather((name, entry)))
+                own = _write_files(path, blocks)
+            history.result()
+        entries = {name: entry for part in self._team.gather(own) for name, entry in part.items()}
         with self._team.together(), reported("writing restarts"):
             if self._team.leads:
                 manifest = {"format": FORMAT, "time": self._calendar.text(time), "calendar": self._calendar.name}
@@ -153,12 +165,34 @@ class Restarts:
         self._saver.close()
 
 
+def _write_files(path: Path, blocks: Mapping[range, Block]) -> dict[str, Any]:
+    """Writes a file for each block of members, on all idle cores. Returns their entries for the manifest."""
+    # New names, so that an earlier restart of this date stays whole until this one is.
+    names = {members: f"members-{members.start:05d}-{uuid.uuid4().hex[:8]}.safetensors" for members in blocks}
+    checksums = {}
+
+    def write(k: int) -> None:
+        members = list(blocks)[k]
+        save_file(_separate({key: fetch() for key, fetch in blocks[members].items()}), path / names[members])
+        checksums[members] = files.checksum(path / names[members])
+
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        parallel(write, len(blocks))
+        files.sync_all([path, *(path / name for name in names.values())])
+    except BaseException:
+        for name in names.values():  # They may be what fills the disk.
+            (path / name).unlink(missing_ok=True)
+        raise
+    return {name: {"members": [own.start, own.stop], "sha256": checksums[own]} for own, name in names.items()}
+
+
 def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors takes only contiguous tensors that share no memory."""
     seen, out = set(), {}
     for key, tensor in tensors.items():
-        storage = tensor.untyped_storage()
-        alone = storage.data_ptr() not in seen and tensor.nbytes == storage.nbytes() and tensor.is_contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        alone = storage not in seen and tensor.is_contiguous()
         out[key] = tensor if alone else tensor.clone(memory_format=torch.contiguous_format)
-        seen.add(storage.data_ptr())
+        seen.add(storage)
     return out

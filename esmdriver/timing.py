@@ -1,5 +1,6 @@
 """Where a run's time goes."""
 
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ class Timers:
         self.seconds: dict[str, float] = {}
         self._calls: Counter[str] = Counter()
         self._background: set[str] = set()
+        self._lock = threading.Lock()  # Several threads read forcing.
 
     @contextmanager
     def __call__(self, part: str, background: bool = False) -> Iterator[None]:
@@ -18,8 +20,9 @@ class Timers:
         try:
             yield
         finally:
-            self.seconds[part] = self.seconds.get(part, 0) + time.perf_counter() - begin
-            self._calls[part] += 1
+            with self._lock:
+                self.seconds[part] = self.seconds.get(part, 0) + time.perf_counter() - begin
+                self._calls[part] += 1
             if background:
                 self._background.add(part)
 

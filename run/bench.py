@@ -1,6 +1,6 @@
 """Times esmdriver beside its peers, and prints a table.
 
-    python run/bench.py [--device cuda] [--quick] [SECTION...]
+    python run/bench.py [--device cuda] [--quick | --tiny] [SECTION...]
 
 Both sides get the same inputs, cores and allocator settings, and must give the same result. Times are the best of
 several, after a warm-up that is timed separately.
@@ -27,6 +27,7 @@ if __name__ == "__main__":
         driver,
         emulators,
         external,
+        host,
         network,
         operations,
         recipes,
@@ -49,8 +50,9 @@ if __name__ == "__main__":
         "loading": recipes.loading,
         "run": whole_run.against_peer,
         "headline": whole_run.headline,
+        "era5": whole_run.headline_from_files,
         "score": scores.campaign,
-        "host": driver.host_work,
+        "host": host.work,
         "writing": driver.writing,
         "startup": driver.startup,
         "streaming": archives.streaming,
@@ -64,6 +66,7 @@ if __name__ == "__main__":
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--quick", action="store_true", help="only the paper's sizes")
+    parser.add_argument("--tiny", action="store_true", help="sizes at which only the benchmarks' own code is tested")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(sections):
         parser.error(f"there is no section {unknown.pop()}")
@@ -71,4 +74,4 @@ if __name__ == "__main__":
     print(f"{CORES} cores; {describe_platform(options.device)}")
     for name in options.sections or sections:
         print(f"\n{name}: {sections[name].__doc__}", flush=True)
-        sections[name](common.Options(options.device, options.quick))
+        sections[name](common.Options(options.device, options.quick or options.tiny, options.tiny))

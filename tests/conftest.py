@@ -6,6 +6,8 @@ import torch
 
 TESTS = Path(__file__).parent
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+if not os.environ.get("TEST_ON_CARD"):  # Most tests ask for what only a CPU gives, such as exact training.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 torch.set_num_threads(1)

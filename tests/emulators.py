@@ -47,10 +47,12 @@ def typical_forcing(model, members=1):
     }
 
 
-def slab_data(directory):
+def slab_data(directory, grid=COMMON["grid"], **compute):
     history = {"out": stream("sic", "thetao", "ws10", "t2m", every="8d")}
-    ocean = {"type": "slab", "grid": COMMON["grid"], "step": "8d"}
-    return esmdriver.run(case(ocean, "climatology", directory, "4y", 2, history=history)).location("out")
+    ocean = {"type": "slab", "grid": grid, "step": "8d"}
+    return esmdriver.run(case(ocean, "climatology", directory, "4y", 2, history=history, compute=compute)).location(
+        "out"
+    )
 
 
 def training(kind, data, stages, **model):

@@ -19,7 +19,7 @@ from esmdriver.grids.shapes import named_grid
 from esmdriver.training.optimiser import clipped
 from esmkernels import healpix
 from helpers import ROOT, case, cli, save, stream
-from test_kernels import device  # noqa: F401
+from test_kernels import device, triton_device  # noqa: F401
 from test_restart import Bomb
 
 sys.path.append(str(ROOT / "run"))

@@ -28,7 +28,7 @@ from esmkernels import (
 from esmkernels.memory import empty
 from esmkernels.precision import torch_precision
 from helpers import ROOT
-from stand_in.interpreter import round_as_a_card
+from stand_in.interpreter import mend
 
 GPU = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CARD = torch.device("cuda")
@@ -43,7 +43,7 @@ def triton_device(monkeypatch):
     if GPU.type == "cpu":
         from triton.runtime import interpreter
 
-        round_as_a_card(interpreter)
+        mend(interpreter)
         monkeypatch.setattr(backends, "kernel_name", lambda operation, device: f"gpu.{operation}")
     return GPU
 

@@ -103,9 +103,8 @@ def test_it_is_exact_across_restarts_processes_and_ensemble_sizes():
     whole = esmdriver.run(namelist("whole"))["out"]
     np.testing.assert_array_equal(esmdriver.run(namelist("few", 2))["out"].uo, whole.uo[:, :2])
     esmdriver.run(namelist("parts"), ["run.length=1d"])
-    cli("run", save(namelist("parts", compute={"processes": 2, "device": "cpu"})))
-    if not torch.cuda.is_available():
-        assert_same("whole", "parts")
+    cli("run", save(namelist("parts", compute={"processes": 2})))
+    assert_same("whole", "parts")
 
 
 def test_a_run_can_start_from_anothers_restart():

@@ -12,10 +12,15 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 import xarray as xr
 
 import esmdriver
 from esmdriver import InputError, RunError, lock
+from esmdriver.clock import Calendar
+from esmdriver.ensemble import Ensemble
+from esmdriver.step import Step
+from esmdriver.team import Team
 from helpers import ROOT, assert_same, case, cli, command, daily_wind, save, stream, wait_for
 from test_models import tanks
 from test_restart import DEMO, bucket, restarts
@@ -184,3 +189,26 @@ def test_verify_passes_a_sound_case_and_finds_hidden_state():
     assert cli("verify", save(bucket(compute={"device": "cpu"}))).stdout.count("PASS") == 2 and not Path("run").exists()
     done = cli("verify", "case.yaml", "--set", "ensemble.members=1", env={"TOY": "remember@0"}, code=1)
     assert "FAIL" in done.stdout and "level in the stream out at 2001-01-04, member 0" in done.stdout
+
+
+@pytest.mark.parametrize(("processes", "busiest"), [(1, 50), (2, 25), (4, 13), (8, 7)])
+def test_members_that_may_be_joined_spread_evenly_and_fill_no_spare_slot(processes, busiest):
+    seen = []
+    for rank in range(processes):
+        ensemble, batches = Ensemble(50, 1, Team(rank, processes)), []
+        step = Step(Calendar(), 0, 1, frozenset(), ensemble, 1, torch.device("cpu"), (0,))
+        numbers = {"number": torch.tensor(ensemble.members)}
+        joined = step.map(lambda x, batches=batches: batches.append(len(x["number"])) or x, numbers, any_size_up_to=10)
+        assert sum(batches) == len(ensemble.members) <= busiest and min(batches) + 1 >= max(batches) <= 10
+        seen += joined["number"].tolist()
+    assert seen == list(range(50))
+
+
+def test_only_a_lost_connection_is_called_a_lost_process(monkeypatch):
+    def fail(*given, **options):
+        raise RuntimeError("NCCL error: unhandled cuda error\nout of memory")
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", fail)
+    team = Team(0, 2)
+    with pytest.raises(RunError, match="processes failed: NCCL error: unhandled cuda error out of memory"):
+        team.sum(torch.ones(1))

@@ -417,14 +417,25 @@ def test_a_failed_remote_read_is_retried_and_is_never_a_fill_value(server):
 
 @pytest.mark.parametrize(
     "encoding",
-    [{"shuffle": True}, {"shuffle": False}, {"dtype": "f8"}, {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -1}],
+    [
+        {"shuffle": True},
+        {"shuffle": False},
+        {"dtype": "f8"},
+        {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -1},
+        {"zlib": False},
+        {"zlib": False, "contiguous": True, "chunksizes": None},
+    ],
 )
-def test_chunks_inflated_in_parallel_equal_the_librarys(monkeypatch, encoding):
-    data = era5()[0][["z"]]
+@pytest.mark.parametrize("layout_of", ["the CDS", "from the south", "from the date line", "transposed"])
+def test_chunks_read_in_parallel_equal_the_librarys(monkeypatch, encoding, layout_of):
+    data = era5()[0][["z"]].sortby("latitude", ascending=layout_of == "from the south").sortby("longitude")
+    data = data.roll(longitude=5 * (layout_of == "from the date line"), roll_coords=True)
+    data = data.transpose(..., "longitude", "latitude") if layout_of == "transposed" else data
     data["z"] = (data.z / 200).where(data.longitude > 40).assign_attrs(units="m2 s-2")
     data.to_netcdf("in.nc", encoding={"z": {"zlib": True, "chunksizes": (5, 2, 3, 5), **encoding}})
     expected = Probe({"path": "in.nc"}).read("z1000", "2001-01-01T03", "2001-01-03")
     monkeypatch.setattr(layout, "LARGE", 0)
+    monkeypatch.setattr(layout, "LARGE_CHUNK", 0)
     monkeypatch.setattr(layout, "SLAB_BYTES", 4000)
     monkeypatch.setattr(
         "xarray.backends.netCDF4_.NetCDF4ArrayWrapper._getitem",

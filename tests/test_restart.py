@@ -183,3 +183,12 @@ def test_a_leg_on_other_software_goes_on_and_says_so():
     Path("run/provenance.json").write_text(json.dumps(provenance))
     assert len(esmdriver.run(bucket()).provenance["legs"]) == 2
     assert "torch 2.0 to" in Path("run/run.log").read_text()
+
+
+def test_a_restart_in_several_files(monkeypatch):
+    monkeypatch.setattr("esmdriver.restart.FILE_BYTES", 700)
+    esmdriver.run(bucket(length="13d", members=7))
+    assert 2 < len(list(Path("run/restart/2001-01-14T000000").glob("*.safetensors"))) <= 7
+    esmdriver.run(bucket(members=7))
+    esmdriver.run(bucket(directory="whole", members=7))
+    assert_same("whole", "run")

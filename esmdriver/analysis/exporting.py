@@ -47,11 +47,10 @@ def _conventional(stored: xr.Dataset, run: Run) -> xr.Dataset:
         "history": f"Exported by esmdriver {version('esmdriver')} from {run.directory.name}.",
     }
     if "crs" in dataset:
-        import healpy
+        import hpgeom
 
         nside = int(dataset.crs.healpix_nside)
-        corners = healpy.boundaries(nside, dataset.cell.values, nest=True).reshape(-1, 3, 4).transpose(0, 2, 1)
-        lon, lat = (x.reshape(-1, 4) for x in healpy.vec2ang(corners.reshape(-1, 3), lonlat=True))
+        lon, lat = (corners.reshape(-1, 4) for corners in hpgeom.boundaries(nside, dataset.cell.values))
         lon = (
             np.where(abs(lat) > 89.9999, 0, (lon - dataset.lon.values[:, None] + 180) % 360 - 180)
             + dataset.lon.values[:, None]

@@ -1,6 +1,6 @@
 """The coupler at run time: it reads forcing ahead of the models, and passes frames between them."""
 
-from collections import deque
+from collections import defaultdict, deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 
@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from esmdriver.component import Tensors
+from esmdriver.coupler.links import SourceLink
 from esmdriver.coupler.wiring import Wiring
+from esmdriver.fields import VECTORS
 from esmdriver.snapshot import Snapshot
 from esmdriver.team import Team
 from esmdriver.timing import Timers
@@ -21,8 +23,10 @@ class Coupler:
     def __init__(self, wiring: Wiring, device: torch.device, team: Team, timers: Timers) -> None:
         self._team = team
         self._wiring, self._device, self._timers = wiring, device, timers
-        self._reader = ThreadPoolExecutor(1, "esmdriver-read")
-        self._queues: dict[str, deque[Future[dict[str, Tensor]]]] = {name: deque() for name in wiring.specs}
+        self._readers: dict[str, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1, "esmdriver-read"))
+        deliveries = [link.delivery for name in wiring.specs for link in wiring.source_links(name)]
+        self._in_parallel = all(feed.independent for delivery in deliveries for feed in delivery.feeds)
+        self._queues: dict[str, deque[dict[str, Future[Tensor]]]] = {name: deque() for name in wiring.specs}
         self._links = {f"{name}/{link.need.name}": link for name in wiring.specs for link in wiring.model_links(name)}
 
     def wanted(self, name: str) -> set[str]:
@@ -31,14 +35,16 @@ class Coupler:
 
     def prefetch(self, name: str, index: int) -> None:
         queue = self._queues[name]
+        # What all members share is read by the leader alone.
+        links = [link for link in self._wiring.source_links(name) if self._team.leads or not link.shared]
         for ahead in range(index + len(queue), min(index + AHEAD, self._wiring.counts[name])):
-            queue.append(self._reader.submit(copy_context().run, self._read, name, ahead))
+            queue.append({link.need.name: self._begin_reading(link, ahead) for link in links})
 
     def collect(self, name: str, index: int) -> dict[str, Tensor]:
         """The inputs of a model's step. Steps must be collected in order."""
         self.prefetch(name, index)
         with self._team.together():
-            forcing = self._queues[name].popleft().result()
+            forcing = {field: read.result() for field, read in self._queues[name].popleft().items()}
         if self._team.size > 1 and (
             shared := [link.need.name for link in self._wiring.source_links(name) if link.shared]
         ):
@@ -53,11 +59,16 @@ class Coupler:
             if link.provider == name:
                 link.frames += link.outlet.frames(exported, edges)
 
-    def _read(self, name: str, index: int) -> dict[str, Tensor]:
-        with self._timers("reading forcing", background=True):
-            # What all members share is read by the leader alone.
-            own = (link for link in self._wiring.source_links(name) if self._team.leads or not link.shared)
-            return {link.need.name: link.gather(index) for link in own}
+    def _begin_reading(self, link: SourceLink, index: int) -> Future[Tensor]:
+        """Each field has a thread of its own, where that is safe. A vector's components share their feeds."""
+        name = link.feed.field.name
+        thread = VECTORS.get(name, [name])[0] if self._in_parallel else ""
+
+        def read() -> Tensor:
+            with self._timers("reading forcing", background=True):
+                return link.gather(index)
+
+        return self._readers[thread].submit(copy_context().run, read)
 
     def save(self, snapshot: Snapshot) -> None:
         for key, link in self._links.items():
@@ -68,4 +79,5 @@ class Coupler:
             link.frames = snapshot.frames(f"coupler/{key}")
 
     def close(self) -> None:
-        self._reader.shutdown(cancel_futures=True)
+        for reader in self._readers.values():
+            reader.shutdown(cancel_futures=True)

@@ -55,6 +55,12 @@ class Feed:
         self._begins = (starts[np.r_[0, self._gaps + 1]] - self.series.slack).tolist()  # Of each unbroken stretch.
         self._ends = (ends[np.r_[self._gaps, -1]] + self.series.slack).tolist()
 
+    @property
+    def independent(self) -> bool:
+        """Whether it may be read while other fields are, on a thread of its own."""
+        replaced = any(hook.other for hook in self.hooks)
+        return all(series.thread_safe for series in self._ingredients) and not replaced and not self.sequel
+
     def span(self, time: int) -> tuple[int, int] | None:
         """The unbroken stretch of data that holds `time`."""
         k = bisect_right(self._begins, time) - 1

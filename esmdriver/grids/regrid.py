@@ -79,9 +79,9 @@ def _turned(matrix: csr_array, onto: np.ndarray, away: np.ndarray) -> coo_array:
 def _bilinear(source: Grid, target: Grid) -> csr_array:
     """Poleward of a lat-lon grid's last row, the values are that row's."""
     if isinstance(source, Healpix):
-        import healpy
+        import hpgeom
 
-        cells, weights = healpy.get_interp_weights(source.nside, target.lon, target.lat, nest=True, lonlat=True)
+        cells, weights = (part.T for part in hpgeom.get_interpolation_weights(source.nside, target.lon, target.lat))
     elif isinstance(source, LatLon):
         (rows, columns), lon = source.shape, source.columns.centres
         y = np.interp(target.lat, source.rows.centres, np.arange(rows))

@@ -1,44 +1,109 @@
-"""Inflates a NetCDF-4 variable's chunks on all cores. The netCDF library does one at a time, under a global lock."""
+"""Reads and inflates a NetCDF-4 variable's chunks on all cores. The netCDF library takes one at a time."""
 
 import itertools
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import deflate
 import h5py
 import numpy as np
+import torch
 
+from esmdriver.sources.files import LIBRARY_LOCK
 from esmkernels.cpu.streams import unshuffle
+from esmkernels.memory import empty
 from esmkernels.threads import parallel
 
 SHUFFLE, DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 
+Shape = tuple[int, ...]
 
-def read(path: Path, name: str, whole: tuple[int, ...], picks: tuple[int | slice, ...]) -> np.ndarray | None:
-    """Part of a variable whose shape is `whole`, undecoded. None if it is not stored as plain deflated chunks."""
+
+@dataclass(frozen=True)
+class _Chunk:
+    corner: Shape  # The index of its first value.
+    offset: int  # In the file.
+    size: int  # In bytes, as stored.
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The chunks that a read needs, and how they are stored."""
+
+    chunks: list[_Chunk]
+    shape: Shape
+    dtype: np.dtype
+    filters: list[int]
+
+
+def read(
+    path: Path, name: str, whole: Shape, picks: tuple[int | slice, ...], backwards: Sequence[int] = ()
+) -> np.ndarray | None:
+    """Part of a variable whose shape is `whole`, undecoded. None if it is neither plain nor just deflated.
+
+    The axes in `backwards` are laid out in reverse in memory, so that reversing them later needs no copy.
+    """
     spans = [range(pick, pick + 1) if isinstance(pick, int) else range(size)[pick] for pick, size in zip(picks, whole)]
-    with h5py.File(path, "r") as file:
-        stored = file.get(name)
-        if not isinstance(stored, h5py.Dataset) or stored.shape != whole or not stored.chunks:
+    with path.open("rb") as file:
+        with LIBRARY_LOCK, h5py.File(path, "r") as contents:
+            plan = _plan(contents.get(name), whole, spans)
+        if plan is None:
             return None
-        properties, shape, dtype = stored.id.get_create_plist(), stored.chunks, stored.dtype
-        filters = [properties.get_filter(k)[0] for k in range(properties.get_nfilters())]
-        corners = list(itertools.product(*(range(s.start - s.start % n, s.stop, n) for s, n in zip(spans, shape))))
-        if filters not in ([DEFLATE], [SHUFFLE, DEFLATE]) or not dtype.isnative:
-            return None
-        try:
-            chunks = [stored.id.read_direct_chunk(corner) for corner in corners]
-        except (OSError, RuntimeError):  # A chunk that was never written.
-            return None
-    if any(skipped for skipped, _ in chunks):
-        return None
-    out = np.empty([len(span) for span in spans], dtype)
-
-    def inflate(k: int) -> None:
-        raw = np.frombuffer(deflate.zlib_decompress(chunks[k][1], dtype.itemsize * int(np.prod(shape))), np.uint8)
-        values = (unshuffle(raw, dtype.itemsize) if SHUFFLE in filters else raw).view(dtype).reshape(shape)
-        shared = [(max(s.start, c), min(s.stop, c + n)) for s, c, n in zip(spans, corners[k], shape)]
-        inside = tuple(slice(a - c, b - c) for (a, b), c in zip(shared, corners[k]))
-        out[tuple(slice(a - s.start, b - s.start) for (a, b), s in zip(shared, spans))] = values[inside]
-
-    parallel(inflate, len(corners))
+        out = np.flip(_recycled([len(span) for span in spans], plan.dtype), tuple(backwards))
+        parallel(
+            lambda k: _place(_values(file.fileno(), plan, plan.chunks[k]), plan.chunks[k], spans, out), len(plan.chunks)
+        )
     return out[tuple(0 if isinstance(pick, int) else slice(None) for pick in picks)]
+
+
+def _plan(stored: object, whole: Shape, spans: list[range]) -> _Plan | None:
+    if not isinstance(stored, h5py.Dataset) or stored.shape != whole or not stored.dtype.isnative:
+        return None
+    properties = stored.id.get_create_plist()
+    filters = [properties.get_filter(k)[0] for k in range(properties.get_nfilters())]
+    if filters not in ([], [DEFLATE], [SHUFFLE, DEFLATE]):
+        return None
+    # A variable with no chunks is read as if each of its maps were one.
+    maps = min(2, len(whole) - 1)
+    shape = stored.chunks or (1,) * (len(whole) - maps) + whole[len(whole) - maps :]
+    chunks = []
+    for corner in itertools.product(*(range(s.start - s.start % n, s.stop, n) for s, n in zip(spans, shape))):
+        if stored.chunks:
+            _, skipped_filters, offset, size = stored.id.get_chunk_info_by_coord(corner)
+        else:
+            skipped_filters, offset, size = 0, stored.id.get_offset(), math.prod(shape) * stored.dtype.itemsize
+            offset = offset and offset + int(np.ravel_multi_index(corner, whole)) * stored.dtype.itemsize
+        if offset is None or skipped_filters:  # With no offset, it was never written.
+            return None
+        chunks.append(_Chunk(corner, offset, size))
+    return _Plan(chunks, shape, stored.dtype, filters)
+
+
+def _recycled(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """An uninitialised array. Fresh memory would cost more to fault in than to fill."""
+    return empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8).numpy().view(dtype).reshape(shape)
+
+
+def _values(descriptor: int, plan: _Plan, chunk: _Chunk) -> np.ndarray:
+    size = math.prod(plan.shape) * plan.dtype.itemsize
+    raw = _recycled([max(size, chunk.size)], np.dtype("u1"))[: chunk.size]
+    if os.preadv(descriptor, [raw.data], chunk.offset) != chunk.size:
+        raise EOFError("the file ends within its data")
+    if DEFLATE in plan.filters:
+        raw = np.frombuffer(deflate.zlib_decompress(raw.data, size), np.uint8)
+    if SHUFFLE in plan.filters:
+        raw = unshuffle(raw, plan.dtype.itemsize)
+    return raw.view(plan.dtype).reshape(plan.shape)
+
+
+def _place(values: np.ndarray, chunk: _Chunk, spans: list[range], out: np.ndarray) -> None:
+    """Copies the part of a chunk that lies within the spans."""
+    source, target = [], []
+    for span, first, size in zip(spans, chunk.corner, values.shape):
+        begin, end = max(span.start, first), min(span.stop, first + size)
+        source.append(slice(begin - first, end - first))
+        target.append(slice(begin - span.start, end - span.start))
+    out[tuple(target)] = values[tuple(source)]

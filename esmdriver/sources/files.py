@@ -3,6 +3,7 @@
 import glob
 import os
 import shutil
+import threading
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +23,9 @@ from esmdriver.files import ATTEMPTS, persist, replacing
 # Packing and fill values are decoded, and times stay numbers.
 _LAZILY: dict[str, Any] = {"decode_times": False, "decode_timedelta": False, "cache": False}
 _STORE_MARKERS = ("zarr.json", ".zgroup", ".zmetadata")
+
+# The netCDF and HDF5 libraries are not safe for threads, and xarray's own lock covers only the reading of values.
+LIBRARY_LOCK = threading.RLock()
 
 T = TypeVar("T")
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
@@ -14,13 +15,15 @@ from esmdriver.errors import InputError
 from esmdriver.fields import VECTORS, Field, conversion
 from esmdriver.grids.shapes import Mapped
 from esmdriver.sources import names, stores
+from esmdriver.sources.files import LIBRARY_LOCK
 from esmdriver.sources.header import Header, Variable
 from esmdriver.sources.settings import FileSettings
 from esmdriver.sources.space import space_of
 from esmkernels.backends import current_choice
 
 SLAB_BYTES = 1 << 24  # What is read at a time, unless the file's chunks are longer.
-LARGE = 1 << 22  # Values in a variable, from which it is worth inflating on all cores.
+LARGE = 1 << 22  # Values in a variable, from which it is worth reading on all cores.
+LARGE_CHUNK = 1 << 17  # Smaller chunks that need no inflating are read sooner by the netCDF library.
 MAX_SLAB_BYTES = 1 << 30
 PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
 
@@ -29,6 +32,11 @@ PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsign
 class Slab:
     first: int
     values: np.ndarray  # (record, member, level, *space), as the file has them.
+
+
+def _worth_all_cores(variable: xr.Variable) -> bool:
+    chunk = variable.encoding.get("chunksizes") or variable.shape[1:][-2:]
+    return variable.size >= LARGE and (variable.encoding.get("zlib") or math.prod(chunk) >= LARGE_CHUNK)
 
 
 class Layout:
@@ -82,27 +90,26 @@ class Layout:
         order = slice(None) if (np.diff(metres) > 0).all() else np.argsort(metres)
         return next(iter(depth.dims), None), tuple(np.round(metres[order], 4).tolist()), order
 
-    def _load(self, variable: xr.Variable, where: dict[str, Any]) -> xr.Variable:
+    def _load(self, dataset: Callable[[], xr.Dataset], where: dict[str, Any]) -> xr.Variable:
         """Past xarray, where there is a quicker way to the stored values."""
+        with LIBRARY_LOCK:
+            variable = dataset().variables[self.variable.name]
         file, stored = self.header.file, None
         picks = tuple(
             slice(*pick.indices(size)) if isinstance(pick := where.get(str(dim), slice(None)), slice) else pick
             for dim, size in variable.sizes.items()
         )
-        if (
-            file.hdf5
-            and variable.encoding.get("zlib")
-            and variable.size >= LARGE
-            and not current_choice().avoids("cpu.streams")
-        ):
+        if file.hdf5 and _worth_all_cores(variable) and not current_choice().avoids("cpu.streams"):
             from esmdriver.sources import chunks
 
-            stored = chunks.read(file.hdf5, self.variable.name, variable.shape, picks)
+            backwards = variable.get_axis_num(self.space.backwards)
+            stored = chunks.read(file.hdf5, self.variable.name, variable.shape, picks, backwards)
         elif self._direct:
             size = math.prod(pick.stop - pick.start for pick in picks if isinstance(pick, slice))
             stored = self._direct.read(picks, size * variable.dtype.itemsize)
         if stored is None:
-            return variable.isel(where).load()
+            with nullcontext() if file.zarr else LIBRARY_LOCK:
+                return variable.isel(where).load()
         dims = [dim for dim, pick in zip(variable.dims, picks) if isinstance(pick, slice)]
         packing = {key: value for key in PACKING if (value := variable.encoding.get(key)) is not None}
         if stored.dtype.kind == "f" and all(np.isnan(value).all() for value in packing.values()):
@@ -137,7 +144,7 @@ class Layout:
             *outer, inner = (int(index) for index in np.unravel_index(record, lengths))
             first = inner if alone else inner - inner % length
             where = picks | dict(zip(self.time_dims, [*outer, slice(first, first + (1 if alone else length))]))
-            part = self.header.file.attempt(lambda: self._load(dataset().variables[self.variable.name], where))
+            part = self.header.file.attempt(lambda: self._load(dataset, where))
             order = [dim for dim in ("expver", *self.time_dims, self._member, self._level) if dim in part.dims]
             values = part.values.transpose(part.get_axis_num([*order, *self.space.dims]))
             if "expver" in order:  # Each version of ERA5 is NaN where another holds the data.

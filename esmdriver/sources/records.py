@@ -113,6 +113,7 @@ class Records:
             lambda k: self.load(int(line.records[k])),
             lead.depth,
             lead.members,
+            thread_safe=True,
         )
         cache = lead.header.attrs.get("esmdriver_kind") == "cache"
         return replace(

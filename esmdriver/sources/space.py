@@ -28,6 +28,7 @@ class Space:
     dims: tuple[str, ...]
     grid: Grid
     arrange: Arrange  # From (..., *dims) to a new (..., cell).
+    backwards: tuple[str, ...] = ()  # Values that lie in memory with these axes reversed are arranged as a view.
 
 
 def space_of(header: Header, variable: Variable, settings: FileSettings) -> Space:
@@ -88,7 +89,8 @@ def _from_coordinates(header: Header, lat: Variable, lon: Variable, what: str) -
     if lat.dims != lon.dims:
         if len(lat.dims) + len(lon.dims) > 2:
             return None
-        return Space((*lat.dims, *lon.dims), *latlon(lat.flat, lon.flat, header.bounds(lat), what))
+        grid, arrange = latlon(lat.flat, lon.flat, header.bounds(lat), what)
+        return Space((*lat.dims, *lon.dims), grid, arrange, lat.dims if lat.flat[0] > lat.flat[-1] else ())
     found = _from_points(lat.flat, lon.flat, what)
     if found is None:
         return None
@@ -129,6 +131,9 @@ def latlon(lat: np.ndarray, lon: np.ndarray, bounds: np.ndarray | None, what: st
     row_runs, column_runs = _runs(rows), _runs(columns)
 
     def arrange(values: np.ndarray) -> np.ndarray:
+        if values.strides[-2] < 0 and len(row_runs) == len(column_runs) == 1:
+            ordered = np.ascontiguousarray(values[..., row_runs[0][1], column_runs[0][1]])
+            return ordered.reshape(*values.shape[:-2], -1)
         out = np.empty((*values.shape[:-2], *grid.shape), values.dtype)
         for row_to, row_from in row_runs:
             for column_to, column_from in column_runs:

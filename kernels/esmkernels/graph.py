@@ -31,10 +31,13 @@ class Graphs:
         tensors = [(key, tensor) for mapping in given for key, tensor in mapping.items()]
         if self._bypassed or not tensors[0][1].is_cuda:
             return function(*given)
-        key = name, frozenset(current_choice().avoided), *((key, tensor.shape) for key, tensor in tensors)
-        if key not in self._graphs:
+        shapes = tuple((label, tensor.shape) for label, tensor in tensors)
+        key = name, shapes, frozenset(current_choice().avoided)
+        if key in self._graphs:
+            self._graphs[key].replay(given)
+        else:
             self._graphs[key] = _Graph(function, given)
-        return self._graphs[key].replay(given)
+        return self._graphs[key].outputs
 
     @contextmanager
     def bypassed(self) -> Iterator[None]:
@@ -47,7 +50,7 @@ class Graphs:
 
 
 class _Graph:
-    """One captured call, with the buffers that it reads and writes."""
+    """One captured call, with the buffers that it reads and writes. Once made, it holds that call's results."""
 
     def __init__(self, function: Callable[..., Tensors], given: tuple[Tensors, ...]) -> None:
         self._inputs = [{name: tensor.clone() for name, tensor in mapping.items()} for mapping in given]
@@ -59,18 +62,17 @@ class _Graph:
         torch.cuda.synchronize()
         # Other threads go on pinning memory and waiting for copies.
         with _no_garbage_collection(), torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-            self._outputs = function(*self._inputs)
+            self.outputs = function(*self._inputs)
         self._graph.replay()
         for name, value in expected.items():
-            if not torch.equal(self._outputs[name].nan_to_num(), value.nan_to_num()):
+            if not torch.equal(self.outputs[name].nan_to_num(), value.nan_to_num()):
                 raise KernelError("A CUDA graph gave other results than the calls that it recorded.")
 
-    def replay(self, given: tuple[Tensors, ...]) -> Tensors:
+    def replay(self, given: tuple[Tensors, ...]) -> None:
         for buffers, fresh in zip(self._inputs, given):
             for name, buffer in buffers.items():
                 buffer.copy_(fresh[name])
         self._graph.replay()
-        return self._outputs
 
 
 @cache

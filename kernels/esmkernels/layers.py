@@ -94,7 +94,7 @@ class Layer(nn.Module):
         """torch's convolution, in the layer's precision."""
         if self.operand == torch.float32:
             return functional.conv2d(x, weight, bias, dilation=dilation)
-        y = functional.conv2d(*(tensor.to(self.operand) for tensor in (x, weight, bias)), dilation=dilation)
+        y = functional.conv2d(x.to(self.operand), weight.to(self.operand), bias.to(self.operand), dilation=dilation)
         return y.float().nan_to_num(torch.nan, torch.nan, torch.nan)
 
 
@@ -174,7 +174,7 @@ class Pointwise(Layer):
         return y if skip is None else y + skip
 
     def _linear(self, x: Tensor, k: int) -> Tensor:
-        """As a convolution with a batch of 16 or more this goes to oneDNN, which on AMD is twice as fast as `linear`."""
+        """As a convolution with a batch of 16 or more this goes to oneDNN, on AMD twice as fast as `linear`."""
         y = x.reshape(math.gcd(x.numel() // x.shape[-1], 48), -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
         y = self._convolve(y, self.weights[k][..., None, None], self.biases[k])
         return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)

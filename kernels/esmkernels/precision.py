@@ -11,7 +11,7 @@ OPERANDS = {"float32": torch.float32, "tf32": torch.float32, "float16": torch.fl
 
 def round_to_tf32(x: torch.Tensor) -> torch.Tensor:
     """The nearest float32 values that TF32 holds exactly."""
-    return ((x.contiguous().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+    return ((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ RUN = Path(__file__).parents[1]
 class Options:
     device: torch.device
     quick: bool
+    tiny: bool = False  # Sizes at which only the benchmark's own code is tested.
 
     @property
     def gpu(self) -> bool:

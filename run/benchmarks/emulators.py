@@ -1,8 +1,9 @@
 """A step of `oceanflow` and of `phyoceancast` at their papers' sizes, with random weights."""
 
+import json
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ import yaml
 from torch.nn import functional
 
 from benchmarks.common import Options, Timing, process, row, timed
+from benchmarks.whole_run import Measured
 from esmdriver import registry
 from esmdriver.clock import DAY, Calendar
 from esmdriver.component import Setup
@@ -20,16 +22,25 @@ from esmdriver.ensemble import Ensemble
 from esmdriver.fields import FIELDS
 from esmdriver.step import Step
 from esmdriver.team import Team
-from esmkernels import graph, layers
+from esmkernels import layers
 from esmkernels.threads import CORES, limit_cores
 
 Advance = Callable[..., dict]
 
+SMALL = {"grid": "22.5deg", "depth": [25, 75]}
+TINY = {
+    "oceanflow": SMALL | {part: {"widths": [8, 8], "blocks": [1, 1]} for part in ("reference", "velocity")},
+    "phyoceancast": SMALL
+    | {"widths": [8, 8], "features": 8, "graph": {"mesh": 2, "layers": 1}, "physics": {"scales": 1}},
+}
 
-def stepper(kind: str, device: torch.device, members: int) -> tuple[object, Advance]:
+
+def stepper(kind: str, options: Options, members: int) -> tuple[object, Advance]:
     """A model, and a function that takes its first step from a random state."""
-    component = registry.component_class(kind)
-    settings = component.Settings(type=kind, weights="random", model={"seasons": 0})
+    component, device = registry.component_class(kind), options.device
+    settings = component.Settings(
+        type=kind, weights="random", model={"seasons": 0} | (TINY[kind] if options.tiny else {})
+    )
     model, random = component(settings, Setup(Calendar(), 0, DAY, device, "float32")), torch.Generator().manual_seed(0)
     spec, emulator = model.spec, model.emulator
     emulator.tendency[:] = 0.1 * emulator.scale[: emulator.channels]
@@ -50,11 +61,13 @@ def stepper(kind: str, device: torch.device, members: int) -> tuple[object, Adva
 
 
 @contextmanager
-def eager(linear: Callable) -> Iterator[None]:
+def eager(model: object, through_onednn: bool = False) -> Iterator[None]:
     """The same modules as plain torch, one operation at a time on all cores. Nothing asks for gradients."""
     limit_cores(1)
-    direct = patch.object(graph.Graphed, "__call__", lambda self, *given: self._function(*given))
-    with torch.enable_grad(), patch.object(layers, "linear", linear), direct:
+    plain = patch.object(
+        layers.Pointwise, "_linear", lambda self, x, k: functional.linear(x, self.weights[k], self.biases[k])
+    )
+    with torch.enable_grad(), model.graphs.bypassed(), nullcontext() if through_onednn else plain:
         yield
     limit_cores(CORES)
 
@@ -70,15 +83,15 @@ def _differ(ours: Timing, theirs: Timing) -> float:
 def _steps(kind: str, options: Options) -> None:
     members = 4 if options.gpu else CORES
     measure = partial(timed, runs=3 if options.gpu else 2)
-    model, advance = stepper(kind, options.device, members)
-    with eager(functional.linear):
+    model, advance = stepper(kind, options, members)
+    with eager(model):
         others = {"eager": measure(advance)}
     if not options.gpu and not options.quick:
-        with eager(layers.linear):
+        with eager(model, through_onednn=True):
             others["eager through oneDNN"] = measure(advance)
     seconds = {name: timing.seconds / members for name, timing in others.items()}
-    for precision in ["float32", "float16" if options.gpu else "bfloat16"]:
-        model, advance = stepper(kind, options.device, members)
+    for precision in ["float16", "tf32"] if options.gpu else ["float32", "bfloat16"]:
+        model, advance = stepper(kind, options, members)
         if layers.set_precision(model.emulator, precision, options.device) != precision:
             continue
         with torch.no_grad():
@@ -86,7 +99,7 @@ def _steps(kind: str, options: Options) -> None:
             difference = _differ(ours, others["eager"])
             row(f"{members} members, {precision}", ours.seconds / members, seconds, f"differs by {difference:.0e}")
             assert difference < (1e-3 if precision == "float32" else 0.05), difference
-            if kind == "oceanflow" and precision == "float32":
+            if kind == "oceanflow" and precision in ("float32", "float16"):
                 unread = measure(partial(advance, wanted=frozenset()), ours=True)
                 row("a day that no stream reads", unread.seconds / members, seconds)
 
@@ -101,18 +114,11 @@ def phyoceancast(options: Options) -> None:
     _steps("phyoceancast", options)
 
 
-METERED = """
-import sys, torch, esmdriver
-esmdriver.run(sys.argv[1])
-if torch.cuda.is_initialized():
-    open("card", "w").write(f"; {torch.cuda.max_memory_reserved() / 1e9:.1f} GB on the card")
-"""
-
-
 def twenty(options: Options) -> None:
     """a whole run of one day with 20 members, from start to exit"""
     for kind in ("oceanflow", "phyoceancast"):
-        ocean = {"type": kind, "weights": "random", "model": {"forcing": ["ws10", "t2m"]}}  # What the climatology has.
+        model = {"forcing": ["ws10", "t2m"]} | (TINY[kind] if options.tiny else {})  # What the climatology has.
+        ocean = {"type": kind, "weights": "random", "model": model}
         case = {
             "run": {"directory": "run", "start": "2001-01-01", "length": "1d"},
             "ensemble": {"members": 20},
@@ -122,6 +128,6 @@ def twenty(options: Options) -> None:
         }
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "case.yaml").write_text(yaml.safe_dump(case))
-            seconds, peak = process("-c", METERED, "case.yaml", folder=folder)
-            card = "".join(path.read_text() for path in Path(folder).glob("card"))
-        row(kind, seconds, {}, f"peak {peak:.1f} GB{card}")
+            seconds, peak = process("-m", "esmdriver", "run", "case.yaml", folder=folder)
+            provenance = json.loads(Path(folder, "run/provenance.json").read_text())
+        row(kind, seconds, {}, Measured(seconds, peak, provenance).describe())

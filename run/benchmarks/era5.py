@@ -15,7 +15,7 @@ VARIABLES = {
     "z": (800, 700, "m**2 s**-2"),
     "ttr": (-8e5, 9e4, "J m**-2"),
 }
-PIECES = 4  # The CDS cuts each axis of a month's file into about this many chunks.
+PIECES = 4  # Chunks along each axis of a month's file.
 
 
 def write_months(folder: Path, first: str, months: int, rows: int = 721, compressed: bool = True) -> str:
@@ -34,8 +34,13 @@ def write_months(folder: Path, first: str, months: int, rows: int = 721, compres
     return str(folder / "*.nc")
 
 
+def as_forcing(path: str) -> list[str]:
+    """Overrides that drive the example `benchmark` with the paper's fields, from these files."""
+    return [f"components.atmosphere={{type: replay, path: {path}}}", "components.ocean.forcing=[ws10, z1000, olr]"]
+
+
 def _block(shape: tuple[int, ...], mean: float, spread: float) -> np.ndarray:
-    """Waves with a little noise, in 16 bits as ERA5 is. They deflate to about 40% of their size, as ERA5's winds do."""
+    """Waves with a little noise, in 16 bits as ERA5 is. They deflate to 45% of their size, much as ERA5 does."""
     time, row, column = np.indices(shape, sparse=True)
     waves = np.sin(column / 19 + time / 5) + np.cos(row / 23 - time / 7)
     values = waves + 0.02 * np.random.default_rng(0).standard_normal(shape)

@@ -1,11 +1,22 @@
-"""The `esmdriver` command with dlesym's work on the device taken out: each step returns the state that it was given."""
+"""The `esmdriver` command with dlesym's work on the device taken out: each step returns the state that it was given.
+
+With METER=FILE, no thread helps another, and the processor seconds of the stepping thread and of all the others are
+written there.
+"""
+
+import json
+import os
+import time
+from pathlib import Path
 
 import torch
 
 from esmcomponents.ocean.dlesym.model import Dlesym
+from esmdriver import leg
 from esmdriver.cli import main
+from esmkernels.threads import limit_cores
 
-initialize = Dlesym.initialize
+initialize, run_leg = Dlesym.initialize, leg._leg
 
 
 def noisy(self, initial, step):
@@ -19,10 +30,22 @@ def noisy(self, initial, step):
 
 def advance(self, state, inputs, step):
     self.emulator.season(step.calendar, step.start)
-    step.noise("z", 32)
+    noise = {"z": step.noise("z", 32)}
+    if self.emulator.grid.cells < 1000:  # Where the values cost nothing, make the calls that move them on a GPU.
+        state = step.map(lambda own, *_: {name: x.clone() for name, x in own.items()}, state, inputs, noise)
     return state, state
+
+
+def metered(*given):
+    limit_cores(1)
+    process, thread = time.process_time(), time.thread_time()
+    run_leg(*given)
+    stepping = time.thread_time() - thread
+    seconds = {"stepping": stepping, "others": time.process_time() - process - stepping}
+    Path(os.environ["METER"]).write_text(json.dumps(seconds))
 
 
 if __name__ == "__main__":
     Dlesym.initialize, Dlesym.advance = noisy, advance
+    leg._leg = metered if "METER" in os.environ else run_leg
     main()

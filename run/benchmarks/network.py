@@ -1,21 +1,26 @@
-"""The network call and a training step, against fme's HEALPixUNet with the same weights."""
+"""The network call and a training step, against fme's HEALPixUNet with the same weights, or our references."""
 
 import copy
 import logging
+from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmarks.common import Options, have, row, show, timed
 from esmcomponents.ocean.dlesym.network import UNet
-from esmkernels import layers
-from esmkernels.graph import Graphed
+from esmkernels import backends, layers
+from esmkernels.graph import Graphs
+from esmkernels.halo import nside_of
+from esmkernels.precision import OPERANDS
 from esmkernels.threads import CORES, parallel
 from peer import peer_network, to_faces
 
 PAPER = (136, 64, 34)
-TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+TOLERANCE = {"float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
 
 
 def _build(nside: int, widths: tuple[int, ...], device: torch.device) -> UNet:
@@ -38,15 +43,79 @@ def _channels_last(peer: nn.Module) -> nn.Module:
 
 
 def _autocast(function: nn.Module, x: torch.Tensor, precision: str) -> torch.Tensor:
-    with torch.autocast(x.device.type, getattr(torch, precision), enabled=precision != "float32"):
+    with torch.autocast(x.device.type, OPERANDS[precision], enabled=OPERANDS[precision] != torch.float32):
         return function(x)
+
+
+def _plain(network: UNet, x: torch.Tensor) -> torch.Tensor:
+    with backends.references_only():
+        return network(x, None)
+
+
+def _baselines(network: UNet, x: torch.Tensor, precision: str, compiled: bool) -> dict[str, Callable[[], torch.Tensor]]:
+    """Ways for others to make the same call: fme's if it is installed, and otherwise our own reference kernels."""
+    torch.compiler.reset()
+    if not find_spec("fme"):
+        ways = {"reference": partial(_plain, network, x)}
+        if compiled:
+            _plain(network, x)  # Its tables must exist before it is traced.
+            ways["reference, compiled"] = partial(torch.compile(make_fx(partial(_plain, network))(x)), x)
+        return ways
+    shipped = peer_network(network, nside_of(x)).to(x.device)
+    peers = {"fme" if OPERANDS[precision] == torch.float32 else "fme, autocast": shipped}
+    peers["fme, channels-last"] = _channels_last(shipped)
+    if compiled:
+        peers["fme, channels-last, compiled"] = torch.compile(_channels_last(shipped))
+    return {name: partial(_autocast, peer, to_faces(x), precision) for name, peer in peers.items()}
+
+
+def _our_call(network: UNet, x: torch.Tensor) -> Callable[[], list[torch.Tensor]]:
+    """In the micro-batches of a run."""
+    batches, graphs = x.split(len(x) if x.is_cuda else max(1, min(5, 2**14 // x.shape[1]))), Graphs()
+
+    def call() -> list[torch.Tensor]:
+        results = {}
+
+        def work(k: int) -> None:
+            results[k] = graphs.call("call", lambda given: {"y": network(given["x"], None)}, {"x": batches[k]})["y"]
+
+        parallel(work, len(batches))
+        return [results[k] for k in range(len(batches))]
+
+    return call
+
+
+def _floor(network: UNet, x: torch.Tensor, precision: str) -> float:
+    """The time of the network's operations at the rate of a bare 3x3 convolution."""
+    nside, kind = nside_of(x), {"device": x.device, "dtype": OPERANDS[precision]}
+    bare = nn.Conv2d(144, 144, 3, **kind).to(memory_format=torch.channels_last)
+    given = torch.randn(12 * len(x), 144, nside + 2, nside + 2, **kind).contiguous(memory_format=torch.channels_last)
+    return timed(partial(bare, given)).seconds * _operations(network, nside) / (2 * bare.weight.numel() * x.shape[1])
+
+
+def _compare(label: str, network: UNet, x: torch.Tensor, precision: str, thorough: bool) -> None:
+    ours, members = timed(_our_call(network, x), ours=True), len(x)
+    note, others = f"first call {show(ours.first)}", {}
+    with torch.backends.cudnn.flags(True, benchmark=True, allow_tf32=precision != "float32"):
+        for name, call in _baselines(network, x, precision, thorough).items():
+            try:
+                others[name] = timed(call)
+            except torch._dynamo.exc.BackendCompilerFailed as error:
+                note += f"; {name} does not compile: {str(error).splitlines()[0]}"
+        if thorough:
+            floor = _floor(network, x, precision)
+            note += f"; floor {show(floor / members)}, reached {floor / ours.seconds:.0%}"
+    got = torch.cat(ours.result)
+    for name, timing in others.items():
+        size = float(timing.result.abs().max())
+        same_order = to_faces(got) if name.startswith("fme") else got
+        torch.testing.assert_close(same_order, timing.result.float(), rtol=0, atol=TOLERANCE[precision] * size)
+    row(label, ours.seconds / members, {name: timing.seconds / members for name, timing in others.items()}, note)
 
 
 @torch.no_grad()
 def calls(options: Options) -> None:
     """seconds for each member and call; the floor is the network's operations at the rate of a bare 3x3 convolution"""
-    device, half = options.device, "float16" if options.gpu else "bfloat16"
-    torch.backends.cudnn.benchmark = True
     torch._dynamo.config.recompile_limit = 64  # fme has one `forward` for layers of every shape.
     torch._logging.set_logs(dynamo=logging.ERROR)
     others = [
@@ -58,63 +127,22 @@ def calls(options: Options) -> None:
         (16, (32, 24, 24), 200),
         (32, (256, 128), 2),
     ]
-    for number, (nside, widths, members) in enumerate(
-        options.sizes([(64, PAPER, 10 if options.gpu else CORES)], others)
-    ):
-        network, x = _build(nside, widths, device), torch.randn(members, 12 * nside**2, 56, device=device)
-        batches = x.split(len(x) if options.gpu else max(1, min(5, 2**14 // x.shape[1])))
-        shipped, faces = peer_network(network, nside).to(device) if have("fme") else None, to_faces(x)
-        baseline = timed(partial(shipped, faces)) if shipped else None
-        for precision in ["float32", half]:
-            if layers.set_precision(network, precision, device) != precision:
-                continue
-            call, results = Graphed(lambda given, network=network: {"y": network(given["x"], None)}), {}
-
-            def work(k: int, call: Graphed = call, batches: tuple = batches, results: dict = results) -> None:
-                results[k] = call({"x": batches[k]})["y"]
-
-            ours, peers = timed(partial(parallel, work, len(batches)), ours=True), {}
-            note = f"first call {show(ours.first)}"
-            if baseline:
-                got = to_faces(torch.cat([results[k] for k in range(len(batches))]))
-                torch.testing.assert_close(
-                    got, baseline.result, rtol=0, atol=TOLERANCE[precision] * float(baseline.result.abs().max())
-                )
-                variants = {"channels-last": _channels_last(shipped)} | (
-                    {"autocast": shipped} if precision != "float32" else {}
-                )
-                if number == 0:
-                    torch.compiler.reset()
-                    variants["channels-last, compiled"] = torch.compile(_channels_last(shipped))
-                tried = {name: timed(partial(_autocast, peer, faces, precision)) for name, peer in variants.items()}
-                tried |= {"as shipped": baseline} if precision == "float32" else {}
-                best = min(tried, key=lambda name: tried[name].seconds)
-                peers = {
-                    "fme as shipped": baseline.seconds / members,
-                    f"its best ({best})": tried[best].seconds / members,
-                }
-                note += f" (the peer's {show(tried[best].first)})"
-            if number == 0:
-                kind = {"device": device, "dtype": getattr(torch, precision)}
-                bare = nn.Conv2d(144, 144, 3, **kind).to(memory_format=torch.channels_last)
-                given = torch.randn(12 * members, 144, 66, 66, **kind).contiguous(memory_format=torch.channels_last)
-                floor = (
-                    timed(partial(bare, given)).seconds
-                    * _operations(network, nside)
-                    / (2 * bare.weight.numel() * 12 * 64**2)
-                )
-                note += f"; floor {show(floor / members)}, reached {floor / ours.seconds:.0%}"
-            row(
-                f"nside {nside}, {'/'.join(map(str, widths))}, {members} members, {precision}",
-                ours.seconds / members,
-                peers,
-                note,
-            )
+    paper = (4, (8, 8), 2) if options.tiny else (64, PAPER, 10 if options.gpu else CORES)
+    for number, (nside, widths, members) in enumerate(options.sizes([paper], others)):
+        network = _build(nside, widths, options.device)
+        x = torch.randn(members, 12 * nside**2, 56, device=options.device)
+        for precision in ["float16", "tf32", "float32"] if options.gpu else ["float32", "bfloat16"]:
+            if layers.set_precision(network, precision, options.device) == precision:
+                label = f"nside {nside}, {'/'.join(map(str, widths))}, {members} members, {precision}"
+                # Compiling a baseline takes a minute, and on a GPU nobody's default is float32.
+                thorough = number == 0 and not options.tiny and not (options.gpu and precision == "float32")
+                _compare(label, network, x, precision, thorough)
 
 
 def training_step(options: Options) -> None:
     """forward and backward through the network, for each member, in float32"""
-    for nside, widths, members in options.sizes([(64, PAPER, 2)], [(16, (32, 24, 24), 8), (32, (96, 48, 24), 2)]):
+    paper = (4, (8, 8), 2) if options.tiny else (64, PAPER, 2)
+    for nside, widths, members in options.sizes([paper], [(16, (32, 24, 24), 8), (32, (96, 48, 24), 2)]):
         network = _build(nside, widths, options.device)
         x = torch.randn(members, 12 * nside**2, 56, device=options.device)
         parts, results = x.chunk(1 if options.gpu else CORES), {}

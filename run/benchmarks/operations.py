@@ -20,7 +20,7 @@ from peer import to_faces
 def halos(options: Options) -> None:
     """a padded copy with a halo of width 1, against a plain copy of the input"""
     for nside, channels, batch in options.sizes(
-        [(64, 136, 10 if options.gpu else 1)], [(16, 32, 50), (32, 50, 7), (128, 64, 1)]
+        [(64, 136, 10 if options.gpu and not options.tiny else 1)], [(16, 32, 50), (32, 50, 7), (128, 64, 1)]
     ):
         x = torch.randn(batch, 12 * nside**2, channels, device=options.device)
         ours = timed(partial(halo.pad, x, 1), ours=True)
@@ -31,7 +31,7 @@ def halos(options: Options) -> None:
             peer = timed(partial(HEALPixPaddingIsolatitude(1, nside).to(x.device), to_faces(x).flatten(0, 1)))
             torch.testing.assert_close(ours.result.flatten(0, 1).permute(0, 3, 1, 2), peer.result)
             others["fme"] = peer.seconds
-        if options.gpu:
+        if options.gpu and not options.tiny:
             table = torch.tensor(healpix.halo_table(nside, 1, "isolatitude"), device=x.device)
             others["compiled gather"] = timed(
                 partial(torch.compile(lambda x, t: (x[:, t[..., 0]] + x[:, t[..., 1]]) / 2), x, table)

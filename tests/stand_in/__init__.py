@@ -11,7 +11,7 @@ would guarantee, and fails where a card would fail or could give a wrong answer.
 | `tensors` | torch's operations |
 | `graphs` | CUDA graphs |
 | `cuda` | the rest of `torch.cuda`, NCCL, and ONNX Runtime's CUDA provider |
-| `kernels` | Triton's launcher |
+| `kernels`, `interpreter` | Triton's launcher, and the card's arithmetic |
 """
 
 import json

@@ -59,6 +59,7 @@ def install_torch():
         "get_device_properties": lambda device=None: PROPERTIES,
         "is_bf16_supported": lambda *options: True,
         "is_current_stream_capturing": lambda: host.capture is not None,
+        "max_memory_reserved": lambda device=None: 0,
         "synchronize": synchronize,
         "current_stream": card.current_stream,
         "stream": on_stream,

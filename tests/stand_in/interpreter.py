@@ -1,4 +1,6 @@
-"""Makes Triton's interpreter round as a card does. It multiplies bfloat16 as integers, and ignores TF32."""
+"""Mends Triton's interpreter, which multiplies bfloat16 as integers, ignores TF32, and is needlessly slow."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,10 +17,33 @@ def _to_bfloat16(values):
     return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
-def round_as_a_card(interpreter):
+def mend(interpreter):
+    if not hasattr(interpreter, "is_mended"):
+        _round_as_a_card(interpreter)
+        _hasten(interpreter)
+        interpreter.is_mended = True
+
+
+def _hasten(interpreter):
+    """It tests every integer operation for a debugger, and patches its language anew for every call in a kernel."""
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    real_launch, real_patch, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
+
+    def launch(self, *args, **kwargs):
+        patched.clear()
+        return real_launch(self, *args, **kwargs)
+
+    def patch(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return real_patch(function)
+
+    interpreter.GridExecutor.__call__, interpreter._patch_lang = launch, patch
+
+
+def _round_as_a_card(interpreter):
     builder = interpreter.InterpreterBuilder
-    if hasattr(builder, "rounds_as_a_card"):
-        return
     real_cast = builder.cast_impl
 
     def dot(self, a, b, total, precision, *rest):
@@ -34,4 +59,4 @@ def round_as_a_card(interpreter):
             source = interpreter.TensorHandle(_widened(source), interpreter.tl.float32)
         return real_cast(self, source, target)
 
-    builder.create_dot, builder.cast_impl, builder.rounds_as_a_card = dot, cast, True
+    builder.create_dot, builder.cast_impl = dot, cast

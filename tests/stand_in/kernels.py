@@ -17,6 +17,7 @@ from stand_in import card
 from stand_in.card import SETTINGS, buffer_of, card_of, fault, host
 from stand_in.cuda import AfterImport
 from stand_in.graphs import perform
+from stand_in.interpreter import mend
 from stand_in.tensors import require_current
 
 _logged = set()
@@ -24,8 +25,6 @@ _twins = weakref.WeakKeyDictionary()
 
 
 def check_launches(interpreter):
-    from stand_in.interpreter import round_as_a_card
-
     real_run = interpreter.InterpretedFunction.run
 
     def run(kernel, *args, grid, warmup, **constants):
@@ -45,7 +44,7 @@ def check_launches(interpreter):
         perform(work if SETTINGS.interpret else lambda *args: None, *args)
 
     interpreter.InterpretedFunction.run = run
-    round_as_a_card(interpreter)
+    mend(interpreter)
 
 
 def rounded(tensor, precision):

@@ -210,9 +210,7 @@ class Ace:
         for k, part in enumerate(self._parts):
             own = results[k]
             for name in part.made:
-                frames = [
-                    self._cells.ours(data[name]).where(self._wet_on_device[name], 0)[:, None] for data, _ in own
-                ]
+                frames = [self._cells.ours(data[name]).where(self._wet_on_device[name], 0)[:, None] for data, _ in own]
                 if name in part.state:
                     out.setdefault(f"state/{name}", frames[-1])
                 if name in wanted:

@@ -31,7 +31,9 @@ class Arrangement:
         return cls(grid, shape, ordered_healpix(("",) * len(shape), grid.nside, order, [], "The model").arrange)
 
     def theirs(self, values: Tensor) -> Tensor:
-        return (values if self._plain else values[..., to_device(self._theirs, values.device)]).unflatten(-1, self.shape)
+        return (values if self._plain else values[..., to_device(self._theirs, values.device)]).unflatten(
+            -1, self.shape
+        )
 
     def ours(self, values: Tensor) -> Tensor:
         values = values.flatten(-len(self.shape))

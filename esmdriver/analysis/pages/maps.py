@@ -78,9 +78,9 @@ def _cells(grid: Grid, where: Where) -> np.ndarray:
     """Each pixel's cell, or -1."""
     canvas = _canvas(where)
     if isinstance(grid, Healpix):
-        import healpy
+        import hpgeom
 
-        return healpy.ang2pix(grid.nside, canvas.lon, canvas.lat, nest=True, lonlat=True)
+        return hpgeom.angle_to_pixel(grid.nside, canvas.lon, canvas.lat)
     assert isinstance(grid, LatLon)
 
     def place(axis: Axis, at: np.ndarray) -> np.ndarray:

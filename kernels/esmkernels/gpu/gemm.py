@@ -53,7 +53,9 @@ def pad_to(tensor: Tensor, *sizes: int) -> Tensor:
 @cache
 def shared_memory(device: torch.device) -> int:
     """The bytes that one program may have. Triton's interpreter has no limit."""
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 1 << 30
+    if device.type != "cuda":
+        return 1 << 30
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -94,10 +96,9 @@ def multiply(
     main, tail = split(packed.outputs)
     single = packed.precision != "float32"  # One product on the tensor cores, and not three.
     rows = 128 if single and cells >= 3072 else 64
+    stages = 3 if shared_memory(x.device) >= AMPLE_SHARED_MEMORY else 2
     if table is not None:
         stages = 4 if single else 3  # Loading through the table takes a stage.
-    else:
-        stages = 3 if shared_memory(x.device) >= AMPLE_SHARED_MEMORY else 2
     blocks = triton.cdiv(packed.outputs, main + tail)
     _multiply[(triton.cdiv(cells, rows) * blocks, batch)](
         x,

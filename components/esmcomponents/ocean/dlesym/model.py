@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import torch
 from pydantic import Field, model_validator
+from torch import Tensor
 
 from esmcomponents.ocean.dlesym.learner import Learner
 from esmcomponents.ocean.dlesym.recipe import Blocks, Dilations, Recipe
@@ -62,11 +63,17 @@ class Dlesym(EmulatedOcean):
 
     def try_kernels(self) -> None:
         super().try_kernels()
-        if not self._joined_members():
-            return
-        with torch_precision(self.spec.precision, self.device):
-            alone, joined = self.sample_step(1), self.sample_step(3)
-        if not all(torch.equal(x.nan_to_num(), joined[name][:1].nan_to_num()) for name, x in alone.items()):
+        if self._joined_members():
+            self._try_joining()
+
+    def _try_joining(self) -> None:
+        # The network's own result is compared too, since adding it to the state rounds most of its bits away.
+        firsts: list[Tensor] = []
+        hook = self.emulator.network.register_forward_hook(lambda module, given, result: firsts.append(result[0]))
+        with hook, torch_precision(self.spec.precision, self.device):
+            alone, joined = self.sample_step(1), self.sample_step(2)
+        pairs = [(firsts[0], firsts[len(firsts) // 2]), *((alone[name][0], joined[name][0]) for name in alone)]
+        if not all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs):
             current_choice().give_way(BATCHING, ArithmeticError("a member's bits depend on the size of its batch"))
 
     def initialize(self, initial: Tensors, step: Step) -> tuple[Tensors, Tensors]:

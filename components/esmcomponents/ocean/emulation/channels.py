@@ -79,7 +79,8 @@ class Channels(nn.Module):
             nodes = min(recipe.seasons or 1, LOCAL_NODES)
             self.register_buffer("local", torch.ones(nodes, 2, self.channels, cells, dtype=torch.float16))
         bounds = [field_of(name).bounds for name in self.names[: self.channels]]
-        self.register_buffer("limits", torch.tensor(bounds).T[..., None].contiguous(), persistent=False)
+        limits = torch.tensor(bounds, dtype=torch.float32).T[..., None].contiguous()
+        self.register_buffer("limits", limits, persistent=False)
 
     def raise_limits(self) -> None:
         """Enforces `at_least` from now on."""

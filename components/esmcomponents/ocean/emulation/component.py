@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
@@ -116,28 +115,30 @@ class EmulatedOcean:
     def _automatic_precision(self) -> str:
         if self.device.type != "cuda":
             return "float32"
-        return "float16" if is_safe_in_float16(self.emulator, partial(self.sample_step, 2)) else "tf32"
+        return "float16" if is_safe_in_float16(self.emulator, self.sample_step) else "tf32"
 
     def try_kernels(self) -> None:
         """Makes each kernel that a step needs compile, and pass its test. Triton compiles one for each shape."""
         if self.device.type == "cuda":
             with torch_precision(self.spec.precision, self.device):
-                self.sample_step(2)
+                self.sample_step()
         else:
             for operation in self.KERNELS:
                 selftest.try_kernel(operation, self.device)
 
     @torch.no_grad()
-    def sample_step(self, members: int) -> Tensors:
+    def sample_step(self, members: int = 1) -> Tensors:
         """The frames after one step from made-up fields: the usual values, with white noise of the usual spread."""
+        members = max(members, 2) if self.spec.coupled else members
         emulator, calendar = self.emulator, Calendar()
         wanted = frozenset(export.name for export in self.spec.exports)
         ensemble = Ensemble(members, 1, Team())
         start = Step(calendar, 0, 0, wanted, ensemble, min(members, self.spec.batch), self.device, ("sample",))
-        normal = start.noise("fields", max(self.HISTORY, self.FORCING), emulator.rows, emulator.grid.cells)
-        values = emulator.centre_at(0) + emulator.scale * normal
-        fields = emulator.unpack(values[:, : self.HISTORY, : emulator.channels].clamp(*emulator.limits))
-        forcing = emulator.unpack(values[:1, : self.FORCING, emulator.channels :], emulator.forcing)
+        split, cells = emulator.channels, emulator.grid.cells
+        latest = emulator.centre_at(0) + emulator.scale * start.noise("values", self.FORCING, emulator.rows, cells)
+        frames = latest[:, -1:, :split] + emulator.tendency * start.noise("changes", self.HISTORY, split, cells)
+        fields = emulator.unpack(frames.clamp(*emulator.limits))
+        forcing = emulator.unpack(latest[:1, :, split:], emulator.forcing)
         with self.graphs.bypassed():
             state, _ = self.initialize(fields, start)
             return self.advance(state, forcing, replace(start, end=calendar.add(0, self.spec.step)))[1]

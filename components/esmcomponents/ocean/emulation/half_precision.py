@@ -16,31 +16,38 @@ from esmcomponents.ocean.emulation.channels import Channels
 from esmdriver.component import Tensors
 from esmkernels.backends import references_only
 from esmkernels.layers import set_precision
-from esmkernels.precision import torch_precision
+from esmkernels.precision import round_to_tf32, torch_precision
 
 HEADROOM = 16  # How many times the largest value of the test must fit below the largest float16.
-TOLERANCE = 0.02  # For each channel's RMS error, as a share of its usual change in a step.
+# Each channel's RMS error may be this many times that of TF32, plus this share of its usual change in a step.
+FACTOR, SHARE = 2, 0.005
 
 
 def is_safe_in_float16(emulator: Channels, sample_step: Callable[[], Tensors]) -> bool:
     """`sample_step` returns the frames of one step, the same at each call."""
     device = emulator.wet.device
     set_precision(emulator, "float32", device)
+
+    def error(rounding: _RoundedOperands) -> Tensor:
+        with rounding:
+            rounded = emulator.pack(sample_step(), emulator.fields)
+        relative = ((rounded - exact) / emulator.tendency).where(emulator.wet, 0)
+        return (relative.square().mean((0, 1)).sum(1) / emulator.wet.sum(1).clamp(min=1)).sqrt()
+
+    half = _RoundedOperands(lambda x: x.half().float())
     with references_only(), torch_precision("float32", device):
         exact = emulator.pack(sample_step(), emulator.fields)
-        with _RoundedOperands() as rounding:
-            rounded = emulator.pack(sample_step(), emulator.fields)
-    error = ((rounded - exact) / emulator.tendency).where(emulator.wet, 0)
-    mean_square = error.square().mean((0, 1)).sum(1) / emulator.wet.sum(1).clamp(min=1)
-    fits = HEADROOM * torch.stack(rounding.largest).max() < torch.finfo(torch.float16).max
-    return bool(fits & (mean_square.sqrt() < TOLERANCE).all())
+        accurate = (error(half) <= FACTOR * error(_RoundedOperands(round_to_tf32)) + SHARE).all()
+    fits = HEADROOM * torch.stack(half.largest).max() < torch.finfo(torch.float16).max
+    return bool(fits & accurate)
 
 
 class _RoundedOperands(TorchFunctionMode):
-    """Rounds the operands of the layers' matrix products to float16, and notes the largest values in and out."""
+    """Rounds the operands of the layers' matrix products, and notes the largest values that go in and come out."""
 
-    def __init__(self) -> None:
+    def __init__(self, rounded: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
+        self._rounded = rounded
         self.largest: list[Tensor] = []
 
     def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -48,6 +55,6 @@ class _RoundedOperands(TorchFunctionMode):
         if function is not functional.conv2d or "groups" in kwargs:  # Depthwise convolutions stay in float32.
             return function(*args, **kwargs)
         x, weight, *others = args
-        result = function(x.half().float(), weight.half().float(), *others, **kwargs)
+        result = function(self._rounded(x), self._rounded(weight), *others, **kwargs)
         self.largest += [tensor.abs().max() for tensor in (x, weight, result)]
         return result
