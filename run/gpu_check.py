@@ -15,6 +15,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 ROOT = Path(__file__).resolve().parents[1]
 SITE = ROOT / "build/gpu-check"
@@ -95,6 +96,14 @@ def require_packages(environment: dict[str, str]) -> None:
         )
 
 
+def on_stand_in(environment: dict[str, str], interpret: bool) -> dict[str, str]:
+    sys.path.append(str(ROOT / "tests"))
+    from stand_in import StandIn
+
+    with patch.dict(os.environ, environment):
+        return environment | StandIn(interpret=interpret).environment
+
+
 def perform(part: Part, seconds: float, environment: dict[str, str]) -> Outcome:
     began = time.monotonic()
     with tempfile.TemporaryFile("w+") as output:
@@ -143,13 +152,13 @@ def main() -> int:
     if wheels := sorted(ROOT.glob("gpu-kit/*.whl")):
         install(wheels, environment)
     require_packages(environment)
-    if given.stand_in:
-        sys.path.append(str(ROOT / "tests"))
-        from stand_in import StandIn
 
-        os.environ["PYTHONPATH"] = environment["PYTHONPATH"]
-        environment |= StandIn().environment
-    described = subprocess.run([sys.executable, "-c", DESCRIBE], env=environment, stdout=subprocess.PIPE, text=True)
+    def environment_of(name: str) -> dict[str, str]:
+        return on_stand_in(environment, interpret=name == "kernels") if given.stand_in else environment
+
+    described = subprocess.run(
+        [sys.executable, "-c", DESCRIBE], env=environment_of(""), stdout=subprocess.PIPE, text=True
+    )
     if described.returncode:
         return 2
     machine = described.stdout.strip() + " **This is a rehearsal: its times mean nothing.**" * given.stand_in
@@ -160,7 +169,7 @@ def main() -> int:
         left = deadline - time.monotonic()
         if left > 15:
             print(f"\n== {name}: {part.about}", flush=True)
-            outcomes[name] = perform(part, min(part.seconds, left), environment)
+            outcomes[name] = perform(part, min(part.seconds, left), environment_of(name))
             print(outcomes[name].output, flush=True)
         given.output.write_text(report(machine, chosen, outcomes))
     print(f"\n{table(outcomes)}\n\nWrote {given.output}")

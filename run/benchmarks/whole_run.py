@@ -99,7 +99,8 @@ def headline(options: Options) -> None:
 def headline_from_files(options: Options) -> None:
     """the same under a year of compressed 6-hourly files at 0.25 degrees, which repeats, and under a cache of them"""
     with tempfile.TemporaryDirectory() as folder:
-        files = era5.write_months(Path(folder, "era5"), "2019-01", 12, rows=37 if options.tiny else 721)
+        # The year's last total of radiation is in the next January's file.
+        files = era5.write_months(Path(folder, "era5"), "2019-01", 13, rows=37 if options.tiny else 721)
         forcing = *era5.as_forcing(files), "components.atmosphere.cycle=[2019, 2019]"
         _headline("from the files", options, *forcing)
         cache, length = Path(folder, "cache.zarr"), "5y" if options.gpu and not options.tiny else "32d"
