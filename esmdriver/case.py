@@ -92,6 +92,7 @@ class Case:
         else:
             self.directory.provenance = {}
         self.models: dict[str, Model] = {}
+        self.precisions: dict[str, str] = {}  # In use, which on another device may not be those that it started with.
         # A branch needs its control until it has a restart of its own.
         new_branch = existing and settings.run.branch and not restart.listed(self.directory.path / "restart")
         self.control = Control(settings) if new_branch else None
@@ -108,7 +109,8 @@ class Case:
             if not isinstance(component, SourceSettings):
                 own = replace(setup, precision=self.numerics.get(name, {}).get("precision", setup.precision))
                 model = self.models[name] = build(component, own)
-                self.numerics.setdefault(name, {"precision": model.spec.precision, "batch": model.spec.batch})
+                self.precisions[name] = model.spec.precision or own.plain_precision
+                self.numerics.setdefault(name, {"precision": self.precisions[name], "batch": model.spec.batch})
         if not self.models:
             raise InputError("components: there is no model to run. Add one, such as 'ocean: {type: slab}'.")
         self.ensemble = Ensemble(

@@ -33,6 +33,11 @@ class Setup:
     precision: str = "auto"
     first_need: int | None = None  # The first time that a model reads from a source, where that is not `start`.
 
+    @property
+    def plain_precision(self) -> str:
+        """That of a network that holds its own operands: on a GPU it may use TF32, unless float32 is asked for."""
+        return "tf32" if self.device.type == "cuda" and self.precision != "float32" else "float32"
+
 
 @dataclass(frozen=True)
 class Series:
@@ -104,7 +109,7 @@ class Spec:
     initial: Sequence[Import] = ()  # What `initialize` gets. Its intervals end at 0 or before.
     initial_sources: Sequence[SourceSettings] = ()  # For each field, the first that has it.
     batch: int = 1  # Members in a micro-batch. It may depend on the model, grid and device kind, and nothing else.
-    precision: str = "float32"  # With any other, torch's convolutions on a GPU may use TF32.
+    precision: str | None = None  # The one in use, if the model sets it. By default, `Setup.plain_precision`.
     about: str = ""  # What the model is and is good for. Every output carries this.
     inputs: Mapping[str, str] = field(default_factory=dict)  # Files such as weights, each with its checksum.
     coupled: bool = False  # Members affect each other, so each depends on the ensemble's size.

@@ -81,7 +81,7 @@ def _begin(case: Case, simulation: Simulation) -> bool:
     log_failures(case.kernels)
     log.debug("It uses %s.", describe_kernels(case.kernels.avoided))
     for name, words in about.items():
-        log.info("%s, in %s: %s", name, case.models[name].spec.precision, words)
+        log.info("%s, in %s: %s", name, case.precisions[name], words)
     if changed:
         log.warning("These inputs have changed since the last leg: %s.", ", ".join(changed))
     return True

@@ -53,9 +53,8 @@ class Simulation:
                 self.save()
                 raise
             step = self._step(name, index, index + 1)
-            model = self.case.models[name]
-            with timers(f"model: {name}"), torch_precision(model.spec.precision, setup.device):
-                state, frames = model.advance(self.states[name], inputs, step)
+            with timers(f"model: {name}"), torch_precision(self.case.precisions[name], setup.device):
+                state, frames = self.case.models[name].advance(self.states[name], inputs, step)
             self._accept(name, state, frames, step, inputs)
             self.done[name] += 1
             report(min(self.time, setup.stop))
@@ -76,7 +75,7 @@ class Simulation:
     def initialize(self, initial: Mapping[str, Tensors]) -> None:
         for name, model in self.case.models.items():
             step = self._step(name, 0, 0)
-            with torch_precision(model.spec.precision, step.device):
+            with torch_precision(self.case.precisions[name], step.device):
                 state, frames = model.initialize(initial[name], step)
             self._accept(name, state, frames, step, {})
 

@@ -42,9 +42,8 @@ def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
     )
     for name, model in case.models.items():
         spec = model.spec
-        notes.append(
-            f"{name}: {case.wiring.counts[name]} steps of {spec.step} on {spec.grid}, in {spec.precision}. {spec.about}"
-        )
+        steps = f"{case.wiring.counts[name]} steps of {spec.step} on {spec.grid}"
+        notes.append(f"{name}: {steps}, in {case.precisions[name]}. {spec.about}")
         wiring += [_row(f"{name}.{link.need.name}", link) for link in case.wiring.links[name]]
         wiring += [_row(f"{name}.{link.need.name}", link) for link in case.initial[name].links]
     streams, output = [], 0

@@ -18,22 +18,22 @@ import scipy.sparse
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
 from esmcomponents.ocean.dlesym.network import UNet
+from esmdriver import registry
+from esmdriver.clock import Calendar
+from esmdriver.component import Setup
 from esmkernels import attention, axial, backends, factors, halo, layers, noise, sparse, statistics
 from esmkernels.gpu import gemm, linear
 from esmkernels.gpu import noise as gpu_noise
 from esmkernels.precision import OPERANDS
+from esmkernels.threads import limit_cores
 
 # The bytes of shared memory that one program may have, by compute capability: A100, L40S or RTX 4090, and H100.
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
-TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
-TYPES |= {torch.int8: "i8", torch.int32: "i32", torch.int64: "i64"}
 SIZES = ("OWN", "OTHERS", "INPUTS", "OUTPUTS", "TAPS", "CHANNELS", "MEMBERS", "TERMS")
-OPTIONS = ("num_warps", "num_stages", "enable_fp_fusion")
 
 
 @dataclass(frozen=True)
@@ -50,30 +50,30 @@ class Report:
 
 
 class Compiler:
-    """Stands in for Triton's launcher."""
+    """Stands in for Triton's driver, and turns each launch into a compilation."""
 
     def __init__(self, capability: int) -> None:
         self.target = GPUTarget("cuda", capability, 32)
         self.reports: dict[str, Report] = {}
+        self._run = JITFunction.run
+
+    def get_current_target(self) -> GPUTarget:
+        return self.target
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
 
     def launch(self, kernel: JITFunction, args: tuple, constants: dict) -> None:
-        options = {key: constants.pop(key) for key in OPTIONS if key in constants}
-        signature, aligned = dict.fromkeys(kernel.arg_names, "constexpr"), {}
-        for k, (parameter, value) in enumerate(zip(kernel.params, args)):
-            if isinstance(value, torch.Tensor):
-                signature[parameter.name] = f"*{TYPES[value.dtype]}"
-            else:
-                signature[parameter.name] = "i32" if isinstance(value, int) else "fp32"
-            divisible = isinstance(value, torch.Tensor) or (isinstance(value, int) and value % 16 == 0)
-            if divisible and not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment):
-                aligned[k,] = [["tt.divisibility", 16]]
-        key = str((kernel.__name__, signature, constants, options))
-        if key not in self.reports:
-            compiled = triton.compile(ASTSource(kernel, signature, constants, aligned), self.target, options)
+        compiled = self._run(kernel, *args, grid=None, warmup=True, **constants)
+        if compiled.hash not in self.reports:
+            tensors = [value for name, value in zip(kernel.arg_names, args) if name in ("x", "weight", "up")]
             shape = [f"{name.lower()}={constants[name]}" for name in SIZES if constants.get(name)]
-            shape += [signature[name][1:] for name in ("x", "weight", "up") if name in signature]
+            shape += [str(tensor.dtype).removeprefix("torch.") for tensor in tensors]
             shape += [constants["PRECISION"]] if "tf32" in constants.get("PRECISION", "") else []
-            self.reports[key] = report_on(compiled, kernel.__name__, " ".join(shape))
+            self.reports[compiled.hash] = report_on(compiled, kernel.__name__, " ".join(shape))
 
 
 def report_on(compiled, name: str, shape: str) -> Report:
@@ -126,9 +126,18 @@ def launch_matrix_layers(precision: str, quick: bool) -> None:
         layer(torch.zeros(1, 49152, next(layer.parameters()).shape[1]))
 
 
+def launch_demo(kind: str, precision: str) -> None:
+    component = registry.component_class(kind)
+    model = component(component.Settings(type=kind, weights=f"builtin:{kind}-demo"), Setup(Calendar(), 0, 0))
+    layers.set_precision(model.emulator, precision, torch.device("cuda"))
+    model.sample_step()
+
+
 @torch.no_grad()
-def compile_for(capability: int, precisions: list[str], quick: bool, others: bool) -> list[Report]:
+def compile_for(capability: int, precisions: list[str], quick: bool, others: bool, demos: list[str]) -> list[Report]:
+    limit_cores(1)
     compiler = Compiler(capability)
+    triton.runtime.driver.set_active(compiler)
 
     def run(kernel: JITFunction, *args, grid, warmup, **constants) -> None:
         compiler.launch(kernel, args, constants)
@@ -142,6 +151,8 @@ def compile_for(capability: int, precisions: list[str], quick: bool, others: boo
             launch_other_kernels()
         for precision in precisions:
             launch_matrix_layers(precision, quick)
+            for kind in demos:
+                launch_demo(kind, precision)
     return list(compiler.reports.values())
 
 
@@ -151,14 +162,17 @@ if __name__ == "__main__":
     parser.add_argument("--precision", choices=OPERANDS, action="append", help="by default, all")
     parser.add_argument("--quick", action="store_true", help="of the matrix layers, only the largest block's")
     parser.add_argument("--layers-only", action="store_true", help="no kernels but the matrix layers")
+    parser.add_argument("--demo", metavar="TYPE", action="append", default=[], help="also a step of its demo weights")
     parser.add_argument("--json", action="store_true")
     given = parser.parse_args()
-    reports = compile_for(given.capability, given.precision or list(OPERANDS), given.quick, not given.layers_only)
+    reports = compile_for(
+        given.capability, given.precision or list(OPERANDS), given.quick, not given.layers_only, given.demo
+    )
     rows = [asdict(report) for report in reports]
     if given.json:
         print(json.dumps(rows))
     else:
-        line = "{kernel:<11}{shape:<62}{registers:>10}{spilled:>9}{shared:>8}{tensor_cores:>14}{async_loads!s:>13}"
+        line = "{kernel:<11}{shape:<66}{registers:>10}{spilled:>9}{shared:>8}{tensor_cores:>14}{async_loads!s:>13}"
         for row in [{key: key for key in rows[0]}, *rows]:
             print(line.format(**row))
     sys.exit(any(report.shared > SHARED_MEMORY[given.capability] for report in reports))

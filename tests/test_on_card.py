@@ -12,7 +12,7 @@ import torch
 
 import esmdriver
 from emulators import slab_data, training
-from esmdriver import RunError, registry, weights
+from esmdriver import InputError, RunError, registry, weights
 from esmdriver.catalogue import example_path
 from helpers import ROOT, assert_same, case, cli, save, stream
 
@@ -111,17 +111,30 @@ def rescaled(factor):
     return {"type": "dlesym", "weights": f"{factor}.safetensors", "initial": spun_up}
 
 
-def test_precision_follows_from_the_weights_and_an_overflow_is_an_error():
+def test_precision_follows_from_the_weights():
     exact = run("exact", rescaled(1), length="8d", precision="float32")
     assert precision_of(run("plain", rescaled(1), length="8d")) == "float16"
     for factor in (1e4, 1e6, 1e-8):  # Too near the limit, beyond it, and too small.
         automatic = run(f"auto{factor}", rescaled(factor), length="8d")
         assert precision_of(automatic) == "tf32"
         require_near(automatic, exact, 0.05)
-    for kernels in ("tuned", "reference"):
-        with pytest.raises(RunError, match=r"not finite in member 0 at 2001-01-09.*compute\.precision: tf32"):
-            run(kernels, rescaled(1e6), precision="float16", kernels=kernels)
-        assert esmdriver.status(kernels)["restarts"] == ["2001-01-01"]
+    for factor in (1e6, 1e-8):
+        with pytest.raises(InputError, match=r"wider range.*compute\.precision: tf32"):
+            run("refused", rescaled(factor), precision="float16")
+
+
+@pytest.mark.parametrize("kernels", ["tuned", "reference"])
+def test_an_overflow_in_mid_run_names_the_cure(kernels):
+    """These weights have seen next to no change in the air's temperature, so a real one overflows."""
+    ocean = rescaled(1)
+    tensors, card, _ = weights.read(ocean["weights"])
+    tensors["scale"][-1] = 1e-4
+    weights.write(Path(ocean["weights"]), tensors, card)
+    warming = ["edits=[{fields: t2m, add: 15, from: 2001-01-09}]"]
+    with pytest.raises(RunError, match=r"not finite in member 0 at 2001-01-17.*compute\.precision: tf32"):
+        run("run", ocean, 1, "32d", overrides=[*warming, "restart.every=8d"], kernels=kernels, precision="float16")
+    assert esmdriver.status("run")["restarts"] == ["2001-01-01", "2001-01-09"]
+    assert run("cured", ocean, 1, "24d", overrides=warming, kernels=kernels, precision="tf32").finished
 
 
 def test_a_models_graphs_are_freed_with_it(monkeypatch):

@@ -64,6 +64,7 @@ class Ebm:
                 Export("ahc", "J m-2"),
             ],
             batch=max(1, min(64, 2**22 // grid.cells) if setup.device.type == "cuda" else min(10, 2**15 // grid.cells)),
+            precision="float32",
             about=ABOUT,
             member_bytes=150 * grid.cells,
         )

@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 
 from esmcomponents.external.arrangement import Arrangement
 from esmcomponents.external.checkpoint import load_stepper
-from esmcomponents.external.precision import single_precision
 from esmdriver import files
 from esmdriver.clock import Duration
 from esmdriver.component import Export, Import, Setup, Spec, Tensors
@@ -101,7 +100,6 @@ class Ace:
                 for name in dict.fromkeys(name for part in self._parts for name in part.state)
             ],
             initial_sources=settings.initial,
-            precision=single_precision(setup),
             about=f"The fme checkpoint {Path(settings.checkpoint).name}. Its makers say what it was trained on.",
             inputs={settings.checkpoint: files.checksum(Path(settings.checkpoint))},
         )

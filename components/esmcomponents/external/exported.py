@@ -11,7 +11,6 @@ from torch import Tensor
 
 from esmcomponents import geography
 from esmcomponents.external.card import Card, Channel, Role
-from esmcomponents.external.precision import single_precision
 from esmcomponents.external.session import Session
 from esmdriver import files, regions
 from esmdriver.component import Export, Import, Setup, Spec, Tensors
@@ -32,7 +31,7 @@ class Exported:
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         self._card = card = validate(Card, text.read(settings.card))
-        self._path, self._session = settings.card, Session(card.onnx, setup.device, single_precision(setup))
+        self._path, self._session = settings.card, Session(card.onnx, setup.device, setup.plain_precision)
         try:
             self._cells = card.arrangement()
         except ValueError as error:
@@ -76,7 +75,6 @@ class Exported:
             initial=[need(name, channel, past) for name, channel in card.fields.items()],
             initial_sources=settings.initial,
             batch=fixed or max(1, min(8, 2**11 // grid.cells)),
-            precision=single_precision(setup),
             about=card.about,
             inputs={settings.card: files.checksum_of(card.resolved() | {"about": None}), **self._session.checksums},
         )

@@ -70,7 +70,7 @@ class Dlesym(EmulatedOcean):
         # The network's own result is compared too, since adding it to the state rounds most of its bits away.
         firsts: list[Tensor] = []
         hook = self.emulator.network.register_forward_hook(lambda module, given, result: firsts.append(result[0]))
-        with hook, torch_precision(self.spec.precision, self.device):
+        with hook, torch_precision(self.precision, self.device):
             alone, joined = self.sample_step(1), self.sample_step(2)
         pairs = [(firsts[0], firsts[len(firsts) // 2]), *((alone[name][0], joined[name][0]) for name in alone)]
         if not all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs):

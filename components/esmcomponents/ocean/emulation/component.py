@@ -9,7 +9,7 @@ from pydantic import Field, WrapValidator, model_validator
 
 from esmcomponents import geography
 from esmcomponents.ocean.emulation.channels import Channels, Variable
-from esmcomponents.ocean.emulation.half_precision import is_safe_in_float16
+from esmcomponents.ocean.emulation.half_precision import try_float16
 from esmcomponents.ocean.emulation.recipe import EmulatorRecipe
 from esmcomponents.ocean.slab.model import SPUN_UP
 from esmdriver import weights
@@ -105,22 +105,27 @@ class EmulatedOcean:
             member_bytes=member_bytes,
         )
         self.graphs = Graphs()
-        precision = self._automatic_precision() if setup.precision == "auto" else setup.precision
-        self.spec = replace(self.spec, precision=set_precision(emulator, precision, setup.device))
+        self.precision = set_precision(emulator, self._pick_precision(setup.precision, settings.weights), setup.device)
+        self.spec = replace(self.spec, precision=self.precision)
 
     @property
     def device(self) -> torch.device:
         return self.emulator.wet.device
 
-    def _automatic_precision(self) -> str:
-        if self.device.type != "cuda":
-            return "float32"
-        return "float16" if is_safe_in_float16(self.emulator, self.sample_step) else "tf32"
+    def _pick_precision(self, asked: str, origin: str) -> str:
+        if self.device.type != "cuda" or asked not in ("auto", "float16"):
+            return asked
+        trial = try_float16(self.emulator, self.sample_step)
+        if asked == "auto":
+            return "float16" if trial.accurate and trial.has_headroom else "tf32"
+        if not trial.accurate:
+            raise InputError(f"{origin} needs a wider range of values than float16 has. Use 'compute.precision: tf32'.")
+        return asked
 
     def try_kernels(self) -> None:
         """Makes each kernel that a step needs compile, and pass its test. Triton compiles one for each shape."""
         if self.device.type == "cuda":
-            with torch_precision(self.spec.precision, self.device):
+            with torch_precision(self.precision, self.device):
                 self.sample_step()
         else:
             for operation in self.KERNELS:

@@ -5,6 +5,7 @@ The test takes one step from a made-up state, so its answer depends on the weigh
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,7 +24,15 @@ HEADROOM = 16  # How many times the largest value of the test must fit below the
 FACTOR, SHARE = 2, 0.005
 
 
-def is_safe_in_float16(emulator: Channels, sample_step: Callable[[], Tensors]) -> bool:
+@dataclass(frozen=True)
+class Trial:
+    """What the test found."""
+
+    accurate: bool  # Its step was as accurate as in TF32.
+    has_headroom: bool  # Values many times larger would still fit.
+
+
+def try_float16(emulator: Channels, sample_step: Callable[[], Tensors]) -> Trial:
     """`sample_step` returns the frames of one step, the same at each call."""
     device = emulator.wet.device
     set_precision(emulator, "float32", device)
@@ -39,7 +48,7 @@ def is_safe_in_float16(emulator: Channels, sample_step: Callable[[], Tensors]) -
         exact = emulator.pack(sample_step(), emulator.fields)
         accurate = (error(half) <= FACTOR * error(_RoundedOperands(round_to_tf32)) + SHARE).all()
     fits = HEADROOM * torch.stack(half.largest).max() < torch.finfo(torch.float16).max
-    return bool(fits & accurate)
+    return Trial(bool(accurate), bool(fits))
 
 
 class _RoundedOperands(TorchFunctionMode):

@@ -51,6 +51,7 @@ class Slab:
             initial=[Import("sst", "K", NOW), Import("thetao", "K", NOW, physics.DEPTH[1:]), Import("sit", "m", NOW)],
             initial_sources=settings.initial or [SPUN_UP],
             batch=max(1, min(64, 2**22 // grid.cells) if device.type == "cuda" else min(10, 2**15 // grid.cells)),
+            precision="float32",
             about=ABOUT,
             member_bytes=200 * grid.cells,
         )
