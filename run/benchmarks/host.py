@@ -18,6 +18,7 @@ from esmdriver.case import Case
 from esmdriver.catalogue import example_path
 from esmdriver.coupler.exchange import Coupler
 from esmdriver.namelist.schema import load_case
+from esmdriver.sources.archive import releasing_files
 from esmdriver.team import Team
 from esmdriver.timing import Timers
 from esmkernels.threads import single_threaded
@@ -33,6 +34,7 @@ def _metered(*overrides: str) -> dict[str, float]:
 
 
 @torch.no_grad()
+@releasing_files()
 def _reading(path: str) -> float:
     """The best of three passes over some steps' forcing, scaled to the whole run."""
     case = Case(load_case(example_path("benchmark"), [*TIMED, *era5.as_forcing(path)]), Team(), existing=False)
@@ -48,7 +50,7 @@ def _reading(path: str) -> float:
 
 def work(options: Options) -> None:
     """processor time for the headline's 5 years and 50 members, with a free network"""
-    row("writing history and restarts", _metered("components.ocean.forcing=[]")["others"], {})
+    row("writing history and restarts", _metered("components.ocean.forcing=[t2m]")["others"], {})
     row("the stepping thread's calls, on a tiny grid", _metered("components.ocean.grid=hpx4")["stepping"], {})
     with tempfile.TemporaryDirectory() as folder:
         for compressed in (True, False):
