@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from esmdriver.analysis.comparison import compare
     from esmdriver.analysis.exporting import export
     from esmdriver.analysis.reporting import report
-    from esmdriver.analysis.results import Campaign, Run, open_run
     from esmdriver.analysis.scoring import score
     from esmdriver.preparation.builder import prepare
+    from esmdriver.results import Campaign, Run, open_run
     from esmdriver.running import run
     from esmdriver.standing import status
     from esmdriver.summary import check
@@ -37,10 +37,10 @@ __all__ = [
 
 # Imported on first use, so that `esmdriver --help` does not wait for torch.
 _HOMES = {
-    "Run": "analysis.results",
-    "open_run": "analysis.results",
+    "Run": "results",
+    "open_run": "results",
     "run": "running",
-    "Campaign": "analysis.results",
+    "Campaign": "results",
     "score": "analysis.scoring",
     "compare": "analysis.comparison",
     "export": "analysis.exporting",

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +12,8 @@ from esmdriver import restart
 from esmdriver.component import Tensors
 from esmdriver.errors import InputError
 from esmdriver.namelist.schema import CaseSettings, Edit, load
+from esmdriver.namelist.values import SourceSettings
+from esmdriver.results import Run
 from esmdriver.rundir import RunDirectory, describe_platform, differences, stored_namelist
 from esmdriver.snapshot import Snapshot
 
@@ -25,10 +29,10 @@ class Control:
     def __init__(self, branch: CaseSettings) -> None:
         assert branch.run.branch
         path, self.at = branch.run.branch.control, branch.run.branch.at
-        self.directory = RunDirectory(path)
+        self.directory = RunDirectory(path, branch.resolved())
         if not self.directory.provenance:
             raise InputError(f"run.branch.from: there is no run in {path}. Run the control first.")
-        settings = load(stored_namelist(path))
+        settings = load(stored_namelist(path, branch.resolved()))
         if not isinstance(settings, CaseSettings):
             raise InputError(f"run.branch.from: {path} is a campaign. Name one of the runs in its folder 'starts'.")
         self.settings = settings
@@ -59,7 +63,10 @@ class Control:
             )
 
     def location(self, stream: str) -> str:
-        return self.directory.store(stream, self.settings.history[stream].path)
+        """That of one of its stores, which must be its own and have all its records."""
+        control = Run(self.directory.path)
+        control.complete_until(stream)
+        return control.location(stream)
 
     def departure(self, case: "Case") -> Snapshot | None:
         """The last whole restart that no forcing from `at` on has entered, if it serves the branch's streams."""
@@ -68,16 +75,24 @@ class Control:
         if any(_stream(case.settings, name) != _stream(self.settings, name) for name in case.settings.history):
             log.info("The branch has output that its control lacks, so it runs from the start.")
             return None
-        at = case.setup.calendar.parse(self.at)
+        return self._latest(case, partial(self._precedes, case))
+
+    def last_facts(self, case: "Case") -> dict[str, Any]:
+        """Those of its latest restart that the branch shares, with all its forcing counted as read."""
+        facts: dict[str, Any] = {}
+        for path in restart.listed(self.directory.path / "restart"):
+            with suppress(restart.Damaged):
+                manifest = restart.read_manifest(path)
+                facts = manifest["facts"] if self._precedes(case, manifest) else facts
+        return facts | {"forcing_until": case.setup.stop}
+
+    def _precedes(self, case: "Case", manifest: dict[str, Any]) -> bool:
+        """Whether no forcing from `at` on has entered a restart."""
+        parse = case.setup.calendar.parse
         instants = any(a == b for spec in case.wiring.specs.values() for need in spec.imports for a, b in need.when)
-
-        def before(manifest: dict[str, Any]) -> bool:
-            return (
-                manifest["facts"]["forcing_until"] <= at - instants
-                and case.setup.calendar.parse(manifest["time"]) <= at
-            )
-
-        return self._latest(case, before)
+        return manifest["facts"]["forcing_until"] <= parse(self.at) - instants and parse(manifest["time"]) <= parse(
+            self.at
+        )
 
     def require_same_start(self, case: "Case", states: dict[str, Tensors]) -> None:
         first = self._latest(case, lambda manifest: not any(manifest["facts"]["steps"].values()))
@@ -107,6 +122,9 @@ def _inherited(settings: CaseSettings) -> dict[str, Any]:
         "run": {key: whole["run"][key] for key in ("start", "calendar")},
         "ensemble": whole["ensemble"],
         "components": whole["components"],
+        "the order of the models": [
+            name for name, own in settings.components.items() if not isinstance(own, SourceSettings)
+        ],
         "compute": {"precision": settings.compute.precision, "kernels": settings.compute.kernels},
     }
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import time
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,6 +13,10 @@ import platformdirs
 
 from esmdriver.files import replacing
 
+COPIES_GB = 20
+
+_in_use: set[Path] = set()
+
 Arrays = Mapping[str, np.ndarray]
 
 
@@ -21,6 +26,23 @@ def cache_directory() -> Path:
 
 def place(kind: str, key: str) -> Path:
     return cache_directory() / kind / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def keep_within_limit(copy: Path) -> None:
+    """Notes the use of an unpacked or downloaded copy, and removes the longest unused others if there are too many.
+
+    Those that this process uses stay, since it opens them again as a run reaches their dates.
+    """
+    _in_use.add(copy)
+    limit = 1e9 * float(os.environ.get("ESMDRIVER_CACHE_GB") or COPIES_GB)
+    with suppress(OSError):  # The cache is read-only, or another process is tidying it.
+        os.utime(copy, ns=(time.time_ns(), copy.stat().st_mtime_ns))
+        found = {path: path.stat() for path in copy.parent.iterdir() if not path.name.startswith(".")}
+        size = sum(status.st_size for status in found.values())
+        for path in sorted(found.keys() - _in_use, key=lambda path: found[path].st_atime_ns):
+            if size > limit:
+                path.unlink()
+                size -= found[path].st_size
 
 
 def cached(kind: str, key: str, compute: Callable[[], Arrays]) -> Arrays:

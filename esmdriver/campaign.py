@@ -1,5 +1,6 @@
 """A campaign: one ordinary run for each start, in `starts/` under its directory, on dask."""
 
+import gc
 import json
 import logging
 import threading
@@ -12,18 +13,21 @@ from typing import Any
 
 import torch
 
-from esmdriver import cluster, registry
+from esmdriver import cluster, continuity, fingerprints, registry
 from esmdriver.case import FREE, Case, checked
 from esmdriver.clock import Duration
 from esmdriver.component import Model, Setup
 from esmdriver.errors import InputError, RunError, Stopped
 from esmdriver.leg import take_part
-from esmdriver.namelist.schema import CampaignSettings, CaseSettings, load, load_case
+from esmdriver.namelist.schema import CampaignSettings, load, load_case
 from esmdriver.namelist.values import ComponentSettings
 from esmdriver.progress import progress
+from esmdriver.results import open_run
+from esmdriver.resumption import is_complete
 from esmdriver.rundir import RunDirectory, require_same
 from esmdriver.stopping import Stopper
 from esmdriver.team import Team
+from esmkernels.backends import EVERY_KERNEL
 
 STOP = ".stop"  # While this file is there, workers stop after their step, for the reason that it holds.
 
@@ -63,9 +67,9 @@ class Shelf:
 _shelf = Shelf()
 
 
-def check_starts(settings: CampaignSettings, starts: Sequence[str], shelf: Shelf) -> Case:
+def check_starts(settings: CampaignSettings, starts: Sequence[str], shelf: Shelf, elsewhere: bool = False) -> Case:
     """Checks the campaign's directory, its edits and some of its starts. Returns the first of those."""
-    directory, run = RunDirectory(settings.run.directory), settings.run
+    directory, run = RunDirectory(settings.run.directory, settings.resolved()), settings.run
     directory.require_free()
     if stored := directory.provenance.get("namelist"):
         before = load(stored) if "run" in stored else None
@@ -77,21 +81,35 @@ def check_starts(settings: CampaignSettings, starts: Sequence[str], shelf: Shelf
     for number, edit in enumerate(settings.edits):
         if not any((edit.until or "a") > start and (edit.begin or "") < run.stop_after(start) for start in run.starts):
             raise InputError(f"edits.{number} would change nothing: its window meets none of the campaign's runs.")
-    cases: list[Case] = []
-    for start in starts:
+
+    def case_of(start: str) -> Case:
         own = settings.case(start)
         if settings.compute.scheduler:  # The workers may have a GPU where this process has none.
             own = own.model_copy(update={"compute": own.compute.model_copy(update={"device": "cpu"})})
         try:
-            cases[1:] = [checked(own, shelf.model, whole=False)]
+            return checked(
+                own, shelf.model, whole=False, existing=False, elsewhere=elsewhere or bool(settings.compute.scheduler)
+            )
         except InputError as error:
             raise InputError(f"For the start {start}: {error}") from None
+
+    cases: list[Case] = []
+    for start in starts:
+        cases[1:] = [case_of(start)]
     directory.require_weights(cases[0].weights)
+    inputs = directory.provenance.get("inputs")  # The first releases did not record a campaign's.
+    if stored and (inputs is None or fingerprints.changed(inputs, cases[0].inputs)):
+        for start, begun in open_run(directory.path).runs.items():
+            continuity.require_same_past(case_of(start), begun.directory)
     return cases[0]
 
 
 def run_campaign(settings: CampaignSettings, stopper: Stopper, began: float) -> None:
-    directory, starts, compute = RunDirectory(settings.run.directory), settings.run.starts, settings.compute
+    directory, starts, compute = (
+        RunDirectory(settings.run.directory, settings.resolved()),
+        settings.run.starts,
+        settings.compute,
+    )
     leg = f"{directory.path} {time.time()}"
     try:
         with _shelf.lock:
@@ -99,17 +117,20 @@ def run_campaign(settings: CampaignSettings, stopper: Stopper, began: float) -> 
             case = check_starts(settings, list(dict.fromkeys([starts[0], starts[-1]])), _shelf)
         with directory.claimed():
             (directory.path / STOP).unlink(missing_ok=True)
-            left = [own for own in map(settings.case, starts) if not _finished(own)]
+            left = [own for own in map(settings.case, starts) if not is_complete(own)]
             if not left and directory.provenance.get("legs", [{}])[-1].get("outcome") == "finished":
                 log.info("The campaign in %s is already complete.", directory.path)
                 return
             about = {name: model.spec.about for name, model in case.models.items()}
-            directory.begin_leg(settings.resolved(), case.setup.device, {}, about=about, weights=case.weights)
+            marks = {"weights": case.weights, "inputs": case.inputs}
+            directory.begin_leg(settings.resolved(), case.setup.device, {}, about=about, **marks)
             log.info("Running %d of %d starts, with %d members each.", len(left), len(starts), case.ensemble.size)
             for name, words in about.items():
                 log.info("%s: %s", name, words)
             deadline = compute.walltime and time.time() + began + compute.walltime.nominal - time.monotonic()
-            tasks = [(own.resolved(), leg, str(directory.path / STOP), deadline) for own in left]
+            # Starts that are added later keep the precision and the kernels of the first.
+            like = next((str(run.directory) for run in open_run(directory.path).runs.values()), None)
+            tasks = [(own.resolved(), leg, str(directory.path / STOP), deadline, like) for own in left]
             gpus = 0 if case.setup.device.type == "cpu" else 1 if ":" in compute.device else torch.cuda.device_count()
             stopper.mind_slurm()
             outcome = "interrupted"
@@ -122,9 +143,18 @@ def run_campaign(settings: CampaignSettings, stopper: Stopper, began: float) -> 
             finally:
                 with suppress(OSError):
                     directory.end_leg(outcome)
+                _log_failed_kernels(directory.path)
             log.info("All %d starts are done, after %.1f s.", len(starts), time.monotonic() - began)
     finally:
         _shelf.serve("")
+
+
+def _log_failed_kernels(directory: Path) -> None:
+    """A worker's warning reaches only its start's own log."""
+    avoided = {start: run.provenance.get("reference_kernels", []) for start, run in open_run(directory).runs.items()}
+    if failed := {start: own for start, own in avoided.items() if own and EVERY_KERNEL not in own}:
+        start, kernels = next(iter(failed.items()))
+        log.warning("%d starts do without kernels that failed, such as %s for %s.", len(failed), kernels[0], start)
 
 
 def _run_starts(tasks: list[Any], settings: CampaignSettings, gpus: int, stopper: Stopper, stop: Path) -> None:
@@ -148,14 +178,6 @@ def _run_starts(tasks: list[Any], settings: CampaignSettings, gpus: int, stopper
         raise Stopped(f"Stopped by {cause}, with {len(errors)} starts left. Run the same command to continue.")
 
 
-def _finished(settings: CaseSettings) -> bool:
-    provenance = RunDirectory(settings.run.directory).provenance
-    return bool(provenance) and (provenance["legs"][-1]["outcome"], provenance["namelist"]["run"]["stop"]) == (
-        "finished",
-        settings.run.stop,
-    )
-
-
 class _Follower(Stopper):
     def __init__(self, stop: str, deadline: float | None) -> None:
         super().__init__(Duration(seconds=int(deadline - time.time()) or -1) if deadline else None, time.monotonic())
@@ -165,7 +187,9 @@ class _Follower(Stopper):
         return "the campaign's leader" if self._stop.exists() else super().reason(reserve)
 
 
-def _run_start(namelist: dict[str, Any], leg: str, stop: str, deadline: float | None) -> RunError | None:
+def _run_start(
+    namelist: dict[str, Any], leg: str, stop: str, deadline: float | None, like: str | None
+) -> RunError | None:
     with _shelf.lock:
         _shelf.serve(leg)
         stopper = _Follower(stop, deadline)
@@ -173,7 +197,9 @@ def _run_start(namelist: dict[str, Any], leg: str, stop: str, deadline: float | 
         try:
             if reason := stopper.reason():
                 raise Stopped(reason)
-            take_part(load_case(namelist), Team(), stopper, _shelf.model, whole=False)
+            take_part(load_case(namelist), Team(), stopper, _shelf.model, whole=False, like=like)
         except RunError as error:
-            return error
+            return error.with_traceback(None)
+        finally:
+            gc.collect()  # A run's readers are in cycles, and hold their records.
     return None

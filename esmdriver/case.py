@@ -2,14 +2,13 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 
-from esmdriver import registry, restart
+from esmdriver import limits, registry, restart
 from esmdriver.branch import Control
 from esmdriver.clock import Calendar, Schedule
 from esmdriver.component import Model, Setup
@@ -21,14 +20,13 @@ from esmdriver.coupler.wiring import Wiring
 from esmdriver.ensemble import Ensemble
 from esmdriver.errors import InputError, suggest
 from esmdriver.fields import FIELDS
-from esmdriver.history.store import attributes_of
 from esmdriver.history.stream import Stream
 from esmdriver.kernels import continued_choice, try_kernels, using_kernels
 from esmdriver.namelist import schema
 from esmdriver.namelist.values import ComponentSettings, SourceSettings
 from esmdriver.rundir import RunDirectory, require_same
 from esmdriver.sources.archive import releasing_files
-from esmdriver.sources.files import attempt, find
+from esmdriver.sources.files import find
 from esmdriver.team import Team
 from esmkernels.threads import single_threaded
 
@@ -59,11 +57,21 @@ def pick_device(name: str, team: Team) -> torch.device:
     index = int(name.partition(":")[2] or 0) + (0 if own else team.local_rank)
     if index >= torch.cuda.device_count():
         raise InputError(
-            f"compute.device is {name}, and torch sees {torch.cuda.device_count()} GPUs. "
-            "Each process needs one of its own; or use 'cpu'."
+            f"compute.device is {name}, so this process needs GPU {index}, and torch sees {torch.cuda.device_count()} "
+            "GPUs. Each process takes the next one. Use fewer processes, or 'cpu'."
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def _inputs_of(readers: Iterable[Reader]) -> dict[str, str]:
+    """The users' files, each with its fingerprint."""
+    found = {path: mark for reader in readers for path, mark in reader.inputs.items()}
+    return {path: mark for path, mark in found.items() if not path.startswith(registry.BUILTIN)}
+
+
+def _model_names(settings: schema.CaseSettings) -> list[str]:
+    return [name for name, component in settings.components.items() if not isinstance(component, SourceSettings)]
 
 
 class Case:
@@ -74,13 +82,17 @@ class Case:
         existing: bool = True,
         build: Builder = registry.build,
         whole: bool = True,
+        elsewhere: bool = False,
+        like: str | None = None,
     ) -> None:
         """With `existing=False`, whatever is already in the run's directory and stores is of no concern.
 
         With `whole=False` it is only part of what its namelist describes, so an edit may begin after it stops.
+        With `elsewhere`, it is to run on another machine, so this one's memory is no limit.
+        A new run takes its precision and kernels from the run in the directory `like`, if one is given.
         """
-        self.settings, self.team = settings, team
-        self.directory = RunDirectory(settings.run.directory)
+        self.settings, self.team, self._elsewhere = settings, team, elsewhere
+        self.directory = RunDirectory(settings.run.directory, settings.resolved())
         self.setup = setup = Setup(
             Calendar(settings.run.calendar),
             *settings.run.times,
@@ -94,19 +106,24 @@ class Case:
         self.models: dict[str, Model] = {}
         self.precisions: dict[str, str] = {}  # In use, which on another device may not be those that it started with.
         # A branch needs its control until it has a restart of its own.
-        new_branch = existing and settings.run.branch and not restart.listed(self.directory.path / "restart")
+        self.begun = existing and bool(restart.listed(self.directory.path / "restart"))
+        new_branch = existing and settings.run.branch and not self.begun
         self.control = Control(settings) if new_branch else None
         origin = self.control.directory if self.control else self.directory
+        if like and not origin.provenance:
+            origin = RunDirectory(like, settings.resolved())
         self.kernels = continued_choice(settings.compute.kernels, origin.provenance, setup.device)
         with using_kernels(self.kernels):
             self._build(origin, existing, build, whole)
 
     def _build(self, origin: RunDirectory, existing: bool, build: Builder, whole: bool) -> None:
-        """`origin` is the run whose numerics and weights this one keeps: itself, or a new branch's control."""
+        """`origin` is the run whose numerics and weights this one keeps: itself, or one that it is to be like."""
         settings, setup, team = self.settings, self.setup, self.team
         self.numerics = dict(origin.provenance.get("numerics", {}))  # A run keeps those that it started with.
         for name, component in settings.components.items():
             if not isinstance(component, SourceSettings):
+                if not self._elsewhere:
+                    limits.require_room_for_grid(name, component)
                 own = replace(setup, precision=self.numerics.get(name, {}).get("precision", setup.precision))
                 model = self.models[name] = build(component, own)
                 self.precisions[name] = model.spec.precision or own.plain_precision
@@ -120,6 +137,12 @@ class Case:
         changes = [Change(k, edit, setup.calendar) for k, edit in enumerate(settings.edits)]
         forcing, initial = ([c for c in changes if c.edit.target == target] for target in ("forcing", "initial"))
         specs = {name: model.spec for name, model in self.models.items()}
+        self.tensor_bytes = limits.tensor_bytes(
+            specs, settings.history.values(), len(self.ensemble.members), setup.device
+        )
+        if not self._elsewhere:
+            cure = "Use fewer members or a coarser grid, or share the members among more machines or GPUs."
+            limits.require_memory(self.tensor_bytes, setup.device, "The run", cure)
         needs = [
             intervals(need, Schedule(setup.calendar, setup.start, spec.step), 0)
             for spec in specs.values()
@@ -130,14 +153,18 @@ class Case:
             name: Reader(c, reading) for name, c in settings.components.items() if isinstance(c, SourceSettings)
         }
         self.wiring = Wiring(specs, self.sources, forcing, setup, self.ensemble)
+        # A run that has a restart no longer needs its initial state, whose files may be gone.
         self.initial = {
             name: InitialState(name, spec, initial, setup, settings.ensemble, self.ensemble)
             for name, spec in specs.items()
+            if not self.begun
         }
+        changes = forcing if self.begun else changes
         require_effect(changes, setup.start, setup.stop if whole and not self.directory.provenance else None)
         for change in changes:
             change.require_sea(specs.values())
-        self._require_perturbable()
+        if not self.begun:
+            self._require_perturbable()
         self.streams = [
             Stream(name, stream, settings.diagnostics, self.wiring, setup, self.ensemble)
             for name, stream in settings.history.items()
@@ -149,28 +176,28 @@ class Case:
         if len(set(self.stores.values())) < len(self.stores):
             raise InputError("history: two streams have the same path. Give each its own.")
         self.weights = {path: mark for spec in specs.values() for path, mark in spec.inputs.items()}
-        readers = [*self.sources.values(), *(reader for state in self.initial.values() for reader in state.readers)]
-        readers += [reader for stream in self.streams for reader in stream.readers]
+        starting = [reader for state in self.initial.values() for reader in state.readers]
+        of_output = [reader for stream in self.streams for reader in stream.readers]
         known = {*FIELDS, *(need.name for spec in specs.values() for need in (*spec.imports, *spec.initial))}
-        for reader in readers:
+        for reader in (*self.sources.values(), *starting, *of_output):
             reader.require_known(known)
-        self.inputs = {
-            path: mark
-            for reader in readers
-            for path, mark in reader.inputs.items()
-            if not path.startswith(registry.BUILTIN)
-        }
         placed: list[Any] = [*settings.edits, *settings.diagnostics.values(), *settings.history.values()]
         masks = find([part.region.mask for part in placed if part.region and part.region.mask])
-        self.inputs |= {file.location: file.mark for file in masks}
+        self.initial_inputs = _inputs_of(starting)
+        # Unlike forcing, these cannot be told to have changed only where they have yet to be read.
+        self.fixed_inputs = {file.location: file.fingerprint() for file in masks}
+        self.fixed_inputs |= _inputs_of(reader for reader in of_output if reader.settings.type == "climatology")
+        self.inputs = _inputs_of([*self.sources.values(), *of_output]) | self.initial_inputs | self.fixed_inputs
+        links = {f"{name}.{link.need.name}": link for name in specs for link in self.wiring.source_links(name)}
+        self.fallbacks = {key: link.feed.series.origin for key, link in links.items() if "fallback" in link.notes}
         origin.require_weights(self.weights)
 
     def probe(self) -> None:
         """Reads the initial states and the first and last record of forcing, to find bad data before any is written."""
         with using_kernels(self.kernels):
+            for link in (link for state in self.initial.values() for link in state.links):
+                link.gather(0)
             for name, count in self.wiring.counts.items():
-                for link in self.initial[name].links:
-                    link.gather(0)
                 for link in self.wiring.source_links(name):
                     link.delivery.probe(*max(intervals(link.need, link.steps, count - 1)))
 
@@ -190,6 +217,12 @@ class Case:
                 kind = "campaign" if before else "training"
                 raise InputError(f"{self.directory.path} holds a {kind}, not a run. Use a new directory.")
             require_same(self.directory.path, before.resolved(), self.settings.resolved(), FREE)
+            order = [_model_names(own) for own in (before, self.settings)]
+            if order[0] != order[1]:
+                raise InputError(
+                    f"{self.directory.path} was started with the models in the order {', '.join(order[0])}, which "
+                    "decides whose turn is first. Undo the change, or use a new directory."
+                )
             if self.setup.stop < before.run.times[1]:
                 raise InputError(
                     f"run.stop is {self.settings.run.stop}, and the run in {self.directory.path} goes on to "
@@ -205,24 +238,20 @@ class Case:
                 )
 
     def _store(self, name: str, path: str | None) -> str:
-        location = self.directory.store(name, path)
-        if path:
-            attrs = (
-                attempt(location, partial(attributes_of, location))
-                if "://" in location or os.path.isdir(location)
-                else None
-            )
-            foreign = attrs and attrs.get("run_id") != self.directory.provenance.get("id", "")
-            if foreign or (
-                attrs is None and os.path.exists(location) and (os.path.isfile(location) or os.listdir(location))
-            ):
-                raise InputError(f"history.{name}.path: {location} holds data that are not this run's. Use a new path.")
-        return location
+        cure = f"Move it away, or start a new run with another history.{name}.path."
+        self.directory.require_own_store(name, path, cure, writing=True)
+        return self.directory.store(name, path)
 
 
-def checked(settings: schema.CaseSettings, build: Builder = registry.build, whole: bool = True) -> Case:
+def checked(
+    settings: schema.CaseSettings,
+    build: Builder = registry.build,
+    whole: bool = True,
+    existing: bool = True,
+    elsewhere: bool = False,
+) -> Case:
     """The case, built and probed in this process alone, for commands that do not step it."""
     with single_threaded(), torch.no_grad(), releasing_files():
-        case = Case(settings, Team(), build=build, whole=whole)
+        case = Case(settings, Team(), existing, build, whole, elsewhere)
         case.probe()
     return case

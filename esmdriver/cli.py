@@ -6,6 +6,7 @@ import logging
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +14,7 @@ from typing import Annotated
 import typer
 
 import esmdriver
+from esmdriver.errors import GoingBackWarning
 
 BEGAN = time.monotonic()
 
@@ -43,7 +45,9 @@ def demo(
     import json
 
     from esmdriver.catalogue import example_path
+    from esmdriver.ownership import require_ours
 
+    require_ours(directory / "report.html", "report", "Move it away, or name another directory.")
     where = f"run.directory={json.dumps(str(directory), ensure_ascii=False)}"
     report(esmdriver.run(example_path("demo"), [where, *(overrides or [])]).directory)
 
@@ -112,7 +116,7 @@ def submit(
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Writes the job script and submits nothing.")] = False,
 ) -> None:
-    """Runs a case under Slurm, job after job, until it is done."""
+    """Runs a case or a training under Slurm, job after job, until it is done."""
     from esmdriver import jobs
 
     script, edited = jobs.write_job(namelist, overrides or [], options or [])
@@ -150,10 +154,13 @@ def score(
     """Measures skill against a reference, beside persistence and climatology."""
     from esmdriver.analysis import tables
 
+    path = output or runs[0] / "score.nc"
+    tables.require_output(path, "score")
     scores = esmdriver.score(runs, truth, stream, climatology, regions or (), variables, measures, compute)
+    tables.save(scores, path)  # First, since whatever reads the table may stop reading.
     _table(*tables.of_score(scores))
     print(f"The climatology is made from {scores.climatology}.")
-    print(f"Wrote {tables.save(scores, output or runs[0] / 'score.nc')}, which `esmdriver report` draws.")
+    print(f"Wrote {path}, which `esmdriver report` draws.")
 
 
 @app.command()
@@ -170,13 +177,20 @@ def compare(
 ) -> None:
     """Gives the second run minus the first, member by member, with confidence intervals and a page of pictures."""
     from esmdriver.analysis import tables
+    from esmdriver.ownership import require_ours
 
     tree = esmdriver.compare(*runs, begin=begin, until=until, regions=regions or (), event=event, level=level)
-    _table(*tables.of_comparison(tree))
-    print(*filter(None, [tables.of_event(tree), tree.attrs["notes"]]), sep="\n")
     namelists = {run: esmdriver.open_run(run).namelist for run in (runs[1], runs[0])}
     twin = max(namelists, key=lambda run: ("branch" in namelists[run]["run"], len(namelists[run]["edits"])))
-    print(f"Wrote {tables.save(tree, path := output or twin / 'compare.nc')} and {esmdriver.report(path)}")
+    path = output or twin / "compare.nc"
+    tables.require_output(path, "comparison")
+    require_ours(path.with_suffix(".html"), "report", "Name another --output.")
+    page = esmdriver.report(tables.save(tree, path))
+    _table(*tables.of_comparison(tree))
+    differences = tree.attrs["changes"].splitlines() or ["nothing"]
+    print("The runs differ in:", *(f"  {line}" for line in differences), sep="\n")
+    print(*filter(None, [tables.of_event(tree), tree.attrs["notes"]]), sep="\n")
+    print(f"Wrote {path} and {page}")
 
 
 @app.command()
@@ -238,6 +252,7 @@ def _skip_last_collection() -> None:
 def main() -> None:
     gc.set_threshold(50_000)  # Importing torch makes millions of objects that never die.
     atexit.register(_skip_last_collection)
+    warnings.simplefilter("ignore", GoingBackWarning)  # The log says the same.
     log = logging.getLogger("esmdriver")
     log.addHandler(_Stderr(logging.INFO))
     log.setLevel(logging.INFO)

@@ -10,10 +10,12 @@ import os
 import subprocess
 import sys
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from functools import lru_cache
 from importlib import import_module
 from itertools import islice
 from typing import Any, TypeVar
@@ -21,10 +23,11 @@ from typing import Any, TypeVar
 import torch
 
 from esmdriver.errors import InputError, RunError
-from esmdriver.kernels import choice_for, log_failures, using_kernels
+from esmdriver.kernels import choice_for, giving_way
 from esmdriver.launch import follow_parent, python_environment
 from esmdriver.namelist.schema import ComputeSettings, SlurmJobs
 from esmdriver.sources.archive import releasing_files
+from esmkernels.backends import KernelChoice
 from esmkernels.threads import CORES, limit_cores, single_threaded
 
 T = TypeVar("T")
@@ -48,13 +51,13 @@ def spread(
 
     With `gpus`, local workers take that many in turn. `work` must be a module's own function.
     """
-    done = 0
+    done, kernels = 0, (compute.kernels, uuid.uuid4().hex)
     if compute.scheduler is None and (compute.processes == 1 or (compute.processes is None and gpus < 2)):
         with ThreadPoolExecutor(1, "esmdriver-task") as executor:
             # Other workers take seconds to start, so this process goes on alone until it sees that they would pay.
             began = None
             while done < len(tasks):
-                yield _result(executor.submit(_perform, work, CORES, compute.kernels, *tasks[done]), meanwhile)
+                yield _result(executor.submit(_perform, work, CORES, kernels, *tasks[done]), meanwhile)
                 done, now = done + 1, time.monotonic()
                 began = began or now  # The first task also loads what the others share.
                 pace = (now - began) / (done - 1) if done > 1 else 0
@@ -75,7 +78,7 @@ def spread(
         client = _client(compute, count, gpus, work.__module__, stack)
         workers = client.get_executor(pure=False)
         stack.callback(workers.shutdown, wait=False)
-        submitted = (workers.submit(_perform, work, cores, compute.kernels, *task) for task in tasks)
+        submitted = (workers.submit(_perform, work, cores, kernels, *task) for task in tasks)
         futures = deque(islice(submitted, max(4 * count, 4 * len(client.nthreads()), 64)))
         while futures:
             yield _result(futures.popleft(), meanwhile)
@@ -97,21 +100,26 @@ def _result(future: Future, meanwhile: Callable[[], None]) -> Any:
     return result
 
 
-def _perform(work: Callable[..., T], cores: int | None, kernels: str, *task: Any) -> tuple[Any, Exception | None]:
+@lru_cache(1)
+def _choice(setting: str, _call: str) -> KernelChoice:
+    """A worker keeps one choice for all the tasks of a call of `spread`."""
+    return choice_for(setting)
+
+
+def _perform(
+    work: Callable[..., T], cores: int | None, kernels: tuple[str, str], *task: Any
+) -> tuple[Any, Exception | None]:
     """Hands an expected failure back, so that the worker logs no traceback."""
     if cores is None:
         from distributed import get_worker
 
         cores = min(CORES, get_worker().state.nthreads)
     limit_cores(cores or CORES)
-    choice = choice_for(kernels)
     try:
-        with single_threaded(), torch.no_grad(), releasing_files(), using_kernels(choice):
+        with single_threaded(), torch.no_grad(), releasing_files(), giving_way(_choice(*kernels)):
             return work(*task), None
     except (RunError, OSError) as error:
         return None, error
-    finally:
-        log_failures(choice)
 
 
 def _client(compute: ComputeSettings, count: int, gpus: int, module: str, stack: ExitStack) -> Any:
@@ -175,7 +183,7 @@ def _on_this_machine(count: int, gpus: int, module: str, stack: ExitStack) -> An
     )
     cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
     for number in range(1, count):
-        environment = python_environment() | ({"CUDA_VISIBLE_DEVICES": cards[number % gpus]} if gpus else {})
+        environment = python_environment() | ({"CUDA_VISIBLE_DEVICES": cards[number % gpus]} if gpus > 1 else {})
         command = [sys.executable, "-m", __name__]
         worker = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, env=environment, start_new_session=True)
         stack.enter_context(worker)

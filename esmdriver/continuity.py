@@ -1,18 +1,27 @@
-"""Notices input files that have changed between two legs of a run."""
+"""Makes sure that a run goes on from the inputs that it has had so far."""
 
 import zlib
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
+
+from esmdriver import fingerprints, restart
 from esmdriver.case import Case
 from esmdriver.coupler.links import SourceLink, intervals
 from esmdriver.errors import InputError
+from esmdriver.kernels import using_kernels
+from esmdriver.rundir import RunDirectory, describe_platform
+from esmdriver.sources.archive import releasing_files
+from esmkernels.threads import single_threaded
+
+CURE = "Put the old data back, or use a new directory."
 
 
-def _links(case: Case) -> dict[str, tuple[SourceLink, int]]:
-    counts = case.wiring.counts
-    return {
-        f"{name}.{link.need.name}": (link, counts[name]) for name in counts for link in case.wiring.source_links(name)
-    }
+def _links(case: Case) -> dict[str, tuple[SourceLink, str]]:
+    """Each import from a source, with its model."""
+    return {f"{name}.{link.need.name}": (link, name) for name in case.models for link in case.wiring.source_links(name)}
 
 
 def _checksum(link: SourceLink, t0: int, t1: int) -> int:
@@ -22,29 +31,90 @@ def _checksum(link: SourceLink, t0: int, t1: int) -> int:
 def sample_forcing(case: Case) -> dict[str, Any]:
     """A checksum of each import's stored record at the run's start and at its stop, which `probe` has just read."""
     samples = {}
-    for key, (link, count) in _links(case).items():
-        ends = min(intervals(link.need, link.steps, 0)), max(intervals(link.need, link.steps, count - 1))
+    for key, (link, model) in _links(case).items():
+        last = case.wiring.counts[model] - 1
+        ends = min(intervals(link.need, link.steps, 0)), max(intervals(link.need, link.steps, last))
         samples[key] = [[*times, _checksum(link, *times)] for times in ends]
     return samples
 
 
-def changed_inputs(case: Case, before: dict[str, Any], consumed: int) -> list[str]:
-    """The files whose size or date differs from the provenance `before`.
+def changed_inputs(case: Case, before: Mapping[str, Any], facts: Mapping[str, Any]) -> list[str]:
+    """The inputs whose content differs from the provenance `before`, given the facts of the restart to go on from.
 
-    It is an error if forcing that has entered the state is seen to differ. Anything else may be a repair, a copy or a
-    longer download, so the run goes on and says so.
+    Forcing may be repaired or lengthened where it has yet to enter the state. Any other change is an error.
     """
-    links = _links(case)
-    changed = [path for path, mark in before.get("inputs", {}).items() if case.inputs.get(path) != mark]
-    for key, samples in before.get("samples", {}).items():
-        link, count = links[key]
-        for t0, t1, checksum in samples:
-            if t1 > link.extent(count - 1)[1] or _checksum(link, t0, t1) == checksum:
+    if fixed := fingerprints.changed(before.get("fixed_inputs", {}), case.fixed_inputs | _unused(before, case)):
+        raise InputError(f"{fixed[0]} has changed since the run read it. {CURE}")
+    starting = before.get("initial_inputs", [])  # They are not read again.
+    needed = {
+        path: mark for path, mark in before.get("inputs", {}).items() if path in case.inputs or path not in starting
+    }
+    changed = fingerprints.changed(needed, case.inputs)
+    changed += _require_same_samples(case, before.get("samples", {}), facts.get("forcing_until", case.setup.start))
+    if changed and _same_platform(case, before):
+        _require_same_forcing(case, facts)
+    return list(dict.fromkeys(changed))
+
+
+def initial_checksums(case: Case) -> dict[str, int]:
+    """Of each field that a model starts from."""
+    return {
+        f"{name}.{link.need.name}": zlib.crc32(link.checksum(0, link.gather(0)))
+        for name, state in case.initial.items()
+        for link in state.links
+    }
+
+
+def require_same_past(case: Case, directory: Path) -> None:
+    """Refuses inputs from which the run in a directory would not have come, its initial state included."""
+    before = RunDirectory(directory, case.settings.resolved()).provenance
+    facts = restart.latest_facts(directory / "restart") or {"forcing_until": case.setup.stop}
+    with single_threaded(), torch.no_grad(), releasing_files(), using_kernels(case.kernels):
+        if changed_inputs(case, before, facts) and _same_platform(case, before):
+            now = initial_checksums(case)
+            if other := [key for key, checksum in before.get("initial_checksums", {}).items() if now[key] != checksum]:
+                raise InputError(f"The initial {other[0]} of {directory} has changed since the run read it. {CURE}")
+
+
+def _same_platform(case: Case, before: Mapping[str, Any]) -> bool:
+    """Elsewhere the same data may round differently, so there only the samples can tell."""
+    return all(leg["platform"] == describe_platform(case.setup.device) for leg in before["legs"])
+
+
+def _unused(before: Mapping[str, Any], case: Case) -> dict[str, str]:
+    """A branch need not have all of its control's output, nor the inputs of that."""
+    theirs = before.get("fixed_inputs", {}) if case.control else {}
+    return {path: mark for path, mark in theirs.items() if path not in case.fixed_inputs}
+
+
+def _require_same_samples(case: Case, samples: Mapping[str, Any], consumed: int) -> list[str]:
+    """Returns the sources that differ only where they have yet to be read."""
+    links, changed = _links(case), []
+    for key, own in samples.items():
+        link, model = links[key]
+        for t0, t1, checksum in own:
+            if t1 > link.extent(case.wiring.counts[model] - 1)[1] or _checksum(link, t0, t1) == checksum:
                 continue
             if t1 <= consumed:
+                date = case.setup.calendar.text(t0)
                 raise InputError(
-                    f"{link.need.name} in {link.feed.series.origin} at {case.setup.calendar.text(t0)} has changed "
-                    "since the run read it. Put the old data back, or use a new directory."
+                    f"{link.need.name} in {link.feed.series.origin} at {date} has changed since the run read it. {CURE}"
                 )
             changed.append(link.feed.series.origin)
-    return list(dict.fromkeys(changed))
+    return changed
+
+
+def _require_same_forcing(case: Case, facts: Mapping[str, Any]) -> None:
+    """Reads again all the forcing that has entered the state, and compares it with the restart's checksums."""
+    links = _links(case)
+    for key, expected in facts.get("forcing_checksums", {}).items():
+        link, model = links[key]
+        total = 0
+        for index in range(facts["steps"][model]):
+            total = zlib.crc32(link.checksum(index, link.gather(index)), total)
+        if total != expected:
+            until = case.setup.calendar.text(facts["forcing_until"])
+            raise InputError(
+                f"{link.need.name} in {link.feed.series.origin}, at some date up to {until}, has changed since the "
+                f"run read it. {CURE}"
+            )

@@ -22,6 +22,10 @@ class Stopped(RunError):
     exit_code = 75
 
 
+class GoingBackWarning(UserWarning):
+    """A run cannot use its latest restart, and repeats some steps from an earlier one."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or all of them."""
     options = sorted(choices)

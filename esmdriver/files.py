@@ -1,5 +1,6 @@
 """Writing files so that a kill or a power cut leaves the old content or the new, and a flaky network does no harm."""
 
+import errno
 import hashlib
 import json
 import os
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
-from esmdriver.errors import InputError
+from esmdriver.errors import InputError, RunError
 
 ATTEMPTS = 5
 PATIENCE = wait_exponential(0.25)  # Seconds, doubling.
@@ -30,6 +31,13 @@ def persist(location: str, action: Callable[[], T]) -> T:
         if "://" in location
         else action()
     )
+
+
+def zarr_store(location: str) -> Any:
+    """For Zarr and xarray, which would take a local path with `::` in it for a chain of URLs."""
+    from zarr.storage import LocalStore
+
+    return location if "://" in location else LocalStore(location)
 
 
 def sync(path: Path) -> None:
@@ -60,6 +68,22 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             sync(path.parent)
     finally:
         aside.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write at or under `path` into one error."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO):
+            cause = os.strerror(error.errno)
+            raise RunError(f"Writing {path} failed: {cause}. Once that is mended, run the same command.") from error
+        if error.errno in (errno.EACCES, errno.ENOENT, errno.ENOTDIR) and str(error.filename).startswith(
+            str(path.parent)
+        ):
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        raise
 
 
 def write_text(path: Path, text: str) -> None:

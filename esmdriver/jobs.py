@@ -1,10 +1,12 @@
 """`submit`: a Slurm job script that runs a case and submits itself again until the run is done."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
@@ -15,41 +17,76 @@ from esmdriver import files
 from esmdriver.campaign import Shelf, check_starts
 from esmdriver.case import checked
 from esmdriver.errors import InputError, RunError
-from esmdriver.namelist.schema import CampaignSettings, Namelist, load
+from esmdriver.namelist import text
+from esmdriver.namelist.schema import CampaignSettings, CaseSettings, Namelist, load
+from esmdriver.sources.files import find
+from esmdriver.training import schema as training
+from esmdriver.training.schema import TrainingSettings
 
 SPARE_MINUTES = 2  # That a job asks for beyond `compute.walltime`.
+CORES_FOR_A_GPU, MOST_CORES = 8, 32
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What a job runs, and what it would use."""
+
+    command: str
+    folder: Path
+    tasks: int
+    cores: int  # For each task.
+    gpus: int  # For each task, if it runs on GPUs.
+
+
+def _checked_work(settings: CaseSettings | CampaignSettings | TrainingSettings) -> _Work:
+    compute, processes = settings.compute, settings.compute.processes or 1
+    on_gpu = compute.device.startswith("cuda")
+    if isinstance(settings, TrainingSettings):
+        if settings.model is None or settings.train is None:
+            raise InputError("A namelist for training needs the sections 'model' and 'train'.")
+        find(settings.train.data)
+        samples = -(-settings.train.batch // processes)
+        return _Work("train", Path(settings.train.directory), processes, CORES_FOR_A_GPU if on_gpu else samples, 1)
+    on_cpu = settings.model_copy(update={"compute": compute.model_copy(update={"device": "cpu"})})  # On a login node.
+    folder = Path(settings.run.directory)
+    if isinstance(on_cpu, CampaignSettings):  # It is one task, which starts its own workers.
+        check_starts(on_cpu, on_cpu.run.starts, Shelf(), elsewhere=True)
+        if compute.scheduler:
+            return _Work("run", folder, 1, 1, 0)
+        cores = processes * CORES_FOR_A_GPU if on_gpu else compute.processes or len(on_cpu.run.starts)
+        return _Work("run", folder, 1, cores, processes)
+    case = checked(on_cpu, elsewhere=True)
+    if processes > settings.ensemble.members:
+        raise InputError(f"compute.processes is {compute.processes}, which is more than the members.")
+    batches = -(-settings.ensemble.members // (processes * min(model.spec.batch for model in case.models.values())))
+    # One more core reads and writes.
+    return _Work("run", folder, processes, CORES_FOR_A_GPU if on_gpu else batches + 1, 1)
+
+
+def _cores_for(work: _Work) -> int:
+    """As many as each task can use, but no more than lets all the tasks share the cluster's smallest node."""
+    try:
+        said = subprocess.run(["sinfo", "--noheader", "--exact", "--format=%c"], capture_output=True, text=True).stdout
+    except FileNotFoundError:  # The script is for another machine.
+        said = ""
+    node = min(map(int, re.findall(r"\d+", said)), default=MOST_CORES)
+    return max(1, min(work.cores, MOST_CORES, node // work.tasks))
 
 
 def write_job(namelist: Namelist, overrides: Iterable[str] = (), options: Sequence[str] = ()) -> tuple[Path, bool]:
     """Checks the case and writes its `job.sh`. Returns the path, and whether the user's edits were kept."""
-    settings = load(namelist, overrides)
-    compute = settings.compute
-    on_cpu = compute.model_copy(update={"device": "cpu"})  # A login node has no GPU.
-    checkable, folder, processes = (
-        settings.model_copy(update={"compute": on_cpu}),
-        Path(settings.run.directory),
-        compute.processes or 1,
-    )
-    if campaign := isinstance(checkable, CampaignSettings):
-        check_starts(checkable, checkable.run.starts, Shelf())
-    else:
-        checked(checkable)
-    if processes > settings.ensemble.members and not campaign:
-        raise InputError(f"compute.processes is {compute.processes}, which is more than the members.")
+    tree = text.read(namelist, overrides)
+    settings = training.load(tree) if "train" in tree else load(tree)
+    compute, work = settings.compute, _checked_work(settings)
+    folder = work.folder
     remembered = folder / ".job.options"  # So that a plain `submit` extends a run with the options of the first.
     given, options = options, options or (json.loads(remembered.read_bytes()) if remembered.exists() else [])
-    defaults = [
-        f"--job-name=esmdriver-{files.checksum_of(str(folder))[:8]}",
-    ]
-    # A campaign is one task, which starts its own workers.
-    each = processes if campaign and not compute.scheduler else 1
-    defaults += ["--ntasks=1", f"--cpus-per-task={each}"] if campaign else [f"--ntasks={processes}"]
+    defaults = [f"--job-name=esmdriver-{files.checksum_of(str(folder))[:8]}", f"--ntasks={work.tasks}"]
+    if not any(word.startswith("--cpus-per-gpu") for word in options):  # Slurm takes only one of the two.
+        defaults.append(f"--cpus-per-task={_cores_for(work)}")
     defaults += [f"--time={-(-compute.walltime.nominal // 60) + SPARE_MINUTES}"] if compute.walltime else []
-    defaults += (
-        [f"--gpus-per-task={each}", "--gpu-bind=none"]
-        if compute.device.startswith("cuda") and not (campaign and compute.scheduler)
-        else []
-    )
+    if compute.device.startswith("cuda") and work.gpus:
+        defaults += [f"--gpus-per-task={work.gpus}", "--gpu-bind=none"]
     # Slurm expands % in the whole path of the log, even where that is given as relative.
     defaults += [f"--output={str(folder).replace('%', '%%') + '/' if '%' in str(folder) else ''}slurm-%j.out"]
     if bad := [word for word in [*defaults, *options] if not word.isprintable() or set(word) & set('"\\')]:
@@ -61,10 +98,12 @@ def write_job(namelist: Namelist, overrides: Iterable[str] = (), options: Sequen
         word = f'"{word}"' if set(word) & set(" #'") else word
         lines += [word if word.lstrip('"').startswith("-") or not lines else f"{lines.pop()} {word}"]
     template = resources.files("esmdriver.templates").joinpath("job.sh").read_text("utf-8")
-    text = jinja2.Template(template, keep_trailing_newline=True, trim_blocks=True).render(
-        options=lines, directory=shlex.quote(str(folder)), python=shlex.quote(sys.executable)
+    content = jinja2.Template(template, keep_trailing_newline=True, trim_blocks=True).render(
+        options=lines, command=work.command, directory=shlex.quote(str(folder)), python=shlex.quote(sys.executable)
     )
     script, generated = folder / "job.sh", folder / ".job.sh.generated"
+    if (folder / "submitted.yaml").exists() and not (generated.exists() or script.exists()):
+        raise InputError(f"{folder / 'submitted.yaml'} exists, and `submit` did not write it. Move it away.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         edited = script.exists() and (not generated.exists() or script.read_bytes() != generated.read_bytes())
@@ -74,8 +113,8 @@ def write_job(namelist: Namelist, overrides: Iterable[str] = (), options: Sequen
             folder / "submitted.yaml", yaml.safe_dump(settings.resolved(), sort_keys=False, allow_unicode=True)
         )
         if not edited:
-            files.write_text(script, text)
-            files.write_text(generated, text)
+            files.write_text(script, content)
+            files.write_text(generated, content)
             files.write_json(remembered, list(options))
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None

@@ -40,10 +40,18 @@ def using_kernels(choice: KernelChoice) -> Iterator[None]:
         with using(choice):
             yield
     except KernelError as error:
-        cure = (
-            "If the cause cannot be mended, use 'compute.kernels: reference' in a new directory, and please report it."
-        )
+        cure = "If the cause cannot be mended, start anew with 'compute.kernels: auto' or 'compute.kernels: reference'."
         raise RunError(f"{error} {cure}") from error
+
+
+@contextmanager
+def giving_way(choice: KernelChoice) -> Iterator[None]:
+    """For work that keeps no choice from leg to leg: a kernel may give way when it is first used."""
+    try:
+        with using_kernels(choice):
+            yield
+    finally:
+        log_failures(choice)
 
 
 def try_kernels(models: Sequence[Model], statistics: bool, device: torch.device) -> None:
@@ -78,7 +86,7 @@ def log_failures(choice: KernelChoice) -> None:
     if choice.failures:
         first, cause = next(iter(choice.failures.items()))
         names = ", ".join(choice.failures)
-        log.warning("Plain torch, which is slower, takes the place of %s. %s failed: %s.", names, first, cause)
+        log.warning("Going on without %s, which is slower. %s failed: %s.", names, first, cause)
         choice.failures.clear()
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -32,19 +33,15 @@ def team_for(settings: Settings, size: int, job: Job) -> Iterator[Team]:
     if "MASTER_ADDR" in env and "RANK" in env and int(env.get("WORLD_SIZE", 1)) > 1:
         rank, size, alone = int(env["RANK"]), int(env["WORLD_SIZE"]), env.get("LOCAL_WORLD_SIZE") == env["WORLD_SIZE"]
         team = joined("env://", rank, size, int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", 0))), alone)
-    elif int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+    elif int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not _in_slurm_shell():
         rank, size, alone = (
             int(env["SLURM_PROCID"]),
             int(env["SLURM_STEP_NUM_TASKS"]),
             env["SLURM_STEP_NUM_NODES"] == "1",
         )
-        hosts = (
-            "127.0.0.1"
-            if alone
-            else subprocess.check_output(["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]], text=True)
-        )
+        host = "127.0.0.1" if alone else _first_host(env["SLURM_STEP_NODELIST"])
         port = 15000 + (31 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 15000
-        address = f"tcp://{env.get('MASTER_ADDR', hosts.split()[0])}:{env.get('MASTER_PORT', port)}"
+        address = f"tcp://{env.get('MASTER_ADDR', host)}:{env.get('MASTER_PORT', port)}"
         team = joined(address, rank, size, int(env["SLURM_LOCALID"]), alone)
     elif size > 1:
         team = _started(settings, size, job)
@@ -53,6 +50,22 @@ def team_for(settings: Settings, size: int, job: Job) -> Iterator[Team]:
         return
     with team as formed:
         yield formed
+
+
+def _in_slurm_shell() -> bool:
+    """Under `srun --pty bash` only one task has the shell, so no other will come. Its own `srun`'s have no terminal."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        with open("/dev/tty"):
+            return True
+    except OSError:
+        return False
+
+
+def _first_host(nodes: str) -> str:
+    """Of a Slurm host list, such as `gpu[03-05,9],cpu1`."""
+    return re.sub(r"\[(\d+)[^]]*\]", r"\1", nodes).partition(",")[0]
 
 
 @contextmanager

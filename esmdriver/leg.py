@@ -4,15 +4,17 @@ import logging
 import time
 from contextlib import ExitStack, closing, suppress
 from importlib.metadata import version
+from typing import Any
 
 import torch
 
-from esmdriver import continuity, registry
+from esmdriver import continuity, registry, restart, resumption
 from esmdriver.case import Builder, Case
 from esmdriver.clock import DAY, YEAR
 from esmdriver.errors import RunError, Stopped
 from esmdriver.kernels import close_choice, describe_kernels, log_failures, using_kernels
 from esmdriver.namelist.schema import CaseSettings
+from esmdriver.origins import describe_changes
 from esmdriver.progress import progress
 from esmdriver.simulation import Simulation
 from esmdriver.sources.archive import releasing_files
@@ -25,7 +27,12 @@ log = logging.getLogger("esmdriver")
 
 
 def take_part(
-    settings: CaseSettings, team: Team, stopper: Stopper, build: Builder = registry.build, whole: bool = True
+    settings: CaseSettings,
+    team: Team,
+    stopper: Stopper,
+    build: Builder = registry.build,
+    whole: bool = True,
+    like: str | None = None,
 ) -> None:
     """What each process does. Only the leader keeps the lock, the log and the provenance. See `Case` for the rest."""
     timers = Timers()
@@ -35,7 +42,7 @@ def take_part(
             stack.callback(setattr, log, "disabled", False)
         with timers("setting up"):
             with team.together():
-                case = Case(settings, team, build=build, whole=whole)
+                case = Case(settings, team, build=build, whole=whole, like=like)
                 if team.leads:
                     case.probe()
                     stopper.mind_slurm()
@@ -44,34 +51,51 @@ def take_part(
             with team.together():
                 if team.leads:
                     stack.enter_context(case.directory.claimed())
+                complete = team.leads and resumption.is_complete(settings)
+                if complete:  # Its results must not pass for those of other inputs.
+                    facts = restart.latest_facts(case.directory.path / "restart") or {"forcing_until": case.setup.stop}
+                    with using_kernels(case.kernels):
+                        continuity.changed_inputs(case, case.directory.provenance, facts)
+            if team.share(complete):
+                log.info("The run in %s is already complete to %s.", case.directory.path, settings.run.stop)
+                return
             simulation = stack.enter_context(closing(Simulation(case, timers)))
-            fresh = not simulation.resume()
-            with team.together():
-                needed = team.leads and _begin(case, simulation)
-        if team.share(needed):
-            _leg(case, simulation, stopper, fresh)
+            began = time.monotonic()
+            if found := resumption.find_restart(case):
+                simulation.resume(*found, time.monotonic() - began)
+            resumed = found[1].facts if found else {}
+            del found  # The restart's tensors go as the run moves on.
+            with team.together(), using_kernels(case.kernels):
+                if team.leads:
+                    _begin(case, simulation, resumed)
+        _leg(case, simulation, stopper, fresh=not resumed)
 
 
-def _begin(case: Case, simulation: Simulation) -> bool:
-    """Records the leg, unless there is nothing left to do."""
+def _begin(case: Case, simulation: Simulation, resumed: dict[str, Any]) -> None:
+    """Records the leg. `resumed` holds the facts of the restart that it goes on from."""
     setup, directory, text = case.setup, case.directory, case.setup.calendar.text
-    if simulation.finished == setup.stop and directory.provenance["legs"][-1]["outcome"] == "finished":
-        log.info("The run in %s is already complete to %s.", directory.path, text(setup.stop))
-        return False
-    changed = continuity.changed_inputs(case, directory.provenance, simulation.consumed)
+    changed = continuity.changed_inputs(case, directory.provenance, resumed)
     if case.control:
-        changed += continuity.changed_inputs(case, case.control.directory.provenance, setup.stop)
+        changed += continuity.changed_inputs(case, case.control.directory.provenance, case.control.last_facts(case))
     about, processes = {name: model.spec.about for name, model in case.models.items()}, case.team.size
-    facts = {
+    known = directory.provenance.get("inputs", {})
+    starting = directory.provenance.get("initial_inputs", list(known)) if case.begun else list(case.initial_inputs)
+    facts: dict[str, Any] = {
         "about": about,
         "numerics": case.numerics,
         "reference_kernels": sorted(case.kernels.avoided),
         "weights": case.weights,
-        "inputs": case.inputs,
+        "inputs": {path: mark for path, mark in known.items() if path in starting} | case.inputs,
+        "fixed_inputs": case.fixed_inputs,
+        "initial_inputs": starting,
+        "fallbacks": case.fallbacks,
     }
+    if not case.begun:
+        facts["initial_checksums"] = continuity.initial_checksums(case)
     leg = {
         "coupled": case.ensemble.coupled,
         "processes": processes,
+        "precision": case.precisions,
         "start": text(min(simulation.time, setup.stop)),
         "changed_inputs": changed,
     }
@@ -82,9 +106,12 @@ def _begin(case: Case, simulation: Simulation) -> bool:
     log.debug("It uses %s.", describe_kernels(case.kernels.avoided))
     for name, words in about.items():
         log.info("%s, in %s: %s", name, case.precisions[name], words)
+    for line in describe_changes(case.fallbacks, case.settings.resolved()["edits"]):
+        log.info("%s", line)
     if changed:
-        log.warning("These inputs have changed since the last leg: %s.", ", ".join(changed))
-    return True
+        log.warning(
+            "These inputs have changed since the last leg, but not where the run has read them: %s.", ", ".join(changed)
+        )
 
 
 def _leg(case: Case, simulation: Simulation, stopper: Stopper, fresh: bool) -> None:
@@ -152,9 +179,11 @@ def _prepare(case: Case, simulation: Simulation, fresh: bool) -> None:
         for name, count in (snapshot.facts["steps"] if snapshot else simulation.done).items():
             simulation.coupler.prefetch(name, count)
         run = case.settings.run
-        attrs = {"source": f"esmdriver {version('esmdriver')}", "run_id": case.directory.provenance.get("id")}
+        attrs: dict[str, Any] = {"source": f"esmdriver {version('esmdriver')}", "run_id": case.directory.identity}
+        attrs["leg_id"] = case.directory.leg_ids[-1] if case.team.leads else None
         attrs |= {"start": run.start, **({"summary": run.description} if run.description else {})}
-        simulation.history.open(attrs)
+        changes = describe_changes(case.fallbacks, case.settings.resolved()["edits"])
+        simulation.history.open(attrs | ({"forcing_changes": "\n".join(changes)} if changes else {}))
     if not fresh:
         return
     if case.control and snapshot:

@@ -1,11 +1,13 @@
 """Restarts on disk: `restart/<time>/` holds safetensors and a manifest. A restart counts once it has its manifest."""
 
+import itertools
 import json
 import logging
-import shutil
+import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -15,11 +17,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from esmdriver import files
+from esmdriver import files, ownership
 from esmdriver.background import Background, reported
 from esmdriver.clock import Calendar
 from esmdriver.ensemble import Ensemble, even_shares
-from esmdriver.errors import InputError, require_format
+from esmdriver.errors import RunError, require_format
 from esmdriver.snapshot import Snapshot
 from esmdriver.timing import Timers
 from esmkernels.threads import parallel
@@ -35,23 +37,56 @@ log = logging.getLogger("esmdriver")
 
 
 class Damaged(Exception):
-    pass
+    """A restart is not as it was written."""
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Tells damage from an error that may pass, such as a stale handle, after which the restart is still good."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise Damaged(f"it has lost {Path(error.filename or 'a file').name}") from error
+    except OSError as error:
+        raise RunError(
+            f"Cannot read the restart {path}: {error}. Once that is mended, run the same command."
+        ) from error
 
 
 def listed(folder: Path) -> list[Path]:
     """The restarts that count, oldest first."""
-    return sorted(manifest.parent for manifest in folder.glob(f"[0-9]*/{MANIFEST}"))
+    with _reading(folder):
+        paths = folder.iterdir() if folder.exists() else ()
+        return sorted(
+            path for path in paths if ownership.RESTART_NAME.fullmatch(path.name) and (path / MANIFEST).exists()
+        )
+
+
+def set_aside(path: Path) -> None:
+    """Renames a restart that the run cannot use, so that it no longer counts."""
+    names = (f"damaged-{path.name}{f'.{k}' if k else ''}" for k in itertools.count())
+    path.rename(next(path.with_name(name) for name in names if not os.path.lexists(path.with_name(name))))
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
+    with _reading(path):
+        content = (path / MANIFEST).read_bytes()
     try:
-        manifest = json.loads((path / MANIFEST).read_bytes())
+        manifest = json.loads(content)
         require_format(manifest["format"], FORMAT, f"The restart {path}")
         if manifest.pop("checksum") != files.checksum_of(manifest):
             raise Damaged("its manifest does not match its checksum")
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise Damaged(f"its manifest cannot be read: {error}") from error
     return manifest
+
+
+def latest_facts(folder: Path) -> dict[str, Any]:
+    """Those of the latest restart whose manifest is whole. Empty if there is none."""
+    for path in reversed(listed(folder)):
+        with suppress(Damaged):
+            return read_manifest(path)["facts"]
+    return {}
 
 
 def load(path: Path, members: range, device: torch.device, prefix: str = "") -> Snapshot:
@@ -74,8 +109,9 @@ def load(path: Path, members: range, device: torch.device, prefix: str = "") -> 
             blocks[k] = {key: file.get_slice(key)[rows] for key in file.keys() if key.startswith(prefix)}  # noqa: SIM118
 
     try:
-        parallel(read, len(needed))
-    except (OSError, SafetensorError) as error:
+        with _reading(path):
+            parallel(read, len(needed))
+    except SafetensorError as error:
         raise Damaged(str(error)) from error
     keys = blocks[0] if blocks else ()
     return Snapshot({key: torch.cat([block[key] for block in blocks]).to(device) for key in keys}, manifest["facts"])
@@ -90,29 +126,6 @@ class Restarts:
         self._saver = Background("writing restarts", timers, 1)
         self.latest: str | None = None  # The date of the last one that was saved or loaded.
         self.seconds = 0.0  # The longest that a save has taken, or is expected to.
-
-    def load_latest(self, device: torch.device) -> Snapshot | None:
-        """The newest whole restart. Damaged ones after it are reported and set aside."""
-        damaged, team = {}, self._team
-        for path in reversed(team.share(listed(self._folder))):
-            began, problem = monotonic(), None
-            with team.together():
-                try:
-                    snapshot = load(path, self._members, device)
-                except Damaged as error:
-                    problem = f"The restart {path} is damaged: {error}."
-            if problem := team.first(problem):
-                damaged[path] = problem
-                continue
-            for other, message in damaged.items() if team.leads else ():
-                log.warning("%s Going back to %s.", message, path.name)
-                shutil.rmtree(aside := other.with_name(f"damaged-{other.name}"), ignore_errors=True)
-                other.rename(aside)
-            self.latest, self.seconds = read_manifest(path)["time"], 3 * (monotonic() - began)
-            return snapshot
-        if damaged:
-            raise InputError(f"{damaged.popitem()[1]} No whole one is left. Put one back, or start a new run.")
-        return None
 
     def save(self, time: int, snapshot: Snapshot, history: Future[None]) -> None:
         """The restart counts only after `history`, the output up to it, is safely stored."""
@@ -130,8 +143,9 @@ class Restarts:
     def _write(self, time: int, blocks: Mapping[range, Block], facts: dict[str, Any], history: Future[None]) -> None:
         began = monotonic()
         # Models whose clocks differ may step many times while the time that all have reached stands still.
-        suffix = "" if facts["aligned"] else f"+{sum(facts['steps'].values()):09d}"
-        path = self._folder / (self._calendar.date(time).isoformat().replace(":", "") + suffix)
+        path = self._folder / self._calendar.date(time).isoformat().replace(":", "")
+        if not facts["aligned"] or path.is_symlink():  # Nothing is written through a link to an archived restart.
+            path = path.with_name(f"{path.name}+{sum(facts['steps'].values()):09d}")
         with self._team.together():
             with reported("writing restarts"):
                 own = _write_files(path, blocks)
@@ -151,12 +165,9 @@ class Restarts:
     def _prune(self, newest: Path, names: set[str]) -> None:
         """Keeps the start's restart and the newest few, and removes what killed legs left."""
         whole = listed(self._folder)
-        for path in set(self._folder.glob("[0-9]*")) - {whole[0], *whole[-self._keep :]}:
-            (path / MANIFEST).unlink(missing_ok=True)
-            shutil.rmtree(path)
-        for path in newest.iterdir():
-            if path.name not in names:
-                path.unlink()
+        for path in set(ownership.own_restarts(self._folder)) - {whole[0], *whole[-self._keep :], newest}:
+            ownership.remove_restart_files(path, set())
+        ownership.remove_restart_files(newest, names)
 
     def wait(self) -> None:
         self._saver.wait()

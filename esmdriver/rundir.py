@@ -1,8 +1,9 @@
 """A directory that one run or training owns: its lock, its namelist, its provenance and its log."""
 
-import errno
+import copy
 import json
 import logging
+import os
 import platform
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,21 +16,36 @@ from typing import Any
 import torch
 import yaml
 
-from esmdriver import files
-from esmdriver.errors import InputError, RunError, require_format
+from esmdriver import files, ownership
+from esmdriver.errors import InputError, require_format
 from esmdriver.lock import locked
+from esmdriver.relocation import directory_in, relocated, texts_in
 
 FORMAT = 1
-OWNED = ("namelist.yaml", "history", "restart", "run.log", "weights.safetensors", "checkpoint.safetensors", "starts")
+OWNED = ["namelist.yaml", "history", "restart", "run.log", "starts"]
+OWNED += ["weights.safetensors", "checkpoint.safetensors", "losses.json"]
 
 log = logging.getLogger("esmdriver")
 
 
 class RunDirectory:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, namelist: Mapping[str, Any] | None = None) -> None:
+        """`namelist` is the one that is about to be run here, if any."""
         self.path = Path(path)
-        self.provenance = self._read()
+        self._as_read = self._read()
+        self.last_path = directory_in(self._as_read.get("namelist", {}))  # Where its last leg ran.
+        here = os.path.abspath(path)
+        self.provenance = relocated(copy.deepcopy(self._as_read), self.last_path or here, here, set(texts_in(namelist)))
         self.news: Callable[[], Any] = dict  # How the work stands, for others to see while it goes on.
+
+    @property
+    def identity(self) -> str:
+        """What its stores and restarts are marked with. Empty before its first leg."""
+        return self.provenance.get("id", "")
+
+    @property
+    def leg_ids(self) -> list[str | None]:
+        return [leg.get("id") for leg in self.provenance.get("legs", [])]
 
     def _read(self) -> dict[str, Any]:
         """Empty where nothing has started."""
@@ -43,9 +59,35 @@ class RunDirectory:
         require_format(provenance.get("format"), FORMAT, path)
         return provenance
 
+    def run_namelist(self) -> dict[str, Any]:
+        """That of the run or campaign that is here."""
+        namelist = self.provenance.get("namelist", {})
+        if "run" not in namelist:
+            cause = "it holds a training" if namelist else "it has no provenance.json"
+            raise InputError(f"{self.path} is not the directory of a run: {cause}.")
+        return namelist
+
     def store(self, stream: str, path: str | None) -> str:
         """Where a history stream lies, given its `path` in the namelist."""
         return path or str(self.path / "history" / f"{stream}.zarr")
+
+    def require_own_store(self, stream: str, path: str | None, cure: str, writing: bool = False) -> None:
+        """A store outside the directory is not copied with it, so it must also be of this copy of the run."""
+        location = self.store(stream, path)
+        mark = ownership.require_ours(location, "history", cure, self.identity)
+        if not mark or Path(location).is_relative_to(os.path.abspath(self.path)):
+            return
+        # A leg may have begun since the provenance was read.
+        known = mark.leg_id in (None, *self.leg_ids) or mark.leg_id in RunDirectory(self.path).leg_ids
+        if not known or (writing and self._original_writes(stream, location)):
+            raise InputError(f"{location} belongs to another copy of the run in {self.path}. {cure}")
+
+    def _original_writes(self, stream: str, location: str) -> bool:
+        if not self.last_path or not os.path.isdir(self.last_path) or os.path.samefile(self.last_path, self.path):
+            return False
+        original = RunDirectory(self.last_path)
+        path = original.provenance.get("namelist", {}).get("history", {}).get(stream, {}).get("path")
+        return original.identity == self.identity and original.store(stream, path) == location
 
     def require_free(self) -> None:
         if not self.provenance and (taken := [name for name in OWNED if (self.path / name).exists()]):
@@ -61,8 +103,8 @@ class RunDirectory:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Holds the lock, and copies the log to `run.log`."""
-        with writing(self.path), locked(self.path, lambda: self.news()):
-            if self._read() != self.provenance:
+        with files.writing(self.path), locked(self.path, lambda: self.news()):
+            if self._read() != self._as_read:
                 raise InputError(f"Another process has just run in {self.path}. Run the command again.")
             for leftover in self.path.glob(".partial-*"):
                 leftover.unlink(missing_ok=True)
@@ -83,10 +125,16 @@ class RunDirectory:
         self, namelist: Mapping[str, Any], device: torch.device, own: Mapping[str, Any], **facts: Any
     ) -> None:
         legs = self.provenance.get("legs", [])
-        leg = {"began": _now(), "host": platform.node(), "platform": describe_platform(device), "outcome": None, **own}
+        leg: dict[str, Any] = {
+            "id": uuid.uuid4().hex,
+            "began": _now(),
+            "host": platform.node(),
+            "platform": describe_platform(device),
+        }
+        leg |= {"outcome": None, **own}
         identity = self.provenance.get("id") or uuid.uuid4().hex
         self.provenance |= {"format": FORMAT, "id": identity, "namelist": namelist, **facts, "legs": [*legs, leg]}
-        with writing(self.path):
+        with files.writing(self.path):
             files.write_json(self.path / "provenance.json", self.provenance)
             files.write_text(self.path / "namelist.yaml", yaml.safe_dump(namelist, sort_keys=False, allow_unicode=True))
         if legs and (changes := list(differences(legs[-1]["platform"], leg["platform"]))):
@@ -100,27 +148,14 @@ class RunDirectory:
         files.write_json(self.path / "provenance.json", self.provenance)
 
 
-def stored_namelist(path: str | Path) -> dict[str, Any]:
+def stored_namelist(path: str | Path, today: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """That of the run or campaign in a directory."""
-    namelist = RunDirectory(path).provenance.get("namelist", {})
-    if "run" not in namelist:
-        raise InputError(f"{path} is not the directory of a run: it has no provenance.json from one.")
-    return namelist
+    return RunDirectory(path, today).run_namelist()
 
 
 class _Log(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported by the writes that matter."""
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO):
-            raise
-        raise RunError(f"Writing in {path} failed: {error}. Once that is mended, run the same command.") from error
 
 
 def require_same(path: Path, before: Mapping[str, Any], now: Mapping[str, Any], free: Iterable[str]) -> None:

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterable
 
-from esmdriver.analysis.results import Campaign, Run, open_run
 from esmdriver.launch import team_for
 from esmdriver.leg import take_part
 from esmdriver.namelist.schema import CampaignSettings, Namelist, load, load_case, moves_stop
+from esmdriver.results import Campaign, Run, open_run
 from esmdriver.stopping import Stopper
 from esmdriver.team import Team
 

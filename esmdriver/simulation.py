@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from pathlib import Path
+from time import monotonic
 
 from esmdriver.case import Case
 from esmdriver.clock import Schedule
@@ -10,7 +12,7 @@ from esmdriver.coupler.exchange import Coupler
 from esmdriver.errors import InputError
 from esmdriver.health import Health
 from esmdriver.history.recorder import History
-from esmdriver.restart import Restarts
+from esmdriver.restart import Restarts, read_manifest
 from esmdriver.snapshot import Snapshot
 from esmdriver.sources.restarts import describe_fields
 from esmdriver.step import Step
@@ -28,6 +30,7 @@ class Simulation:
         self.health = Health(setup.device)
         # On a GPU the other parts only queue work, and this is where the host waits for it.
         self._checking = "waiting for the GPU" if setup.device.type == "cuda" else "checking the state"
+        self._saved_at = monotonic()
         self.states: dict[str, Tensors] = {}
         self.done = dict.fromkeys(case.models, 0)  # Steps.
         self.finished: int | None = None  # The stop up to which all output was written.
@@ -60,7 +63,7 @@ class Simulation:
             report(min(self.time, setup.stop))
             if self.time >= setup.stop:
                 break
-            if (reason := stop_requested()) or self.time >= due:
+            if (reason := stop_requested()) or self.time >= due or self._overdue():
                 self.save()
                 due = saves.tick(saves.index(self.time) + 1)
             if reason:
@@ -71,6 +74,11 @@ class Simulation:
         self.finished = setup.stop
         self.save()
         return None
+
+    def _overdue(self) -> bool:
+        """Whether, by any process's clock, a kill would now lose too much work."""
+        late = monotonic() - self._saved_at > self.case.settings.restart.walltime.nominal
+        return bool(self.case.team.first(late or None))
 
     def initialize(self, initial: Mapping[str, Tensors]) -> None:
         for name, model in self.case.models.items():
@@ -108,10 +116,12 @@ class Simulation:
 
     def save(self) -> None:
         self._catch_up()
+        self._saved_at = monotonic()
         with self.timers("restarts"):
             snapshot = Snapshot(
                 facts={"steps": dict(self.done), "finished": self.finished, "forcing_until": self.consumed}
             )
+            snapshot.facts["run_id"] = self.case.directory.identity
             snapshot.facts["aligned"] = all(self._clock(name) == self.time for name in self.done)
             snapshot.facts["models"] = models = {}
             for name, state in self.states.items():
@@ -134,12 +144,10 @@ class Simulation:
         ]
         return max([self.case.setup.start, *reads])
 
-    def resume(self) -> bool:
-        """Takes up the latest restart, if there is one."""
-        if not (snapshot := self.restarts.load_latest(self.case.setup.device)):
-            return False
+    def resume(self, path: Path, snapshot: Snapshot, seconds: float) -> None:
+        """Takes up the run's own restart, which took so many seconds to load."""
+        self.restarts.latest, self.restarts.seconds = read_manifest(path)["time"], 3 * seconds
         self._restore(snapshot)
-        return True
 
     def adopt(self, snapshot: Snapshot, stores: Mapping[str, str]) -> None:
         """Takes up another run's restart, with the output that led to it. The history must be open."""

@@ -5,8 +5,9 @@ from collections import Counter
 from typing import Any
 
 from esmdriver import lock, restart
-from esmdriver.analysis.results import Campaign, open_run
 from esmdriver.kernels import describe_kernels
+from esmdriver.origins import describe_changes
+from esmdriver.results import Campaign, open_run
 
 
 def status(directory: str | os.PathLike[str]) -> dict[str, Any]:
@@ -38,12 +39,25 @@ def status(directory: str | os.PathLike[str]) -> dict[str, Any]:
         "seconds": last.get("seconds", {}),
         "restarts": restarts,
         "damaged_restarts": damaged,
-        "precision": {name: own["precision"] for name, own in run.provenance["numerics"].items()},
+        "precision": {name: _precisions(name, run.provenance) for name in run.provenance["numerics"]},
         "reference_kernels": run.provenance.get("reference_kernels", []),
+        "fallbacks": run.provenance.get("fallbacks", {}),
+        "edits": run.namelist["edits"],
         "same_platform": all(leg["platform"] == legs[0]["platform"] for leg in legs),
         "changed_inputs": sorted({path for leg in legs for path in leg.get("changed_inputs", [])}),
         "legs": legs,
     }
+
+
+def _precisions(model: str, provenance: dict[str, Any]) -> list[str]:
+    """Those that its legs ran in. A CPU lacks some that a run may have begun with."""
+    first = provenance["numerics"][model]["precision"]
+    return list(dict.fromkeys(leg.get("precision", {}).get(model, first) for leg in provenance["legs"]))
+
+
+def _numerics(facts: dict[str, Any]) -> str:
+    precisions = ", ".join(f"{name} in {' and '.join(own)}" for name, own in facts["precision"].items())
+    return f"Precision: {precisions or 'not yet chosen'}, with {describe_kernels(facts['reference_kernels'])}"
 
 
 def _state(outcome: str) -> str:
@@ -61,6 +75,11 @@ def _of_campaign(campaign: Campaign) -> dict[str, Any]:
         "members": campaign.namelist["ensemble"]["members"],
         "progress": sum(facts["progress"] for facts in begun.values()) / len(campaign.starts),
         "starts": {start: begun[start]["state"] if start in begun else "waiting" for start in campaign.starts},
+        "precision": {
+            name: sorted({own for facts in begun.values() for own in facts["precision"][name]})
+            for name in next(iter(begun.values()), {"precision": {}})["precision"]
+        },
+        "reference_kernels": sorted({kernel for facts in begun.values() for kernel in facts["reference_kernels"]}),
         "legs": legs,
     }
 
@@ -71,14 +90,15 @@ def lines(facts: dict[str, Any]) -> list[str]:
         return [
             f"{facts['directory']}: a campaign of {len(facts['starts'])} starts, with {facts['members']} members each",
             f"{counts} ({facts['progress']:.0%}). Leg {len(facts['legs'])}: {facts['outcome']}",
+            _numerics(facts),
         ]
-    precisions = ", ".join(f"{name} in {precision}" for name, precision in facts["precision"].items())
     out = [
         "{directory}: {members} members, {start} to {stop}".format(**facts),
         "Reached {reached} ({progress:.0%}). Leg {count}: {outcome}".format(count=len(facts["legs"]), **facts),
         f"Restarts: {', '.join(facts['restarts']) or 'none'}",
-        f"Precision: {precisions}, with {describe_kernels(facts['reference_kernels'])}",
+        _numerics(facts),
     ]
+    out += describe_changes(facts["fallbacks"], facts["edits"])
     if facts["years_per_day"] is not None:
         out.append(f"Speed: {facts['years_per_day']:,.0f} simulated years a day")
     if facts["damaged_restarts"]:

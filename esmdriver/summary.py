@@ -1,18 +1,18 @@
 """`check`: everything but stepping."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
 from rich.filesize import decimal
 
 from esmdriver.campaign import Shelf, check_starts
-from esmdriver.case import Case, checked
+from esmdriver.case import checked
 from esmdriver.coupler.links import Link, SourceLink
 from esmdriver.history.layout import layout
 from esmdriver.kernels import describe_kernels
 from esmdriver.namelist.schema import CampaignSettings, Namelist, load, moves_stop
-from esmkernels.threads import CORES
+from esmkernels.threads import single_threaded
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,9 @@ def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
         notes.append(f"A campaign of {count} starts, from {starts[0]} to {starts[-1]}. The first:")
     else:
         case = checked(settings, whole=not moves_stop(overrides))
+    if case.setup.device.type == "cuda":  # A CPU's kernels take seconds to compile, which `run` alone should pay.
+        with single_threaded(), torch.no_grad():
+            case.try_kernels()
     run = case.settings.run
     if case.control:
         notes.append(f"A branch of {case.control.directory.path} at {case.control.at}.")
@@ -45,7 +48,7 @@ def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
         steps = f"{case.wiring.counts[name]} steps of {spec.step} on {spec.grid}"
         notes.append(f"{name}: {steps}, in {case.precisions[name]}. {spec.about}")
         wiring += [_row(f"{name}.{link.need.name}", link) for link in case.wiring.links[name]]
-        wiring += [_row(f"{name}.{link.need.name}", link) for link in case.initial[name].links]
+        wiring += [_row(f"{name}.{link.need.name}", link) for link in ([] if case.begun else case.initial[name].links)]
     streams, output = [], 0
     for stream in case.streams:
         arrays = {name: array for name, array in layout(stream).items() if array.values is None}
@@ -54,21 +57,9 @@ def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
         streams.append((stream.name, records, ", ".join(arrays), decimal(size)))
     if not streams:
         notes.append("There is no history stream, so only restarts will be written.")
-    return Summary(notes, wiring, streams, _memory(case), output)
+    return Summary(notes, wiring, streams, case.tensor_bytes, output)
 
 
 def _row(name: str, link: Link) -> tuple[str, str, str]:
     provider = f"{link.provider}: {link.feed.series.origin}" if isinstance(link, SourceLink) else link.provider
     return name, provider, "; ".join(link.notes)
-
-
-def _memory(case: Case) -> int:
-    """An estimate for the tensors: old and new states, one being saved, working space, and each stream's sums."""
-    members, total = case.ensemble.size, 0
-    for model in case.models.values():
-        spec = model.spec
-        levels = sum(len(export.depth or [0]) for export in spec.exports)
-        batches = 1 if case.setup.device.type == "cuda" else min(CORES, math.ceil(members / spec.batch))
-        total += 3 * 4 * members * spec.frames * levels * spec.grid.cells + batches * spec.batch * spec.member_bytes
-    tracks = [track for stream in case.streams for track in stream.tracks]
-    return total + sum(24 * members * track.wet_area.size for track in tracks if track.wet_area is not None)

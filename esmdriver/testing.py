@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from esmdriver import registry
-from esmdriver.analysis.results import Run
 from esmdriver.clock import Calendar, Schedule
 from esmdriver.component import Model, Setup, Source, Tensors
 from esmdriver.errors import InputError, RunError
@@ -18,6 +17,7 @@ from esmdriver.fields import FIELDS
 from esmdriver.leg import take_part
 from esmdriver.namelist.schema import load_case
 from esmdriver.namelist.values import ComponentSettings, SourceSettings
+from esmdriver.results import Run
 from esmdriver.sources.archive import releasing_files
 from esmdriver.step import Step
 from esmdriver.stopping import Stopper

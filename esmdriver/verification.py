@@ -13,10 +13,10 @@ import numpy as np
 import torch
 import yaml
 
-from esmdriver.analysis.results import Run
 from esmdriver.case import Case
 from esmdriver.errors import InputError, RunError
 from esmdriver.namelist.schema import Namelist, load_case
+from esmdriver.results import Run
 from esmdriver.team import Team
 
 STEPS = 3  # Of the slowest model.

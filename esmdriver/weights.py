@@ -53,8 +53,8 @@ def write(path: Path, tensors: Mapping[str, Tensor], card: Any) -> None:
 def read(location: str) -> tuple[dict[str, Tensor], Any, str]:
     """The tensors, the card and the checksum of a file that `write` made."""
     try:
-        filesystem, path = fsspec.url_to_fs(registry.locate(location))
-        with filesystem.open(path) as file:
+        path = registry.locate(location)
+        with fsspec.open(path, expand=False) if "://" in path else open(path, "rb") as file:
             content = file.read()
     except (OSError, ImportError, ValueError) as error:
         raise InputError(f"Cannot read the weights {location}: {getattr(error, 'strerror', None) or error}.") from None

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import esmcomponents.ocean.slab.model  # noqa: F401
 from esmdriver import running
-from esmdriver.analysis.results import Run
+from esmdriver.results import Run
 from esmdriver.verification import first_difference
 
 FORK = multiprocessing.get_context("fork")

@@ -52,7 +52,7 @@ def test_the_files_hold_the_streams(run):
         np.testing.assert_array_equal(exported.warm, run["region"].warm[:, 0])
         np.testing.assert_array_equal(exported.healpix_index, run["region"].cell)
     Path("native.nc").write_text("mine")
-    with pytest.raises(InputError, match="not an export"):
+    with pytest.raises(InputError, match="not this run's export"):
         esmdriver.export(run.directory, ".", ["native"])
     assert Path("native.nc").read_text() == "mine" and len(esmdriver.export(run.directory)) == 8
 

@@ -89,3 +89,15 @@ def test_training_with_the_references():
         )
         losses.append(json.loads(path.with_name("losses.json").read_text())[-1]["validate"])
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+
+
+def test_score_takes_the_choice_too(monkeypatch):
+    truth = esmdriver.run(demo("run", "2mo")).location("monthly")
+    given = "run", {"path": truth, "member": 0}
+    tuned = esmdriver.score(*given, stream="monthly")
+    monkeypatch.setattr("esmkernels.cpu.statistics.reduce", lambda *given: 1 / 0)
+    for kernels in ("auto", "reference"):
+        scores = esmdriver.score(*given, stream="monthly", compute={"kernels": kernels})
+        np.testing.assert_allclose(scores.crps, tuned.crps, rtol=1e-4, atol=1e-7)
+    with pytest.raises(RunError, match=r"cpu\.statistics failed"):
+        esmdriver.score(*given, stream="monthly", compute={"kernels": "tuned"})

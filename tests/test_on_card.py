@@ -51,7 +51,7 @@ def require_near(result, expected, share):
 def test_the_demo():
     short = "--set", "run.stop=1989-08-01"
     said = cli("demo", "card", *short).stderr
-    assert "50 members" in said and "on cuda" in said and "in float16" in said and "Plain torch" not in said
+    assert "50 members" in said and "on cuda" in said and "in float16" in said and "failed" not in said
     assert Path("card/report.html").stat().st_size > 50_000
     on_cpu = esmdriver.run(example_path("demo"), ["run.directory=cpu", short[1], "compute.device=cpu"])
     for name in ("sst_mean", "sst_std", "sst_q90"):  # Another seed would differ by 0.05 K.

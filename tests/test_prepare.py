@@ -116,7 +116,7 @@ def test_a_training_set_holds_what_a_run_would_receive():
         np.testing.assert_array_equal(run["out"][name][:, 0], data[name][2:4])
     with pytest.raises(InputError, match=r"prepare\.stop was"):
         esmdriver.prepare(namelist, ["prepare.stop=2002-01-01"])
-    with pytest.raises(InputError, match="did not make"):
+    with pytest.raises(InputError, match="not an earlier prepared store"):
         esmdriver.prepare(namelist, ["prepare.output=run"])
 
 

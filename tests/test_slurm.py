@@ -1,6 +1,8 @@
 """`submit` against a real one-node Slurm of its own, on loopback."""
 
 import os
+import pty
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -9,8 +11,9 @@ from pathlib import Path
 import pytest
 
 import esmdriver
-from esmdriver import jobs
-from helpers import assert_same, cli, free_port, save, wait_for
+from emulators import slab_data, training
+from esmdriver import jobs, launch
+from helpers import assert_same, cli, command, free_port, save, wait_for
 from test_campaign import hindcasts, require_right
 from test_restart import bucket, restarts
 
@@ -150,3 +153,34 @@ def test_a_submitted_campaign(slurm):
     cli("submit", save(hindcasts(compute={"processes": 2})))
     wait_for(drained, 120)
     require_right(esmdriver.open_run("run"))
+
+
+def test_a_requeued_job_still_has_a_successor(slurm, monkeypatch):
+    monkeypatch.setenv("TOY", "slow@0.3")
+    cli("submit", save(bucket(length="24d", compute={"walltime": "6s", "device": "cpu"})), "--dry-run")
+    say("sbatch", "--chdir=run", "run/job.sh")
+    wait_for(lambda: say("squeue", "-h", "-o", "%T") == "RUNNING")
+    say("scontrol", "requeue", "1")
+    wait_for(lambda: say("squeue", "-h", "-j", "1", "-o", "%T") == "PENDING")
+    say("scontrol", "update", "JobId=1", "StartTime=now")
+    wait_for(drained, 150)
+    assert esmdriver.open_run("run").finished and Path("run/slurm-3.out").exists()
+
+
+def test_a_run_in_an_interactive_shell_and_a_submitted_training(slurm):
+    words = ["srun", "-n", "2", "--pty", "bash", "-c", shlex.join(command("run", save(bucket(length="3d"))))]
+    terminal, own = pty.openpty()
+    assert subprocess.run(words, stdin=own, stdout=own, stderr=own, timeout=60).returncode == 0
+    os.close(terminal)
+    assert esmdriver.open_run("run").provenance["legs"][0]["processes"] == 1
+    cli("submit", save(training("phyoceancast", slab_data("slab"), [{"epochs": 1, "samples": 4}])))
+    assert "#SBATCH --cpus-per-task=2" in Path("train/job.sh").read_text()
+    wait_for(drained, 90)
+    assert Path("train/weights.safetensors").exists(), output("train")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"), [("gpu[03-05,9],cpu1", "gpu03"), ("a,b", "a"), ("r[1-2]n[07,09]", "r1n07")]
+)
+def test_the_first_node_is_found_without_scontrol(nodes, first):
+    assert launch._first_host(nodes) == first

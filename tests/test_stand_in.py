@@ -118,9 +118,23 @@ def test_a_broken_kernel_gives_way_in_every_process_and_for_good():
 def test_a_broken_kernel_is_an_error_where_it_may_not_give_way():
     broken = stand_in(broken="statistics:wrong").environment
     said = cli("run", small_case("strict", kernels="tuned"), code=1, env=broken).stderr
+    assert "gpu.statistics failed" in cli("check", small_case("strict", kernels="tuned"), code=1, env=broken).stderr
     assert "gpu.statistics failed" in said and "compute.kernels: reference" in said and not Path("strict").exists()
     cli("run", small_case("begun"), "--set", "run.length=8d", env=stand_in().environment)
     assert "gpu.statistics failed" in cli("run", small_case("begun"), code=1, env=broken).stderr
+
+
+def test_a_campaign_on_two_cards_keeps_its_precision_and_tells_of_a_faulty_card():
+    namelist, starts = small_case("run", 1), [f"2001-0{month}-01" for month in range(1, 7)]
+    faulty, many = stand_in(cards=2, broken="conv:wrong:0").environment, f"run.start={starts}"
+    assert "starts do without kernels that failed" in cli("run", namelist, "--set", many, env=faulty).stderr
+    assert "ocean in float16, with the tuned kernels but for gpu.conv" in cli("status", "run").stdout
+    esmdriver.run(namelist, ["run.directory=begun", f"run.start={starts[:1]}"])
+    on_one = "--set", "run.directory=begun", "--set", "compute.device=cuda:1", "--set", "compute.processes=2"
+    cli("run", namelist, "--set", many, *on_one, env=stand_in(cards=2).environment)
+    assert esmdriver.status("begun")["precision"] == {"ocean": ["float32"]}
+    esmdriver.run("run/starts/2001-01-01/namelist.yaml", ["run.length=24d"])
+    assert esmdriver.status("run/starts/2001-01-01")["precision"] == {"ocean": ["float16", "float32"]}
 
 
 def test_members_go_alone_on_a_card_where_their_batch_matters():

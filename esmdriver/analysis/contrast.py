@@ -10,12 +10,12 @@ from scipy.sparse import csr_array
 
 from esmdriver import regions as weighting
 from esmdriver.analysis import paired
-from esmdriver.analysis.results import Run
 from esmdriver.analysis.stored import Stored
 from esmdriver.errors import InputError
 from esmdriver.grids import cf
 from esmdriver.namelist.regions import Region
 from esmdriver.namelist.values import Date, Named, Settings
+from esmdriver.results import Run
 from esmkernels.elementwise import accumulate
 from esmkernels.sparse import Sparse
 

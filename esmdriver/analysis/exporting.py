@@ -9,10 +9,10 @@ import netCDF4
 import numpy as np
 import xarray as xr
 
-from esmdriver import files
-from esmdriver.analysis.results import Run, open_run
+from esmdriver import files, ownership
 from esmdriver.analysis.stored import written
 from esmdriver.errors import InputError, RunError
+from esmdriver.results import Run, open_run
 
 BLOCK_BYTES = 1 << 26  # What is copied at a time.
 
@@ -95,10 +95,9 @@ def _parts(dataset: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
 
 
 def _write(dataset: xr.Dataset, path: Path) -> Path:
+    ownership.require_ours(path, "export", "Name another --output.", dataset.attrs["run_id"])
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() and not _same_run(path, dataset.attrs["run_id"]):
-            raise InputError(f"{path} exists, and is not an export of this run. Name another --output.")
         with files.replacing(path) as aside, netCDF4.Dataset(aside, "w") as file:
             file.setncatts(dataset.attrs)
             for dim, size in dataset.sizes.items():
@@ -126,14 +125,3 @@ def _write(dataset: xr.Dataset, path: Path) -> Path:
     except (OSError, RuntimeError) as error:
         raise RunError(f"Exporting to {path} failed: {error}.") from None
     return path
-
-
-def _same_run(path: Path, identity: str) -> bool:
-    try:
-        with netCDF4.Dataset(path) as file:
-            return (
-                getattr(file, "run_id", None) == identity
-                and "Exported by" in getattr(file, "history", "").split("\n")[0]
-            )
-    except OSError:
-        return False

@@ -6,11 +6,11 @@ from pathlib import Path
 import matplotlib
 import xarray as xr
 
-from esmdriver.analysis import tables
+from esmdriver import ownership
 from esmdriver.analysis.pages import of_comparison, of_run, of_score, of_training
 from esmdriver.analysis.pages.page import STYLE
-from esmdriver.analysis.results import open_run
 from esmdriver.errors import InputError
+from esmdriver.results import open_run
 from esmdriver.rundir import RunDirectory
 
 
@@ -22,7 +22,8 @@ def report(subject: str | os.PathLike[str]) -> Path:
             training = "train" in (directory := RunDirectory(path.absolute())).provenance.get("namelist", {})
             page = of_training.page(directory) if training else of_run.page(open_run(path))
             return page.write(path / "report.html")
-        if (kind := tables.kind_of(path)) not in ("score", "comparison"):
+        kind = (ownership.mark_at(path) or ownership.Mark()).kind
+        if kind not in ("score", "comparison"):
             raise InputError(f"{path} is neither a run's directory nor a file from `score` or `compare`.")
         with xr.open_datatree(path, decode_times=False, decode_timedelta=False) as tree:
             page = of_score.page(tree.load().to_dataset()) if kind == "score" else of_comparison.page(tree.load())

@@ -13,7 +13,6 @@ from torch import Tensor
 from esmdriver import regions
 from esmdriver.analysis import arguments, structure
 from esmdriver.analysis.measures import AXES, MEASURES
-from esmdriver.analysis.results import Run
 from esmdriver.analysis.stored import Stored
 from esmdriver.analysis.terms import Scored, score_level
 from esmdriver.analysis.truth import Reference, Truth
@@ -25,6 +24,7 @@ from esmdriver.fields import FIELDS, field_of
 from esmdriver.namelist.regions import Region, named_region
 from esmdriver.namelist.schema import ComputeSettings
 from esmdriver.namelist.values import AnySource, Named, Settings, Several
+from esmdriver.results import Run
 from esmkernels.threads import parallel
 
 CACHE_BYTES = 1 << 30  # Of the truth, in each worker.

@@ -1,5 +1,6 @@
 """`score`: the skill of runs or a campaign against a reference, beside persistence and climatology."""
 
+import itertools
 import json
 import logging
 import math
@@ -13,14 +14,15 @@ import torch
 import xarray as xr
 
 from esmdriver import cluster
-from esmdriver.analysis import arguments
+from esmdriver.analysis import arguments, twins
 from esmdriver.analysis.measures import Pool
-from esmdriver.analysis.results import open_run
 from esmdriver.analysis.scorer import Request, Scorer, score_start, scorer_for
 from esmdriver.analysis.stored import Stored, written
 from esmdriver.analysis.terms import FORECASTS
 from esmdriver.errors import InputError, suggest
+from esmdriver.kernels import choice_for, giving_way
 from esmdriver.progress import progress
+from esmdriver.results import open_run
 from esmdriver.sources.archive import releasing_files
 from esmkernels.threads import single_threaded
 
@@ -55,7 +57,7 @@ def score(
     plan = {"request": request.resolved(), "run": str(first.run.directory), "stream": first.name, "last": last}
     plan |= {"leads": len(longest.bounds)}
     text, pool = json.dumps(plan | {"id": uuid.uuid4().hex}), Pool()
-    with single_threaded(), torch.no_grad(), releasing_files():
+    with single_threaded(), torch.no_grad(), releasing_files(), giving_way(choice_for(request.compute.kernels)):
         scorer = Scorer(text)
         records = sum(len(own.bounds) for own in streams)
         size = 4 * first.attrs["members"] * first.grid.cells * len(scorer.labels) * records
@@ -85,6 +87,12 @@ def _streams(paths: Sequence[Path], name: str | None) -> list[Stored]:
             or results.calendar != opened[0].calendar
         ):
             raise InputError(f"The stream '{name}' differs between {opened[0].directory} and {results.directory}.")
+        pooled = ("start", "ensemble.seed", "ensemble.members", "platform")
+        if unlike := [line for line in twins.changes(opened[0], results) if not line.startswith(pooled)]:
+            raise InputError(
+                f"{opened[0].directory} and {results.directory} are different experiments, so they are not pooled. "
+                f"They differ in {unlike[0]}. Score each by itself."
+            )
         if not results.finished:
             log.warning("%s has not finished. Only its complete records are scored.", results.directory)
         streams += written(results, name)
@@ -96,7 +104,14 @@ def _streams(paths: Sequence[Path], name: str | None) -> list[Stored]:
         raise InputError(
             f"{streams[0].run.directory} and {odd[0].run.directory} differ in their grid or their members."
         )
-    return sorted(streams, key=lambda own: own.start)
+    streams.sort(key=lambda own: own.start)
+    for one, other in itertools.pairwise(streams):
+        if one.start == other.start:
+            raise InputError(
+                f"{one.run.directory} and {other.run.directory} have the same start, which would count twice. "
+                "Score each by itself."
+            )
+    return streams
 
 
 def _assemble(pool: Pool, scorer: Scorer, streams: list[Stored]) -> xr.Dataset:

@@ -11,13 +11,13 @@ import torch
 import zarr
 from torch import Tensor
 
-from esmdriver.analysis.results import NotWritten, Results, Run
 from esmdriver.component import Depth
-from esmdriver.errors import InputError, require_format
+from esmdriver.errors import InputError
 from esmdriver.files import persist
 from esmdriver.grids import cf
 from esmdriver.grids.shapes import EARTH_RADIUS, Grid
-from esmdriver.history import FORMAT
+from esmdriver.history.completeness import record_bounds
+from esmdriver.results import NotWritten, Results, Run
 from esmdriver.sources import stores
 
 
@@ -26,18 +26,13 @@ class Stored:
 
     def __init__(self, run: Run, name: str) -> None:
         self.run, self.name, self.settings, self.location = run, name, run.settings(name), run.location(name)
-        try:
-            self._group = zarr.open_group(self.location, mode="r", use_consolidated=True)
-        except (FileNotFoundError, ValueError):
-            raise NotWritten(f"The stream '{name}' has not been written to {self.location} yet.") from None
+        self._group = run.group(name)
         self._direct = cache(partial(stores.Direct, self.location))
         self._arrays: dict[str, Any] = {}
         self._names = set(self._group.metadata.consolidated_metadata.metadata)  # type: ignore[union-attr]
         self.attrs: dict = dict(self._group.attrs)
-        require_format(self.attrs["esmdriver_format"], FORMAT, self.location)
         self.start = run.calendar.parse(self.attrs["start"])
-        times = self.whole("time_bnds") if self.has("time_bnds") else self.whole("time")[:, None].repeat(2, 1)
-        times = self.start + times.astype(np.int64)
+        times = self.start + record_bounds(self._group)
         self.bounds = times[times[:, 1] <= run.calendar.parse(self.attrs["complete_until"])]
 
     def has(self, name: str) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
-from esmdriver import files
+from esmdriver import files, ownership
 from esmdriver.errors import InputError
 
 Table = tuple[list[str], list[list[str]]]
@@ -85,23 +85,16 @@ def of_event(tree: xr.DataTree) -> str | None:
     )
 
 
+def require_output(path: Path, kind: str) -> None:
+    """A result replaces only an earlier one of its kind. Its page, NAME.html, is written beside it."""
+    if path.suffix.lower() == ".html":
+        raise InputError(f"--output names the NetCDF file, and its page is written beside it. Give {path.stem}.nc.")
+    ownership.require_ours(path, kind, "Name another --output.")
+
+
 def save(result: xr.Dataset | xr.DataTree, path: Path) -> Path:
-    """It replaces only an earlier result of its kind."""
-    if path.exists() and kind_of(path) != result.attrs["esmdriver_kind"] and path.name != "score.nc":
-        raise InputError(
-            f"{path} exists, and is not an earlier {result.attrs['esmdriver_kind']}. Name another --output."
-        )
-    try:
-        with files.replacing(path) as aside:
-            result.to_netcdf(aside)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    require_output(path, result.attrs["esmdriver_kind"])
+    content = result.to_netcdf(engine="netcdf4")  # The netCDF library would call a full disk a lack of permission.
+    with files.writing(path), files.replacing(path) as aside:
+        aside.write_bytes(content)
     return path
-
-
-def kind_of(path: Path) -> str | None:
-    try:
-        with xr.open_dataset(path, engine="netcdf4", decode_cf=False) as dataset:
-            return dataset.attrs.get("esmdriver_kind")
-    except (OSError, ValueError):
-        return None

@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from esmdriver.analysis.results import Run, open_run
+from esmdriver import fingerprints
 from esmdriver.errors import InputError
-from esmdriver.namelist.schema import load_case
+from esmdriver.namelist.schema import load
+from esmdriver.results import Results, Run, open_run
 from esmdriver.rundir import differences
 
 log = logging.getLogger("esmdriver")
@@ -31,27 +32,41 @@ def pairs(paths: Sequence[str | os.PathLike[str]]) -> list[tuple[Run, Run]]:
                 "Two pairs have the same seed, so they are not replicates. Give each its own ensemble.seed."
             )
         for run in side[1:]:
-            if odd := [line for line in changes(side[0], run) if not line.startswith("ensemble.seed")]:
+            if odd := [line for line in changes(side[0], run) if not line.startswith(("ensemble.seed", "platform"))]:
                 raise InputError(
                     f"{run.directory} is no replicate of {side[0].directory}: {odd[0]}. List the runs pair by pair."
                 )
+            shared(side[0], run)
     return list(zip(runs[::2], runs[1::2]))
 
 
-def changes(first: Run, second: Run) -> Iterator[str]:
-    """What makes the two runs' states differ."""
+def changes(first: Results, second: Results) -> Iterator[str]:
+    """What makes the states of two runs, or of two campaigns, differ."""
 
-    def physics(run: Run) -> dict[str, Any]:
-        whole = load_case(run.namelist).resolved()
-        edits = dict(enumerate(whole["edits"]))
-        return {"start": whole["run"]["start"], "edits": edits} | {
-            key: whole[key] for key in ("ensemble", "components")
+    def physics(run: Results) -> dict[str, Any]:
+        whole = load(run.namelist).resolved()
+        own = next(iter(run.runs.values()), run).provenance  # A campaign's are its first start's.
+        return {
+            "start": whole["run"]["start"],
+            "edits": dict(enumerate(whole["edits"])),
+            "ensemble": whole["ensemble"],
+            "components": whole["components"],
+            "the order of components": [name for name in whole["components"] if name in own.get("numerics", {})],
+            "precision": {name: entry["precision"] for name, entry in own.get("numerics", {}).items()},
+            "reference kernels": own.get("reference_kernels") or None,
+            "platform": own["legs"][-1]["platform"],
         }
 
     def shown(value: Any) -> str:
         return "none" if value is None else str(value).replace("'", "")
 
-    return (f"{key}: {shown(old)}, then {shown(new)}" for key, old, new in differences(physics(first), physics(second)))
+    ours, theirs = physics(first), physics(second)
+    inputs = [run.provenance.get("inputs", {}) | run.provenance.get("weights", {}) for run in (first, second)]
+    for key, old, new in differences(ours, theirs):
+        yield f"{key}: {shown(old)}, then {shown(new)}"
+    for path in sorted(inputs[0].keys() & inputs[1].keys()):
+        if not fingerprints.same(inputs[0][path], inputs[1][path]):
+            yield f"the content of {path}"
 
 
 def parting(first: Run, second: Run) -> str:
@@ -59,7 +74,7 @@ def parting(first: Run, second: Run) -> str:
     start = max(run.namelist["run"]["start"] for run in (first, second))
     a, b = first.namelist["edits"], second.namelist["edits"]
     begins = [edit.get("from", start) for edit in [*a, *b] if (edit in a) != (edit in b)]
-    only_edits = all(line.startswith(("edits", "ensemble.members")) for line in changes(first, second))
+    only_edits = all(line.startswith(("edits", "ensemble.members", "platform")) for line in changes(first, second))
     return max(start, min(begins)) if begins and only_edits else start
 
 

@@ -1,5 +1,6 @@
 """The coupler at run time: it reads forcing ahead of the models, and passes frames between them."""
 
+import zlib
 from collections import defaultdict, deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
@@ -18,6 +19,8 @@ from esmkernels.transfer import to_device
 
 AHEAD = 3  # Steps of forcing that may wait for each model.
 
+Reading = tuple[Tensor, bytes]  # One import for one step, with its checksum.
+
 
 class Coupler:
     def __init__(self, wiring: Wiring, device: torch.device, team: Team, timers: Timers) -> None:
@@ -26,7 +29,9 @@ class Coupler:
         self._readers: dict[str, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1, "esmdriver-read"))
         deliveries = [link.delivery for name in wiring.specs for link in wiring.source_links(name)]
         self._in_parallel = all(feed.independent for delivery in deliveries for feed in delivery.feeds)
-        self._queues: dict[str, deque[dict[str, Future[Tensor]]]] = {name: deque() for name in wiring.specs}
+        # Of all the forcing that has entered the state. Only the leader's are stored.
+        self._checksums = {f"{name}.{link.need.name}": 0 for name in wiring.specs for link in wiring.source_links(name)}
+        self._queues: dict[str, deque[dict[str, Future[Reading]]]] = {name: deque() for name in wiring.specs}
         self._links = {f"{name}/{link.need.name}": link for name in wiring.specs for link in wiring.model_links(name)}
 
     def wanted(self, name: str) -> set[str]:
@@ -44,7 +49,11 @@ class Coupler:
         """The inputs of a model's step. Steps must be collected in order."""
         self.prefetch(name, index)
         with self._team.together():
-            forcing = {field: read.result() for field, read in self._queues[name].popleft().items()}
+            readings = {field: read.result() for field, read in self._queues[name].popleft().items()}
+        forcing = {field: values for field, (values, _) in readings.items()}
+        for field, (_, checksum) in readings.items():
+            if (key := f"{name}.{field}") in self._checksums:
+                self._checksums[key] = zlib.crc32(checksum, self._checksums[key])
         if self._team.size > 1 and (
             shared := [link.need.name for link in self._wiring.source_links(name) if link.shared]
         ):
@@ -59,22 +68,25 @@ class Coupler:
             if link.provider == name:
                 link.frames += link.outlet.frames(exported, edges)
 
-    def _begin_reading(self, link: SourceLink, index: int) -> Future[Tensor]:
+    def _begin_reading(self, link: SourceLink, index: int) -> Future[Reading]:
         """Each field has a thread of its own, where that is safe. A vector's components share their feeds."""
         name = link.feed.field.name
         thread = VECTORS.get(name, [name])[0] if self._in_parallel else ""
 
-        def read() -> Tensor:
+        def read() -> Reading:
             with self._timers("reading forcing", background=True):
-                return link.gather(index)
+                values = link.gather(index)
+                return values, link.checksum(index, values)
 
         return self._readers[thread].submit(copy_context().run, read)
 
     def save(self, snapshot: Snapshot) -> None:
+        snapshot.facts["forcing_checksums"] = dict(self._checksums)
         for key, link in self._links.items():
             snapshot.put_frames(f"coupler/{key}", link.frames)
 
     def restore(self, snapshot: Snapshot) -> None:
+        self._checksums = dict(snapshot.facts.get("forcing_checksums", {}))
         for key, link in self._links.items():
             link.frames = snapshot.frames(f"coupler/{key}")
 

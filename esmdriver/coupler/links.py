@@ -1,5 +1,6 @@
 """The ways in which an import is filled: from a source, from another model, or from the mask of either."""
 
+import zlib
 from collections.abc import Sequence
 
 import torch
@@ -79,6 +80,16 @@ class SourceLink(Link):
 
     def read(self, t0: int, t1: int) -> Tensor:
         return self.delivery.read(t0, t1, self.smooth)[self._members]
+
+    def checksum(self, index: int, gathered: Tensor) -> bytes:
+        """Of what this process's first member gets in a step.
+
+        For monthly data it is of the records, since the smooth path through them moves when later months are added.
+        """
+        parts = [gathered[0]]
+        if self.feed.series.monthly and self.feed.series.dated:
+            parts = [self.feed.record(record)[0].nan_to_num(0) for record in self.feed.records(*self.extent(index))]
+        return b"".join(zlib.crc32(part.contiguous().numpy().data).to_bytes(4) for part in parts)
 
 
 class ModelLink(Link):

@@ -27,6 +27,11 @@ PART = "writing history"
 QUEUE_BYTES = 1 << 29
 
 
+def _written(stream: Stream) -> dict[str, int]:
+    """How many records of each array are final."""
+    return {name: track.reduction.written for track in stream.tracks for name in track.arrays}
+
+
 class History:
     """Each process has a writer, which gets the same sequence of openings and commits.
 
@@ -70,11 +75,10 @@ class History:
     def open(self, attrs: Mapping[str, Any]) -> None:
         """Prepares the stores for what follows the records written so far."""
         for stream in self._streams:
-            kept = {name: track.reduction.written for track in stream.tracks for name in track.arrays}
             own = {"title": stream.name, "comment": stream.spec.about, "members": stream.ensemble.size}
             own["complete_until"] = self._complete_until(stream)
             store = self._stores[stream.name]
-            self._jointly(partial(store.open, {**attrs, **own}, kept), None)
+            self._jointly(partial(store.open, {**attrs, **own}, _written(stream)), None)
             self._jointly(lambda: None, store.attach)
         self.commit()
         self._drain()
@@ -82,8 +86,7 @@ class History:
     def inherit(self, locations: Mapping[str, str]) -> None:
         """After a restore from another run's restart, copies the records that it had written."""
         for stream in self._streams:
-            kept = {name: track.reduction.written for track in stream.tracks for name in track.arrays}
-            self._jointly(partial(self._stores[stream.name].copy, locations[stream.name], kept), None)
+            self._jointly(partial(self._stores[stream.name].copy, locations[stream.name], _written(stream)), None)
         self._drain()
 
     def _drain(self) -> None:
@@ -157,8 +160,9 @@ class History:
         for stream in self._streams:
             store = self._stores[stream.name]
             until = stream.setup.calendar.text(stream.setup.stop) if finished else self._complete_until(stream)
+            counts = dict.fromkeys(_written(stream), stream.records) if finished else _written(stream)
             self._jointly(store.flush, store.flush)
-            self._jointly(partial(store.commit, until), None)
+            self._jointly(partial(store.commit, until, counts), None)
         return self._writer.submit(lambda: None)
 
     def save(self, snapshot: Snapshot) -> None:

@@ -11,19 +11,25 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from esmdriver import files
-from esmdriver.errors import InputError, require_format
+from esmdriver.errors import RunError, require_format
 from esmdriver.grids.cf import Array
 from esmdriver.history import FORMAT
+from esmdriver.history.completeness import lost_records
 
 CODECS = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), Crc32cCodec()
 
 
-def attributes_of(location: str) -> dict[str, Any] | None:
-    """The attributes of the store that is there, if one is."""
+def lacking_in(location: str, counts: Mapping[str, int]) -> list[int]:
+    """Those of the arrays' first records that the store does not hold."""
     try:
-        return dict(zarr.open_group(location, mode="r", use_consolidated=False).attrs)
+        group = files.persist(location, partial(_group_at, location))
     except FileNotFoundError:
-        return None
+        return list(range(max(counts.values(), default=0)))
+    return sorted({record for records in lost_records(group, counts).values() for record in records})
+
+
+def _group_at(location: str) -> zarr.Group:
+    return zarr.open_group(files.zarr_store(location), mode="r", use_consolidated=False)
 
 
 class Store:
@@ -44,10 +50,12 @@ class Store:
         if "://" not in self.location:
             for leftover in Path(self.location).glob("*.partial"):  # Zarr's, from a kill.
                 leftover.unlink()
-        root = persist(partial(zarr.open_group, self.location, mode="a", zarr_format=3))
+        root = persist(partial(zarr.open_group, files.zarr_store(self.location), mode="a", zarr_format=3))
         require_format(root.attrs.get("esmdriver_format", 0), FORMAT, self.location)
         persist(partial(root.update_attributes, {**attrs, "Conventions": "CF-1.13", "esmdriver_format": FORMAT}))
-        self._group = persist(partial(zarr.open_group, self.location, mode="r+", use_consolidated=False))
+        self._group = persist(
+            partial(zarr.open_group, files.zarr_store(self.location), mode="r+", use_consolidated=False)
+        )
         for name, plan in self._layout.items():
             self._arrays[name] = persist(
                 partial(self._lay_out, name, plan, None if kept is None else kept.get(name, 0))
@@ -59,8 +67,6 @@ class Store:
     def _lay_out(self, name: str, plan: Array, kept: int | None) -> zarr.Array:
         array = self._group.get(name)
         if not isinstance(array, zarr.Array):
-            if kept:
-                raise InputError(f"{self.location} has lost the array {name}. Put it back, or start a new run.")
             array = self._create(name, plan)
         elif kept is not None and plan.values is None:
             whole = min(array.shape[0], -(-kept // array.chunks[0]) * array.chunks[0])
@@ -80,7 +86,7 @@ class Store:
         """For a process that writes shards of a store that another has opened."""
         for name in filter(self.block, self._layout):
             self._arrays[name] = files.persist(
-                self.location, partial(zarr.open_array, self.location, path=name, mode="r+")
+                self.location, partial(zarr.open_array, files.zarr_store(self.location), path=name, mode="r+")
             )
 
     def block(self, name: str) -> int | None:
@@ -118,15 +124,12 @@ class Store:
         """Takes the first records of some arrays from a store of the same layout."""
         for name, count in counts.items():
             step, block = self._arrays[name].chunks[0], self.block(name)
-            try:
-                source = files.persist(location, partial(zarr.open_array, location, path=name, mode="r"))
-                for first in range(0, count, step):
-                    where = slice(first, min(first + step, count))
-                    for k, values in enumerate(np.asarray(files.persist(location, partial(source.__getitem__, where)))):
-                        for member in range(0, len(values), block) if block else [0]:
-                            self.write(name, first + k, member, values[member : member + block] if block else values)
-            except (FileNotFoundError, zarr.errors.ArrayNotFoundError):
-                raise InputError(f"{location} has lost the array {name}. Put it back, or leave 'branch' out.") from None
+            source = files.persist(location, partial(zarr.open_array, files.zarr_store(location), path=name, mode="r"))
+            for first in range(0, count, step):
+                where = slice(first, min(first + step, count))
+                for k, values in enumerate(np.asarray(files.persist(location, partial(source.__getitem__, where)))):
+                    for member in range(0, len(values), block) if block else [0]:
+                        self.write(name, first + k, member, values[member : member + block] if block else values)
 
     def _flush(self, name: str) -> None:
         first, records = self._pending.pop(name)
@@ -152,9 +155,13 @@ class Store:
             self._flush(name)
         self._sync()
 
-    def commit(self, complete_until: str) -> None:
-        """Says how far the store is complete. Every process must have flushed."""
+    def commit(self, complete_until: str, counts: Mapping[str, int]) -> None:
+        """Says how far the store is complete, with so many records in each array. Every process must have flushed."""
         self.flush()
+        if any(counts.values()) and lacking_in(self.location, counts):
+            raise RunError(
+                f"{self.location} has lost records while it was being written. The same command writes them again."
+            )
         files.persist(self.location, partial(self._group.update_attributes, {"complete_until": complete_until}))
         self._dirty.add("zarr.json")
         self._sync()

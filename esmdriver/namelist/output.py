@@ -11,6 +11,8 @@ from esmdriver.namelist.regions import Region
 from esmdriver.namelist.values import AnySource, Location, Settings, Several, Span
 from esmkernels.statistics import MOMENTS, quantile_of
 
+MAX_STATISTICS = 128
+
 Metres = Annotated[float, Field(ge=0)]
 
 
@@ -92,6 +94,8 @@ class StreamSettings(Settings):
     def _not_empty(self) -> Self:
         if not self.variables and not self.indices:
             raise ValueError("a stream needs 'variables' or 'indices'")
+        if len(self.statistics or ()) > MAX_STATISTICS:
+            raise ValueError(f"a stream may have at most {MAX_STATISTICS} statistics")
         if self.variables and self.statistics == [] and not self.members:
             raise ValueError("with no 'statistics' and 'members: false', the variables would not be written")
         if (self.region or self.average) and not self.variables:

@@ -108,6 +108,9 @@ class Edit(Settings):
 
 class RestartSettings(Settings):
     every: Span = Field(Duration(12), description="one is also saved at the start, at the end and on any orderly stop")
+    walltime: Span = Field(
+        Duration(seconds=3600), description="and one whenever this much real time has passed since the last"
+    )
     keep: int = Field(2, ge=1, description="the first is kept besides")
 
 

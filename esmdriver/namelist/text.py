@@ -11,10 +11,13 @@ from typing import Any
 import yaml
 
 from esmdriver.errors import InputError
+from esmdriver.relocation import directory_in, relocated
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+
+STORED_NAMES = ("namelist.yaml", "submitted.yaml")
 
 _RIVALS = {"stop": "length", "length": "stop"}  # Giving one drops the other, where that was inherited.
 
@@ -75,7 +78,24 @@ def _read_file(path: Path, children: tuple[Path, ...]) -> Section:
     tree = parse(text, str(path), path.absolute().parent)
     if not isinstance(tree, Section):
         raise InputError(f"{path} is not a namelist: it must hold sections such as 'run:'.")
+    if path.name in STORED_NAMES and (path.parent / "provenance.json").exists():
+        _follow_move(tree, os.path.abspath(path.parent))
     return _extended(tree, (*children, path.resolve()))
+
+
+def _follow_move(tree: Section, folder: str) -> None:
+    """The namelist in a run's directory is of that directory, wherever it has been copied or moved to."""
+    old = directory_in(tree)
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, Text):
+            return _located(Text(relocated(str(node), str(old), folder)), node.origin)
+        for key in list(node) if isinstance(node, Section) else range(len(node or ())):
+            node[key] = visit(node[key])
+        return node
+
+    if isinstance(old, str) and os.path.isabs(old):
+        visit(tree)
 
 
 def _extended(tree: Section, children: tuple[Path, ...]) -> Section:
@@ -93,7 +113,8 @@ def _merge(base: Any, over: Any) -> Any:
     """Mappings merge, unless they name different types. Anything else replaces."""
     if not isinstance(base, Section) or not isinstance(over, Section):
         return over
-    if "type" in base and over.get("type", base["type"]) != base["type"]:
+    kind = base.get("type", "replay" if "path" in base else None)
+    if kind and over.get("type", kind) != kind:
         return over
     for key, value in over.items():
         if value is not None and key in _RIVALS and _RIVALS[key] not in over:

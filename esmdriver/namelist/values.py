@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -131,7 +132,8 @@ def _name(name: str) -> str:
 
 
 def _distinct(items: list[Any]) -> list[Any]:
-    if repeated := [item for k, item in enumerate(items) if isinstance(item, str) and item in items[:k]]:
+    counts = Counter(item for item in items if isinstance(item, str))
+    if repeated := [item for item, count in counts.items() if count > 1]:
         raise ValueError(f"'{repeated[0]}' is listed twice")
     return items
 

@@ -11,17 +11,19 @@ from pathlib import Path
 import torch
 import zarr
 
-from esmdriver import cluster, files
+from esmdriver import cluster, files, fingerprints, ownership
 from esmdriver.errors import InputError
 from esmdriver.grids import cf
-from esmdriver.history.store import Store, attributes_of
+from esmdriver.history.store import Store
+from esmdriver.kernels import choice_for, giving_way
 from esmdriver.lock import locked
 from esmdriver.namelist import schema, text
 from esmdriver.namelist.schema import CaseSettings
 from esmdriver.namelist.values import validate
 from esmdriver.preparation.products import Product, build
 from esmdriver.progress import progress
-from esmdriver.rundir import require_same, writing
+from esmdriver.relocation import relocated, texts_in
+from esmdriver.rundir import require_same
 from esmdriver.sources.archive import releasing_files
 from esmdriver.training.calibration import store_calibration
 from esmdriver.training.schema import TrainingSettings
@@ -40,10 +42,10 @@ def prepare(namelist: schema.Namelist, overrides: Iterable[str] = ()) -> Path:
             "The namelist has no section 'prepare'. For a run's forcing cache, add 'prepare: {output: PATH}'."
         )
     path, resolved = Path(settings.prepare.output), settings.resolved()
-    with single_threaded(), torch.no_grad(), releasing_files():
+    with single_threaded(), torch.no_grad(), releasing_files(), giving_way(choice_for(settings.compute.kernels)):
         product = build(settings)
         # Zarr would take a lock inside the store for a broken array.
-        with writing(path), locked(path.with_name(f".{path.name}.lock"), dict, f"preparing {path}"):
+        with files.writing(path), locked(path.with_name(f".{path.name}.lock"), dict, f"preparing {path}"):
             store = _open(path, product, resolved)
             tasks = [(k, block) for k, column in enumerate(product.columns) for block in column.blocks]
             missing = [
@@ -58,7 +60,7 @@ def prepare(namelist: schema.Namelist, overrides: Iterable[str] = ()) -> Path:
                 work = [(*shared, *task) for task in sorted(missing, key=lambda task: task[1].start)]
                 for done, _ in enumerate(cluster.spread(_work, work, settings.compute), 1):
                     bar(done)
-            store.commit(product.calendar.text(max(column.bounds[-1, 1] for column in product.columns)))
+            store.commit(product.calendar.text(max(column.bounds[-1, 1] for column in product.columns)), {})
             if isinstance(settings, TrainingSettings) and product.kind == "training":
                 store_calibration(settings, path)
     return path
@@ -75,17 +77,20 @@ def _load(tree: text.Section) -> CaseSettings | TrainingSettings:
 
 
 def _open(path: Path, product: Product, resolved: dict) -> Store:
-    if path.is_file():
-        raise InputError(f"{path} is a file, and the output is a directory. Use a new output.")
+    ownership.require_ours(path, "prepared store", "Use a new output.")
     path.mkdir(exist_ok=True)
-    before, sources = attributes_of(str(path)) or {}, files.checksum_of(product.inputs)
+    before, sources = (
+        ownership.attributes_of(str(path)) or {},
+        files.checksum_of(fingerprints.digests_of(product.inputs)),
+    )
     if "esmdriver_namelist" in before:
-        stored = _load(text.from_mapping(json.loads(before["esmdriver_namelist"])))
+        namelist = json.loads(before["esmdriver_namelist"])
+        namelist = relocated(namelist, namelist["prepare"]["output"], str(path), set(texts_in(resolved)))
+        stored = _load(text.from_mapping(namelist))
         require_same(path, stored.resolved(), resolved, FREE)
-        if before["esmdriver_inputs"] != sources:
+        by_stamps = files.checksum_of(fingerprints.stamps_of(product.inputs))  # All that the first releases stored.
+        if before["esmdriver_inputs"] not in (sources, by_stamps):
             raise InputError(f"The files that {path} is made from have changed. Remove it, or use a new output.")
-    elif before or any(entry.name != "zarr.json" for entry in path.iterdir()):
-        raise InputError(f"{path} holds something that `prepare` did not make. Use a new output.")
     origin, arrays = min(int(column.bounds[0, 0]) for column in product.columns), cf.space_arrays(product.grid)
     times = cf.axis_names("time", (column.bounds.tobytes() for column in product.columns))
     depths = cf.axis_names("depth", (column.depth for column in product.columns if column.depth))
@@ -117,7 +122,7 @@ def _open(path: Path, product: Product, resolved: dict) -> Store:
     attrs |= {"esmdriver_namelist": json.dumps(resolved), "complete_until": before.get("complete_until", "0001-01-01")}
     store = Store(str(path), arrays)
     store.open(attrs, None)
-    store.commit(attrs["complete_until"])
+    store.commit(attrs["complete_until"], {})
     return store
 
 

@@ -41,7 +41,10 @@ class Archive:
         self.settings = settings
         self.origin = settings.path[0] + (f" and {len(settings.path) - 1} more" if len(settings.path) > 1 else "")
         self.headers = [read_header(file) for file in found or files.find(settings.path, settings.storage)]
-        self.inputs = {header.file.location: header.file.mark for header in self.headers}
+        self.inputs = {header.file.location: header.fingerprint for header in self.headers}
+        beside = [settings.mask and settings.mask.path, settings.weights]
+        for file in files.find([location for location in beside if location], settings.storage):
+            self.inputs[file.location] = file.attempt(file.fingerprint)
         self.opened: dict[files.File, xr.Dataset] = {}
         _archives[self] = get_ident()
         for header in self.headers:

@@ -15,10 +15,10 @@ from typing import IO, Any, TypeVar
 import fsspec
 import xarray as xr
 
-from esmdriver import registry
-from esmdriver.cache import place
+from esmdriver import fingerprints, registry
+from esmdriver.cache import keep_within_limit, place
 from esmdriver.errors import InputError
-from esmdriver.files import ATTEMPTS, persist, replacing
+from esmdriver.files import ATTEMPTS, persist, replacing, zarr_store
 
 # Packing and fill values are decoded, and times stay numbers.
 _LAZILY: dict[str, Any] = {"decode_times": False, "decode_timedelta": False, "cache": False}
@@ -33,10 +33,19 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class File:
     location: str  # Names it in messages.
-    mark: str  # Changes when the content does. Empty where nothing cheap would.
+    mark: str  # Changes when the content does, and perhaps at other times. Empty where nothing cheap would.
     open: Callable[[], xr.Dataset] = field(compare=False)
+    fingerprint: Callable[[], str] = field(compare=False)
     hdf5: Path | None = None  # Where it is, if it is a NetCDF-4 file on this machine.
     zarr: Path | None = None  # Likewise for a Zarr store.
+    local: Path | None = None  # Likewise for any plain file.
+
+    def require_unchanged(self, fingerprint: str) -> None:
+        """A file that is replaced while it is in use would be read by its old description."""
+        if self.local and fingerprints.stamp_of(self.local) != self.mark:
+            touched_only = fingerprints.same(fingerprint, fingerprints.of_file(self.local))
+            if not touched_only:
+                raise InputError(f"{self.location} has changed while it was being read. Run the same command again.")
 
     def attempt(self, read: Callable[[], T]) -> T:
         return attempt(self.location, read)
@@ -78,17 +87,17 @@ def _local(location: str) -> list[File]:
 
 def _at(path: Path) -> list[File]:
     if not path.is_dir():
-        status = path.stat()
-        return list(_by_content(str(path), f"{status.st_size}@{status.st_mtime_ns}", path))
+        found = _by_content(str(path), fingerprints.stamp_of(path), path)
+        return [replace(file, local=path) if file.mark == fingerprints.stamp_of(path) else file for file in found]
+    of_store = partial(fingerprints.of_store, path)
     if any((path / name).exists() for name in _STORE_MARKERS):
-        return [
-            File(str(path), "", partial(xr.open_dataset, path, engine="zarr", consolidated=False, **_LAZILY), zarr=path)
-        ]
+        opener = partial(xr.open_dataset, zarr_store(str(path)), engine="zarr", consolidated=False, **_LAZILY)
+        return [File(str(path), "", opener, of_store, zarr=path)]
     from esmdriver import restart
     from esmdriver.sources.restarts import open_restart
 
     if (path / restart.MANIFEST).exists():
-        return [File(str(path), "", partial(open_restart, path))]
+        return [File(str(path), "", partial(open_restart, path), of_store)]
     if saved := restart.listed(path / "restart"):
         examples = " or ".join(map(str, [*sorted(path.glob("history/*.zarr"))[:1], saved[-1]]))
         raise InputError(f"{path} is a run. Name one of its history stores or restarts, such as {examples}.")
@@ -115,6 +124,7 @@ def _by_content(location: str, mark: str, path: Path) -> Iterator[File]:
             location,
             mark,
             partial(xr.open_dataset, path, engine=engine, **_LAZILY),
+            partial(fingerprints.of_file, path, mark),
             path if magic == b"\x89HDF" else None,
         )
 
@@ -129,6 +139,7 @@ def _copy(key: str, source: Callable[[], IO[bytes]], reuse: bool = True) -> Path
             raise InputError(f"Cannot unpack into {path.parent}: {error.strerror}. Set ESMDRIVER_CACHE.") from None
         with replacing(path) as aside, source() as stream, aside.open("wb") as copy:
             shutil.copyfileobj(stream, copy, 1 << 22)
+    keep_within_limit(path)
     return path
 
 
@@ -148,7 +159,7 @@ def _grib(location: str, mark: str, path: Path) -> Iterator[File]:
     for name, level in sorted(dict(keys.field_ids_index)):
         wanted = {"indexpath": index, "errors": "raise", "filter_by_keys": {"shortName": name, "typeOfLevel": level}}
         opener = partial(xr.open_dataset, path, engine="cfgrib", backend_kwargs=wanted, **_LAZILY)
-        yield File(f"{location} ({name}, {level})", mark, opener)
+        yield File(f"{location} ({name}, {level})", mark, opener, partial(fingerprints.of_file, path, mark))
 
 
 def _remote(url: str, options: Mapping[str, Any]) -> list[File]:
@@ -157,7 +168,8 @@ def _remote(url: str, options: Mapping[str, Any]) -> list[File]:
     for path in sorted(filesystem.glob(pattern)) if "*" in pattern or "[" in pattern else [pattern.rstrip("/")]:
         location = url.replace(pattern, path) if "::" in url else filesystem.unstrip_protocol(path)
         if ".zarr" in path.rpartition("/")[2] or any(filesystem.exists(f"{path}/{name}") for name in _STORE_MARKERS):
-            files.append(File(location, "", partial(_open_remote_store, location, options)))
+            store = partial(_open_remote_store, location, options)
+            files.append(File(location, "", store, partial(_of_remote_store, store)))
             continue
         info = filesystem.info(path)
         version = next(
@@ -169,12 +181,21 @@ def _remote(url: str, options: Mapping[str, Any]) -> list[File]:
             opener = partial(
                 lambda stream: xr.open_dataset(stream(), engine="h5netcdf", phony_dims="sort", **_LAZILY), stream
             )
-            files.append(File(location, mark, opener))
+            ranges = partial(stream, cache_type="none")
+            sampled = partial(fingerprints.of_remote_file, location, mark, info["size"], ranges)
+            files.append(File(location, mark, opener, sampled))
         else:
             # Without a version, nothing says that an earlier copy is still the server's file.
             copy = _copy(f"{location}{mark}", stream, reuse=bool(mark))
             files += _by_content(location, mark, copy)
     return files
+
+
+def _of_remote_store(opener: Callable[[], xr.Dataset]) -> str:
+    with opener() as dataset:
+        variables = {str(name): (own.dims, own.shape, own.attrs) for name, own in dataset.variables.items()}
+        axes = {str(name): index.values[[0, -1]].tolist() for name, index in dataset.indexes.items() if len(index)}
+        return fingerprints.of_description([dataset.attrs, sorted(variables.items()), sorted(axes.items())])
 
 
 def _open_remote_store(url: str, options: Mapping[str, Any]) -> xr.Dataset:

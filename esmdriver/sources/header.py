@@ -36,6 +36,7 @@ class Header:
     file: File
     attrs: dict[str, Any]
     variables: dict[str, Variable]
+    fingerprint: str
 
     def coordinates(self, variable: Variable) -> list[Variable]:
         """The coordinates that can describe a variable, scalar ones too."""
@@ -54,7 +55,7 @@ def read_header(file: File) -> Header:
         name: Variable(name, tuple(dims), tuple(shape), attributes, tuple(chunks), arrays.get(f"values{k}"))
         for k, (name, dims, shape, attributes, chunks) in enumerate(entries)
     }
-    return Header(file, attrs, variables)
+    return Header(file, attrs, variables, file.attempt(file.fingerprint))
 
 
 def _is_place(variable: xr.Variable) -> bool:

@@ -136,7 +136,7 @@ class Layout:
         shape = self.members, len(self.depth or [0]), *(self.sizes[dim] for dim in self.space.dims)
         lengths = [self.sizes[dim] for dim in self.time_dims] or [1]
         chunk = self.variable.chunks[self.variable.dims.index(self.time_dims[-1])] if self.time_dims else 1
-        size = 4 * math.prod(shape)
+        size, file = 4 * math.prod(shape), self.header.file
         length = max(1, min(chunk * max(1, SLAB_BYTES // (size * chunk)), MAX_SLAB_BYTES // size))
 
         def read(record: int, stride: int) -> Slab:
@@ -144,7 +144,10 @@ class Layout:
             *outer, inner = (int(index) for index in np.unravel_index(record, lengths))
             first = inner if alone else inner - inner % length
             where = picks | dict(zip(self.time_dims, [*outer, slice(first, first + (1 if alone else length))]))
-            part = self.header.file.attempt(lambda: self._load(dataset, where))
+            try:
+                part = file.attempt(lambda: self._load(dataset, where))
+            finally:
+                file.attempt(lambda: file.require_unchanged(self.header.fingerprint))
             order = [dim for dim in ("expver", *self.time_dims, self._member, self._level) if dim in part.dims]
             values = part.values.transpose(part.get_axis_num([*order, *self.space.dims]))
             if "expver" in order:  # Each version of ERA5 is NaN where another holds the data.

@@ -3,17 +3,18 @@
 import logging
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from esmdriver import files, registry, weights
+from esmdriver import files, fingerprints, registry, weights
 from esmdriver.case import pick_device
 from esmdriver.component import Setup
 from esmdriver.errors import InputError, RunError, Stopped
-from esmdriver.kernels import choice_for, log_failures, using_kernels
+from esmdriver.kernels import choice_for, describe_kernels, log_failures, using_kernels
 from esmdriver.launch import team_for
 from esmdriver.namelist.schema import Namelist
 from esmdriver.progress import progress
@@ -63,13 +64,25 @@ def _take_part(settings: schema.TrainingSettings, team: Team, stopper: Stopper) 
         ExitStack() as stack,
     ):
         with team.together():
-            directory, device = RunDirectory(settings.train.directory), pick_device(settings.compute.device, team)
+            directory, device = (
+                RunDirectory(settings.train.directory, settings.resolved()),
+                pick_device(settings.compute.device, team),
+            )
             checkpoint = directory.path / "checkpoint.safetensors"
             start = _require_same_training(directory, settings)
             if team.size > settings.train.batch:
                 raise InputError(f"{team.size} processes cannot share a batch of {settings.train.batch}.")
             torch.default_generator.manual_seed(settings.train.seed)
             data = TrainingSet(settings.train.data, settings.train.years.train)
+            inputs = {path: mark for archive in data.archives for path, mark in archive.inputs.items()}
+            if changed := fingerprints.changed(directory.provenance.get("inputs", {}), inputs):
+                raise InputError(
+                    f"{changed[0]} has changed since the training began. Put it back, or use a new directory."
+                )
+            path = directory.path / "weights.safetensors"
+            if not checkpoint.exists() and path.exists():
+                log.info("The training in %s is already complete.", directory.path)
+                return path
             component = registry.component_class(settings.model.type)
             learner = component.Learner(settings.model, data)
             learner.plan(settings.train.stages, start)
@@ -84,25 +97,30 @@ def _take_part(settings: schema.TrainingSettings, team: Team, stopper: Stopper) 
         with team.together():
             if team.leads:
                 stack.enter_context(directory.claimed())
-                facts = {"precision": precision, "weights": {start.location: start.checksum} if start else {}}
+                facts: dict[str, Any] = {
+                    "precision": precision,
+                    "weights": {start.location: start.checksum} if start else {},
+                }
+                facts["inputs"] = inputs
                 legs = directory.provenance.get("legs", [])
                 directory.begin_leg(settings.resolved(), device, {"processes": team.size}, **facts)
                 if legs and legs[-1].get("processes", 1) != team.size:
                     log.warning("The number of processes has changed, so the training will not match an unbroken one.")
+                log.info("Training on %s, in %s, with %s.", device, precision, describe_kernels(kernels.avoided))
                 stopper.mind_slurm()
-        path = directory.path / "weights.safetensors"
         try:
             _epochs(trainer, checkpoint, stopper, team)
         except RunError as error:
             if team.leads:
-                directory.end_leg(str(error))
+                with suppress(OSError):  # A full disk must not hide the error that it caused.
+                    directory.end_leg(str(error))
             raise
         with team.together(), trainer.optimiser.averaged():
             if team.leads:
                 files.write_json(checkpoint.with_name("losses.json"), trainer.curve)
                 card = _card(settings, data, trainer, start)
                 weights.save(path, settings.model.type, learner.module.state_dict(), learner.describe(), *card)
-                directory.end_leg("finished")
+                directory.end_leg("finished", reference_kernels=sorted(kernels.avoided))
     return path
 
 

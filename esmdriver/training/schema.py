@@ -15,7 +15,7 @@ from esmdriver.preparation.schema import PrepareSettings
 
 
 class Stage(Settings):
-    epochs: int = Field(ge=1, description="its length")
+    epochs: int = Field(ge=1, le=100_000, description="its length, at most 100,000")
     part: str | None = Field(None, description="what it trains, for a model that has parts")
     calls: int = Field(1, ge=1, description="the length of the rollout that the loss is taken over")
     rate: float = Field(5e-4, gt=0, description="AdamW's peak rate, after a short warm-up")
@@ -63,7 +63,7 @@ class TrainSettings(Settings):
     directory: LocalPath = Field(description="for the weights, the checkpoint and the losses")
     data: Several[Location] = Field(min_length=1, description="one training set or several")
     years: Years = Field(description="to train on, and to validate on")
-    stages: list[Stage] = Field(min_length=1, description="in order")
+    stages: list[Stage] = Field(min_length=1, max_length=100, description="in order")
     about: str | None = Field(
         None, description="what the weights say of themselves in every output; by default, what the data say"
     )

@@ -1,7 +1,8 @@
 """One training's state, and its steps. A step depends only on the state and on its number."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from esmdriver import weights
 from esmdriver.component import Model, Setup
-from esmdriver.errors import RunError
+from esmdriver.errors import InputError, RunError
 from esmdriver.snapshot import Snapshot
 from esmdriver.team import Team
 from esmdriver.training.data import Batch, TrainingSet
@@ -42,6 +43,13 @@ class Epoch:
         if self.stage.decay == "root":
             return self.stage.rate * min(share / WARM_UP, (WARM_UP / share) ** 0.5)
         return self.stage.rate * min(share / WARM_UP, 1) * (1 + math.cos(math.pi * share)) / 2
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    total = 0
+    for _, tensor in sorted(tensors.items()):
+        total = zlib.crc32(tensor.detach().cpu().contiguous().view(-1).numpy().tobytes(), total)
+    return total
 
 
 class Trainer:
@@ -80,6 +88,10 @@ class Trainer:
         stored = None
         if checkpoint.exists():
             tensors, card, _ = weights.read(str(checkpoint))
+            if card.get("checksum", _checksum(tensors)) != _checksum(tensors):
+                raise InputError(
+                    f"{checkpoint} is damaged: it does not match its checksum. Put back a copy, or start anew."
+                )
             stored, self.balance = Snapshot(tensors), dict(zip(self.balance, tensors["balance"].tolist()))
             self.done, self.running, self.curve = card["done"], card["running"], card["curve"]
             self.learner.module.load_state_dict(stored.under("module/"))
@@ -95,7 +107,8 @@ class Trainer:
         parts = {"module": self.learner.module.state_dict(), "optimiser": self.optimiser.state()}
         tensors = {f"{part}/{key}": value for part, state in parts.items() for key, value in state.items()}
         card = {"format": weights.FORMAT, "done": self.done, "running": self.running, "curve": self.curve}
-        weights.write(checkpoint, tensors | {"balance": torch.tensor(list(self.balance.values()))}, card)
+        tensors["balance"] = torch.tensor(list(self.balance.values()))
+        weights.write(checkpoint, tensors, card | {"checksum": _checksum(tensors)})
 
     def steps(self, epoch: Epoch) -> Iterator[None]:
         """Takes the epoch's remaining steps, and yields after each."""

@@ -5,7 +5,6 @@ only the cores that the outer one leaves idle, which is how a lone micro-batch c
 """
 
 import itertools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -14,7 +13,9 @@ from contextvars import copy_context
 
 import torch
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from esmkernels import machine
+
+CORES = machine.cores()
 
 _idle, _limit = threading.Semaphore(CORES - 1), CORES
 _pool = ThreadPoolExecutor(2 * CORES, "esmkernels")

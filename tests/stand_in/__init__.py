@@ -4,6 +4,7 @@ Its tensors are CPU tensors that say they are on a card. It computes at once, bu
 would guarantee, and fails where a card would fail or could give a wrong answer. It says nothing about speed.
 
     python tests/stand_in -m esmdriver demo
+    python tests/stand_in --cards 4 --broken conv:wrong -m esmdriver run case.yaml
 
 | Module | Stands in for |
 | --- | --- |
@@ -38,6 +39,8 @@ class StandIn:
         return {
             "STAND_IN": json.dumps(settings),
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
+            "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(self.cards))),
+            "TEST_ON_CARD": "1",
             "TRITON_INTERPRET": "1",
             "PYTORCH_JIT": "0",  # TorchScript's operations would pass it by.
         }

@@ -1,5 +1,6 @@
-"""Runs Python with the given arguments on two stand-in cards."""
+"""Runs Python on stand-in cards. Any other arguments are Python's."""
 
+import argparse
 import os
 import sys
 from pathlib import Path
@@ -8,4 +9,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from stand_in import StandIn
 
-os.execve(sys.executable, [sys.executable, *sys.argv[1:]], os.environ | StandIn(cards=2).environment)
+parser = argparse.ArgumentParser(prog="python tests/stand_in", description=__doc__, allow_abbrev=False)
+parser.add_argument("--cards", type=int, default=2)
+parser.add_argument("--log", type=Path, help="a file for its events")
+parser.add_argument("--interpret", action="store_true", help="runs the real Triton kernels, slowly")
+parser.add_argument("--broken", default="", help="such as conv:wrong, conv:compile, or conv:wrong:1 for card 1 alone")
+settings, words = parser.parse_known_args()
+os.execve(sys.executable, [sys.executable, *words], os.environ | StandIn(**vars(settings)).environment)

@@ -18,6 +18,7 @@ from types import SimpleNamespace
 import torch
 
 SETTINGS = SimpleNamespace(**json.loads(os.environ["STAND_IN"]))
+VISIBLE = os.environ["CUDA_VISIBLE_DEVICES"].split(",")  # The cards that this process counts from 0.
 POOL = 4  # torch has 32 streams for each priority, and hands them out in turn. Fewer show a clash sooner.
 
 undisguised = torch._C.DisableTorchFunction  # Within this, a tensor is the CPU tensor that it really is.
@@ -74,7 +75,7 @@ _in_use = set()
 
 def use_device(index):
     """A process that touches a second card takes half a gigabyte of it from that card's own process."""
-    if index >= SETTINGS.cards:
+    if index >= len(VISIBLE):
         fault(f"there is no card {index}")
     _in_use.add(index)
     if len(_in_use) > 1:

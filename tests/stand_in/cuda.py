@@ -52,7 +52,7 @@ class Generator(torch.Generator):
 def install_torch():
     replacements = {
         "is_available": lambda: True,
-        "device_count": lambda: card.SETTINGS.cards,
+        "device_count": lambda: len(card.VISIBLE),
         "set_device": set_device,
         "current_device": lambda: host.device,
         "get_device_name": lambda device=None: PROPERTIES.name,

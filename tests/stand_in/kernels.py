@@ -82,7 +82,7 @@ def replace_launchers(operation, functions, module):
     how, _, where = how.partition(":")
 
     def launcher(function, real, *args):
-        fails = how if broken == operation and where in ("", str(host.device)) else None
+        fails = how if broken == operation and where in ("", card.VISIBLE[host.device]) else None
         if fails == "compile":
             raise RuntimeError("at 3:4: some source\nPassManager::run failed")
         out = real(*args)

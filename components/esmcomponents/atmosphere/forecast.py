@@ -106,7 +106,10 @@ class Forecast:
         if bare and settings.grid:
             self._note += f", with rows from {settings.grid.lat[0]:g} to {settings.grid.lat[1]:g}"
         chosen = [issue for issue in covering if issue.start == latest.start]
-        views = [files.File(issue.header.file.location, "", partial(self._view, issue)) for issue in chosen]
+        views = [
+            files.File(issue.header.file.location, "", partial(self._view, issue), issue.header.file.fingerprint)
+            for issue in chosen
+        ]
         self._archive = Archive(settings, views)
 
     def _bare_issues(self, headers: list[Header]) -> Iterator[Issue]:

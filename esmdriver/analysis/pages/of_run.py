@@ -10,11 +10,11 @@ from esmdriver.analysis.pages import charts
 from esmdriver.analysis.pages.maps import Panel, maps
 from esmdriver.analysis.pages.page import Page, Picture
 from esmdriver.analysis.pages.scales import INK, Scale
-from esmdriver.analysis.results import Results
 from esmdriver.analysis.stored import Stored, written
 from esmdriver.clock import Duration
 from esmdriver.grids.regrid import Regridder
 from esmdriver.grids.shapes import LatLon, named_grid
+from esmdriver.results import Results
 
 MOST_RECORDS = 480  # In a Hovmoller diagram that is drawn from whole maps.
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
-from esmdriver import files
+from esmdriver import files, ownership
 from esmdriver.analysis.tables import Table
-from esmdriver.errors import InputError
 
 # Names and titles are the user's text, so a dollar sign in one is not mathematics.
 STYLE = {
@@ -51,8 +50,7 @@ class Page:
 
     def write(self, path: Path) -> Path:
         template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
-        try:
+        ownership.require_ours(path, "report", "Move it away.")
+        with files.writing(path):
             files.write_text(path, jinja2.Template(template, autoescape=True).render(vars(self)))
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from None
         return path

@@ -4,9 +4,11 @@ A vector is 16 wide with AVX-512 and 8 wide elsewhere. It has `+`, `-`, `*` and 
 Loads and stores take a contiguous array and a flat index, and check no bounds.
 """
 
+import hashlib
 import operator
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -23,6 +25,11 @@ FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 Vector = Any  # What annotations call a value of the type below.
 
+_PACKAGE = Path(__file__).parents[1]
+SOURCES = hashlib.sha256(
+    b"".join(map(Path.read_bytes, [*sorted(_PACKAGE.glob("cpu/*.py")), _PACKAGE / "layers.py"]))
+).hexdigest()
+
 # Kernels allocate nothing, so they need no reference counting.
 inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True)
 
@@ -31,6 +38,8 @@ def kernel(function: Callable[..., None]) -> Any:
     compiled = numba.njit(nogil=True, error_model="numpy", _nrt=False)(function)
     with suppress(RuntimeError):  # Neither the installation nor the user's cache directory can be written.
         compiled.enable_caching()
+        # numba notices changes only in a kernel's own file, and a kernel inlines code and constants from others.
+        compiled._cache._cache_file._source_stamp = SOURCES
     return compiled
 
 

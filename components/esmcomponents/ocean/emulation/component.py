@@ -18,6 +18,7 @@ from esmdriver.component import Export, Import, Setup, Spec, Tensors
 from esmdriver.ensemble import Ensemble
 from esmdriver.errors import InputError
 from esmdriver.fields import ANY, field_of
+from esmdriver.limits import AllocationLimit
 from esmdriver.namelist.values import AnySource, ComponentSettings, Location, Several
 from esmdriver.registry import BUILTIN
 from esmdriver.step import Step
@@ -182,9 +183,12 @@ class EmulatedOcean:
         with stored.reading():
             recipe = self.Recipe(**stored.model["recipe"])
             groups = ([Variable(**entry) for entry in stored.model[key]] for key in ("fields", "forcing"))
-            emulator = self.Learner.Emulator(
-                recipe, *([replace(v, depth=v.depth and tuple(v.depth)) for v in group] for group in groups)
-            )
+            held = sum(tensor.nbytes for tensor in stored.tensors.values())
+            complaint = f"{stored.location} describes a far larger model than it holds."
+            with AllocationLimit(4 * held + (1 << 28), complaint):
+                emulator = self.Learner.Emulator(
+                    recipe, *([replace(v, depth=v.depth and tuple(v.depth)) for v in group] for group in groups)
+                )
             emulator.load_state_dict(stored.tensors)
         emulator.raise_limits()
         for key, value in settings.shape.items():

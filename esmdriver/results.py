@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+import zarr
 
 from esmdriver.clock import Calendar, Duration
 from esmdriver.errors import InputError, require_format, suggest
+from esmdriver.files import zarr_store
 from esmdriver.history import FORMAT
+from esmdriver.history.completeness import lost_records, record_bounds, timed_arrays
 from esmdriver.namelist.period import CampaignRun, folder_of
 from esmdriver.rundir import RunDirectory, stored_namelist
 
@@ -19,8 +22,8 @@ class Results(Mapping[str, xr.Dataset]):
     """Each history stream by name, as a lazy dataset of the records that are complete."""
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
-        self.namelist: dict[str, Any] = stored_namelist(os.fspath(directory))
         self._found = RunDirectory(os.path.abspath(directory))
+        self.namelist: dict[str, Any] = self._found.run_namelist()
         self.directory, self.provenance = self._found.path, self._found.provenance
         self.calendar = Calendar(self.namelist["run"]["calendar"])
 
@@ -56,14 +59,41 @@ class Run(Results):
     def location(self, stream: str) -> str:
         return self._found.store(stream, self.settings(stream).get("path"))
 
-    def open(self, stream: str, decode_times: bool = True, chunks: Any = "auto") -> xr.Dataset:
+    def group(self, stream: str) -> zarr.Group:
+        """A stream's store, once it is known to be this run's and to hold every record that it calls complete."""
         location = self.location(stream)
+        self._found.require_own_store(stream, self.settings(stream).get("path"), "Put the run's own store back.")
         try:
-            raw = xr.open_zarr(location, decode_times=False, decode_timedelta=False, consolidated=True, chunks=chunks)
+            group = zarr.open_group(zarr_store(location), mode="r", use_consolidated=True)
         except (FileNotFoundError, ValueError):
+            if self.finished:
+                raise LostRecords(f"{location} is gone. Put it back, or run the namelist to write it again.") from None
             raise NotWritten(f"The stream '{stream}' has not been written to {location} yet.") from None
-        require_format(raw.attrs["esmdriver_format"], FORMAT, location)
-        until = self.calendar.parse(raw.attrs["complete_until"]) - self.calendar.parse(raw.attrs["start"])
+        require_format(group.attrs["esmdriver_format"], FORMAT, location)
+        self._require_records(group, location)
+        return group
+
+    def _require_records(self, group: zarr.Group, location: str) -> None:
+        start, until = (self.calendar.parse(str(group.attrs[key])) for key in ("start", "complete_until"))
+        stop, cure = self.namelist["run"]["stop"], "Put them back, or run the namelist to write them again."
+        if self.finished and until < self.calendar.parse(stop):
+            raise LostRecords(f"{location} has lost the records from {self.calendar.text(until)} to {stop}. {cure}")
+        try:
+            bounds = record_bounds(group)
+        except LookupError as error:
+            raise LostRecords(f"{location} has lost {error.args[0]}. {cure}") from None
+        counts = dict.fromkeys(timed_arrays(group), int(np.sum(bounds[:, 1] <= until - start)))
+        for name, records in lost_records(group, counts).items():
+            first, last = (self.calendar.text(start + int(t)) for t in (bounds[records[0], 0], bounds[records[-1], 1]))
+            raise LostRecords(f"{location} has lost {len(records)} records of {name}, from {first} to {last}. {cure}")
+
+    def complete_until(self, stream: str) -> int:
+        return self.calendar.parse(str(self.group(stream).attrs["complete_until"]))
+
+    def open(self, stream: str, decode_times: bool = True, chunks: Any = "auto") -> xr.Dataset:
+        until = self.complete_until(stream) - self.calendar.parse(self.namelist["run"]["start"])
+        store = zarr_store(self.location(stream))
+        raw = xr.open_zarr(store, decode_times=False, decode_timedelta=False, consolidated=True, chunks=chunks)
         raw = raw.isel(time=slice(int(np.sum(_ends(raw) <= until))))
         return xr.decode_cf(raw, decode_timedelta=False) if decode_times else raw
 
@@ -106,7 +136,9 @@ class Campaign(Results):
             timing | {"standard_name": "forecast_reference_time"},
         )
         whole.attrs = {
-            key: value for key, value in whole.attrs.items() if key not in ("start", "complete_until", "run_id")
+            key: value
+            for key, value in whole.attrs.items()
+            if key not in ("start", "complete_until", "run_id", "leg_id")
         }
         lead = whole.lead_time.values.astype("m8[s]").astype("m8[ns]"), {"standard_name": "forecast_period"}
         return (
@@ -128,7 +160,11 @@ def _by_lead(raw: xr.Dataset, offset: int, leads: np.ndarray) -> xr.Dataset:
 
 
 class NotWritten(InputError):
-    pass
+    """A run has yet to write a stream."""
+
+
+class LostRecords(InputError):
+    """A store lacks records that its run has written."""
 
 
 class _NoStream(InputError, KeyError):
