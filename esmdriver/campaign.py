@@ -6,7 +6,6 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -19,12 +18,13 @@ from esmdriver.clock import Duration
 from esmdriver.component import Model, Setup
 from esmdriver.errors import InputError, RunError, Stopped
 from esmdriver.leg import take_part
+from esmdriver.lifecycle import earlier_settings, recording_the_end
 from esmdriver.namelist.schema import CampaignSettings, load, load_case
 from esmdriver.namelist.values import ComponentSettings
 from esmdriver.progress import progress
 from esmdriver.results import open_run
 from esmdriver.resumption import is_complete
-from esmdriver.rundir import RunDirectory, require_same
+from esmdriver.rundir import RunDirectory
 from esmdriver.stopping import Stopper
 from esmdriver.team import Team
 from esmkernels.backends import EVERY_KERNEL
@@ -70,14 +70,9 @@ _shelf = Shelf()
 def check_starts(settings: CampaignSettings, starts: Sequence[str], shelf: Shelf, elsewhere: bool = False) -> Case:
     """Checks the campaign's directory, its edits and some of its starts. Returns the first of those."""
     directory, run = RunDirectory(settings.run.directory, settings.resolved()), settings.run
-    directory.require_free()
-    if stored := directory.provenance.get("namelist"):
-        before = load(stored) if "run" in stored else None
-        if not isinstance(before, CampaignSettings):
-            raise InputError(f"{directory.path} holds something other than a campaign. Use a new directory.")
-        require_same(directory.path, before.resolved(), settings.resolved(), (*FREE, "run.start", "run.length"))
-        if dropped := sorted(set(before.run.starts) - set(run.starts)):
-            raise InputError(f"The campaign in {directory.path} has the start {dropped[0]}. Starts can only be added.")
+    before = earlier_settings(directory, settings, load, (*FREE, "run.start", "run.length"))
+    if before and (dropped := sorted(set(before.run.starts) - set(run.starts))):
+        raise InputError(f"The campaign in {directory.path} has the start {dropped[0]}. Starts can only be added.")
     for number, edit in enumerate(settings.edits):
         if not any((edit.until or "a") > start and (edit.begin or "") < run.stop_after(start) for start in run.starts):
             raise InputError(f"edits.{number} would change nothing: its window meets none of the campaign's runs.")
@@ -98,7 +93,7 @@ def check_starts(settings: CampaignSettings, starts: Sequence[str], shelf: Shelf
         cases[1:] = [case_of(start)]
     directory.require_weights(cases[0].weights)
     inputs = directory.provenance.get("inputs")  # The first releases did not record a campaign's.
-    if stored and (inputs is None or fingerprints.changed(inputs, cases[0].inputs)):
+    if before and (inputs is None or fingerprints.changed(inputs, cases[0].inputs)):
         for start, begun in open_run(directory.path).runs.items():
             continuity.require_same_past(case_of(start), begun.directory)
     return cases[0]
@@ -133,16 +128,10 @@ def run_campaign(settings: CampaignSettings, stopper: Stopper, began: float) -> 
             tasks = [(own.resolved(), leg, str(directory.path / STOP), deadline, like) for own in left]
             gpus = 0 if case.setup.device.type == "cpu" else 1 if ":" in compute.device else torch.cuda.device_count()
             stopper.mind_slurm()
-            outcome = "interrupted"
             try:
-                _run_starts(tasks, settings, gpus, stopper, directory.path / STOP)
-                outcome = "finished"
-            except RunError as error:
-                outcome = f"stopped: {error}" if isinstance(error, Stopped) else f"failed: {error}"
-                raise
+                with recording_the_end(directory):
+                    _run_starts(tasks, settings, gpus, stopper, directory.path / STOP)
             finally:
-                with suppress(OSError):
-                    directory.end_leg(outcome)
                 _log_failed_kernels(directory.path)
             log.info("All %d starts are done, after %.1f s.", len(starts), time.monotonic() - began)
     finally:
@@ -175,7 +164,7 @@ def _run_starts(tasks: list[Any], settings: CampaignSettings, gpus: int, stopper
             raise type(error)(f"{len(errors)} of the starts did not finish. For the start {start}: {error}")
     if errors:
         cause = stop.read_text() if stop.exists() else "the time limit"
-        raise Stopped(f"Stopped by {cause}, with {len(errors)} starts left. Run the same command to continue.")
+        raise Stopped(f"Stopped by {cause}, with {len(errors)} starts left. Run the same command to continue.", cause)
 
 
 class _Follower(Stopper):

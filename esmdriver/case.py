@@ -22,9 +22,10 @@ from esmdriver.errors import InputError, suggest
 from esmdriver.fields import FIELDS
 from esmdriver.history.stream import Stream
 from esmdriver.kernels import continued_choice, try_kernels, using_kernels
+from esmdriver.lifecycle import earlier_settings
 from esmdriver.namelist import schema
 from esmdriver.namelist.values import ComponentSettings, SourceSettings
-from esmdriver.rundir import RunDirectory, require_same
+from esmdriver.rundir import RunDirectory
 from esmdriver.sources.archive import releasing_files
 from esmdriver.sources.files import find
 from esmdriver.team import Team
@@ -210,24 +211,18 @@ class Case:
                 try_kernels(list(self.models.values()), statistics, self.setup.device)
 
     def _require_same_run(self) -> None:
-        self.directory.require_free()
-        if stored := self.directory.provenance.get("namelist"):
-            before = schema.load(stored) if "run" in stored else None
-            if not isinstance(before, schema.CaseSettings):
-                kind = "campaign" if before else "training"
-                raise InputError(f"{self.directory.path} holds a {kind}, not a run. Use a new directory.")
-            require_same(self.directory.path, before.resolved(), self.settings.resolved(), FREE)
-            order = [_model_names(own) for own in (before, self.settings)]
-            if order[0] != order[1]:
-                raise InputError(
-                    f"{self.directory.path} was started with the models in the order {', '.join(order[0])}, which "
-                    "decides whose turn is first. Undo the change, or use a new directory."
-                )
-            if self.setup.stop < before.run.times[1]:
-                raise InputError(
-                    f"run.stop is {self.settings.run.stop}, and the run in {self.directory.path} goes on to "
-                    f"{before.run.stop}. A run can be extended but not shortened."
-                )
+        if not (before := earlier_settings(self.directory, self.settings, schema.load, FREE)):
+            return
+        if _model_names(before) != _model_names(self.settings):
+            raise InputError(
+                f"{self.directory.path} was started with the models in the order {', '.join(_model_names(before))}, "
+                "which decides whose turn is first. Undo the change, or use a new directory."
+            )
+        if self.setup.stop < before.run.times[1]:
+            raise InputError(
+                f"run.stop is {self.settings.run.stop}, and the run in {self.directory.path} goes on to "
+                f"{before.run.stop}. A run can be extended but not shortened."
+            )
 
     def _require_perturbable(self) -> None:
         starting = {link.need.name for state in self.initial.values() for link in state.links}

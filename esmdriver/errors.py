@@ -21,6 +21,10 @@ class Stopped(RunError):
 
     exit_code = 75
 
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason  # Such as a signal's name.
+
 
 class GoingBackWarning(UserWarning):
     """A run cannot use its latest restart, and repeats some steps from an earlier one."""

@@ -13,6 +13,7 @@ from esmdriver.case import Builder, Case
 from esmdriver.clock import DAY, YEAR
 from esmdriver.errors import RunError, Stopped
 from esmdriver.kernels import close_choice, describe_kernels, log_failures, using_kernels
+from esmdriver.lifecycle import recording_the_end
 from esmdriver.namelist.schema import CaseSettings
 from esmdriver.origins import describe_changes
 from esmdriver.progress import progress
@@ -51,11 +52,7 @@ def take_part(
             with team.together():
                 if team.leads:
                     stack.enter_context(case.directory.claimed())
-                complete = team.leads and resumption.is_complete(settings)
-                if complete:  # Its results must not pass for those of other inputs.
-                    facts = restart.latest_facts(case.directory.path / "restart") or {"forcing_until": case.setup.stop}
-                    with using_kernels(case.kernels):
-                        continuity.changed_inputs(case, case.directory.provenance, facts)
+                complete = team.leads and _is_complete(case)
             if team.share(complete):
                 log.info("The run in %s is already complete to %s.", case.directory.path, settings.run.stop)
                 return
@@ -69,6 +66,16 @@ def take_part(
                 if team.leads:
                     _begin(case, simulation, resumed)
         _leg(case, simulation, stopper, fresh=not resumed)
+
+
+def _is_complete(case: Case) -> bool:
+    """Whether there is nothing left to do. Finished results must not pass for those of other inputs."""
+    if not resumption.is_complete(case.settings):
+        return False
+    facts = restart.latest_facts(case.directory.path / "restart") or {"forcing_until": case.setup.stop}
+    with using_kernels(case.kernels):
+        continuity.changed_inputs(case, case.directory.provenance, facts)
+    return True
 
 
 def _begin(case: Case, simulation: Simulation, resumed: dict[str, Any]) -> None:
@@ -116,55 +123,54 @@ def _begin(case: Case, simulation: Simulation, resumed: dict[str, Any]) -> None:
 
 def _leg(case: Case, simulation: Simulation, stopper: Stopper, fresh: bool) -> None:
     setup, timers, text = case.setup, simulation.timers, case.setup.calendar.text
-    first, began, outcome = min(simulation.time, setup.stop), time.monotonic(), "interrupted"
+    first, began = min(simulation.time, setup.stop), time.monotonic()
 
     def standing() -> dict:
         now = min(simulation.time, setup.stop)
         speed = (now - first) / YEAR * DAY / (time.monotonic() - began)
         facts = {"end": text(now), "years_per_day": speed, "seconds": dict(timers.seconds)}
+        facts["coupled"] = case.ensemble.coupled
         on_gpu = setup.device.type == "cuda"
         return facts | ({"gpu_bytes": torch.cuda.max_memory_reserved(setup.device)} if on_gpu else {})
 
-    def describe(now: float, rate: float) -> str:
-        return f"{text(int(now))}, {rate * DAY / YEAR:,.0f} years a day"
-
     case.directory.news = standing
+    try:
+        with recording_the_end(case.directory, case.team.leads, standing):
+            reason = _step(case, simulation, stopper, fresh)
+            facts = standing()
+            speed = f"{facts['years_per_day']:,.0f}"
+            log.info("Reached %s in %.1f s: %s simulated years a day.", facts["end"], time.monotonic() - began, speed)
+            log.debug("Time by part:\n%s", "\n".join(timers.table()))
+            if reason:
+                words = f"Stopped by {reason} at {facts['end']}, with a restart. Run the same command to continue."
+                raise Stopped(words, reason)
+    finally:
+        case.directory.news = dict  # Or a cycle would keep the models, and their memory on the GPU, alive.
+
+
+def _step(case: Case, simulation: Simulation, stopper: Stopper, fresh: bool) -> str | None:
+    """Steps until the stop, or returns the reason for stopping before it. Either way, all output is then stored."""
+    setup = case.setup
+
+    def describe(now: float, rate: float) -> str:
+        return f"{setup.calendar.text(int(now))}, {rate * DAY / YEAR:,.0f} years a day"
+
+    first = min(simulation.time, setup.stop)
     try:
         with using_kernels(case.kernels):
             _prepare(case, simulation, fresh)
             stopper.start()
             with progress(first, setup.stop, describe, case.team.leads) as bar:
                 reason = simulation.run(lambda: _reason(simulation, stopper), bar)
-        with timers("waiting for output"):
+        with simulation.timers("waiting for output"):
             simulation.restarts.wait()
-        outcome = f"stopped by {reason}" if reason else "finished"
     except RunError as error:
         with suppress(RunError):
             simulation.restarts.wait()
         if simulation.restarts.latest:
             error.args = (f"{error} The last good restart is of {simulation.restarts.latest}.",)
-        outcome = f"failed: {error}"
-        log.debug("%s", error)
         raise
-    except Exception as error:
-        outcome = f"failed: {error!r}"
-        log.debug("The run failed.", exc_info=True)
-        raise
-    finally:
-        case.directory.news = dict  # Or a cycle would keep the models, and their memory on the GPU, alive.
-        facts = standing()
-        if case.team.leads:
-            with suppress(OSError):  # A full disk must not hide the error that it caused.
-                case.directory.end_leg(outcome, coupled=case.ensemble.coupled, **facts)
-    log.info(
-        "Reached %s in %.1f s: %s simulated years a day.",
-        facts["end"],
-        time.monotonic() - began,
-        f"{facts['years_per_day']:,.0f}",
-    )
-    log.debug("Time by part:\n%s", "\n".join(timers.table()))
-    if reason:
-        raise Stopped(f"Stopped by {reason} at {facts['end']}, with a restart. Run the same command to continue.")
+    return reason
 
 
 def _reason(simulation: Simulation, stopper: Stopper) -> str | None:

@@ -168,7 +168,15 @@ def test_a_requeued_job_still_has_a_successor(slurm, monkeypatch):
 
 
 def test_a_run_in_an_interactive_shell_and_a_submitted_training(slurm):
-    words = ["srun", "-n", "2", "--pty", "bash", "-c", shlex.join(command("run", save(bucket(length="3d"))))]
+    words = [
+        "srun",
+        "-n",
+        "2",
+        "--pty",
+        "bash",
+        "-c",
+        shlex.join(command("run", save(bucket(length="3d")))) + " >said 2>&1",
+    ]
     terminal, own = pty.openpty()
     assert subprocess.run(words, stdin=own, stdout=own, stderr=own, timeout=60).returncode == 0
     os.close(terminal)

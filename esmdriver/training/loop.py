@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,13 @@ import torch
 from esmdriver import files, fingerprints, registry, weights
 from esmdriver.case import pick_device
 from esmdriver.component import Setup
-from esmdriver.errors import InputError, RunError, Stopped
+from esmdriver.errors import InputError, Stopped
 from esmdriver.kernels import choice_for, describe_kernels, log_failures, using_kernels
 from esmdriver.launch import team_for
+from esmdriver.lifecycle import earlier_settings, recording_the_end
 from esmdriver.namelist.schema import Namelist
 from esmdriver.progress import progress
-from esmdriver.rundir import RunDirectory, require_same
+from esmdriver.rundir import RunDirectory
 from esmdriver.stopping import Stopper
 from esmdriver.team import Team
 from esmdriver.training import schema
@@ -108,29 +109,20 @@ def _take_part(settings: schema.TrainingSettings, team: Team, stopper: Stopper) 
                     log.warning("The number of processes has changed, so the training will not match an unbroken one.")
                 log.info("Training on %s, in %s, with %s.", device, precision, describe_kernels(kernels.avoided))
                 stopper.mind_slurm()
-        try:
+        with recording_the_end(directory, team.leads, lambda: {"reference_kernels": sorted(kernels.avoided)}):
             _epochs(trainer, checkpoint, stopper, team)
-        except RunError as error:
-            if team.leads:
-                with suppress(OSError):  # A full disk must not hide the error that it caused.
-                    directory.end_leg(str(error))
-            raise
-        with team.together(), trainer.optimiser.averaged():
-            if team.leads:
-                files.write_json(checkpoint.with_name("losses.json"), trainer.curve)
-                card = _card(settings, data, trainer, start)
-                weights.save(path, settings.model.type, learner.module.state_dict(), learner.describe(), *card)
-                directory.end_leg("finished", reference_kernels=sorted(kernels.avoided))
+            with team.together(), trainer.optimiser.averaged():
+                if team.leads:
+                    files.write_json(checkpoint.with_name("losses.json"), trainer.curve)
+                    card = _card(settings, data, trainer, start)
+                    weights.save(path, settings.model.type, learner.module.state_dict(), learner.describe(), *card)
     return path
 
 
 def _require_same_training(directory: RunDirectory, settings: schema.TrainingSettings) -> weights.Weights | None:
     """Returns the weights that it starts from, if any."""
     assert settings.model and settings.train
-    directory.require_free()
-    if stored := directory.provenance.get("namelist"):
-        before = schema.load(stored).resolved() if "train" in stored else stored
-        require_same(directory.path, before, settings.resolved(), FREE)
+    earlier_settings(directory, settings, schema.load, FREE)
     if not settings.train.weights:
         return None
     start = weights.load(settings.train.weights, settings.model.type)
@@ -179,7 +171,9 @@ def _epochs(trainer: Trainer, checkpoint: Path, stopper: Stopper, team: Team) ->
                 if reason or time.monotonic() > saved + SAVE_EVERY:
                     save()
                 if reason:
-                    raise Stopped(f"Stopped by {reason} at step {trainer.done}. Run the same command to continue.")
+                    raise Stopped(
+                        f"Stopped by {reason} at step {trainer.done}. Run the same command to continue.", reason
+                    )
             entry = trainer.close(epoch)
             log_failures(current_choice())
             save()
