@@ -183,6 +183,7 @@ def _run_start(
         _shelf.serve(leg)
         stopper = _Follower(stop, deadline)
         stopper.mind_slurm()
+        gc.freeze()  # The collection below then looks only at what this start made.
         try:
             if reason := stopper.reason():
                 raise Stopped(reason)
@@ -191,4 +192,5 @@ def _run_start(
             return error.with_traceback(None)
         finally:
             gc.collect()  # A run's readers are in cycles, and hold their records.
+            gc.unfreeze()
     return None

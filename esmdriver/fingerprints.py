@@ -1,8 +1,9 @@
 """Fingerprints, which say whether an input is still what a result was made from.
 
-A fingerprint is `STAMP digest:DIGEST`. The stamp, a size and a date, is free but changes when a file is merely copied. The
-digest is of the content: all of it where that is small, and otherwise of evenly spaced samples, so that a decade of
-ERA5 costs seconds. It is cached under the stamp. Provenance of format version 1 may hold a stamp alone.
+A fingerprint is `STAMP digest:DIGEST`.
+The stamp, a size and a date, is free but changes when a file is merely copied.
+The digest is of the content: all of it where that is small, and otherwise evenly spaced samples.
+It is cached under the stamp. Provenance of format version 1 may hold a stamp alone.
 """
 
 import hashlib

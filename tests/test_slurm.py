@@ -168,18 +168,17 @@ def test_a_requeued_job_still_has_a_successor(slurm, monkeypatch):
 
 
 def test_a_run_in_an_interactive_shell_and_a_submitted_training(slurm):
-    words = [
-        "srun",
-        "-n",
-        "2",
-        "--pty",
-        "bash",
-        "-c",
-        shlex.join(command("run", save(bucket(length="3d")))) + " >said 2>&1",
-    ]
+    typed = shlex.join(command("run", save(bucket(length="3d")))) + " >said 2>&1; echo $? >code"
     terminal, own = pty.openpty()
-    assert subprocess.run(words, stdin=own, stdout=own, stderr=own, timeout=60).returncode == 0
-    os.close(terminal)
+    shell = subprocess.Popen(["srun", "-n", "2", "--pty", "bash", "-c", typed], stdin=own, stdout=own, stderr=own)
+    try:
+        wait_for(lambda: Path("code").exists() and Path("code").read_text(), 60)
+    finally:
+        shell.kill()
+        say("scancel", "--me")
+        os.close(terminal)
+        os.close(own)
+    assert Path("code").read_text() == "0\n", Path("said").read_text()
     assert esmdriver.open_run("run").provenance["legs"][0]["processes"] == 1
     cli("submit", save(training("phyoceancast", slab_data("slab"), [{"epochs": 1, "samples": 4}])))
     assert "#SBATCH --cpus-per-task=2" in Path("train/job.sh").read_text()
