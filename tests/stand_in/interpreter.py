@@ -21,6 +21,7 @@ def mend(interpreter):
     if not hasattr(interpreter, "is_mended"):
         _round_as_a_card(interpreter)
         _hasten(interpreter)
+        _remember_types(interpreter)
         interpreter.is_mended = True
 
 
@@ -40,6 +41,33 @@ def _hasten(interpreter):
             return real_patch(function)
 
     interpreter.GridExecutor.__call__, interpreter._patch_lang = launch, patch
+
+
+def _remember_types(interpreter):
+    """It works out the same few types and shapes again for every value."""
+    core = interpreter.tl.core
+    real_block, real_tensor, real_numpy = core.block_type.__init__, core.tensor.__init__, interpreter._get_np_dtype
+    blocks, tensors, in_numpy = {}, {}, {}
+
+    def block(self, element_ty, shape):
+        key = element_ty.name, *(getattr(size, "value", size) for size in shape)
+        if key not in blocks:
+            real_block(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            real_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def numpy_type(type):
+        if type.name not in in_numpy:
+            in_numpy[type.name] = real_numpy(type)
+        return in_numpy[type.name]
+
+    core.block_type.__init__, core.tensor.__init__, interpreter._get_np_dtype = block, tensor, numpy_type
 
 
 def _round_as_a_card(interpreter):
