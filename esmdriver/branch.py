@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -76,15 +75,6 @@ class Control:
             log.info("The branch has output that its control lacks, so it runs from the start.")
             return None
         return self._latest(case, partial(self._precedes, case))
-
-    def last_facts(self, case: "Case") -> dict[str, Any]:
-        """Those of its latest restart that the branch shares, with all its forcing counted as read."""
-        facts: dict[str, Any] = {}
-        for path in restart.listed(self.directory.path / "restart"):
-            with suppress(restart.Damaged):
-                manifest = restart.read_manifest(path)
-                facts = manifest["facts"] if self._precedes(case, manifest) else facts
-        return facts | {"forcing_until": case.setup.stop}
 
     def _precedes(self, case: "Case", manifest: dict[str, Any]) -> bool:
         """Whether no forcing from `at` on has entered a restart."""

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 
 from esmdriver import fingerprints, restart
-from esmdriver.case import Case
+from esmdriver.case import Case, checked
+from esmdriver.component import Model, Setup
 from esmdriver.coupler.links import SourceLink, intervals
 from esmdriver.errors import InputError
 from esmdriver.kernels import using_kernels
+from esmdriver.lifecycle import ended_in_order
+from esmdriver.namelist.values import ComponentSettings
 from esmdriver.rundir import RunDirectory, describe_platform
 from esmdriver.sources.archive import releasing_files
 from esmkernels.threads import single_threaded
@@ -38,8 +41,23 @@ def sample_forcing(case: Case) -> dict[str, Any]:
     return samples
 
 
+def forcing_read(directory: RunDirectory) -> Mapping[str, Any]:
+    """How far the run has ever read its forcing, with the checksums. Empty if that is not known.
+
+    Its latest restart may be gone, or of no use. What it then writes again must still come from the same forcing.
+    """
+    known = [
+        leg["forcing_read"]
+        for leg in directory.provenance.get("legs", [])
+        if ended_in_order(leg) and "forcing_read" in leg
+    ]
+    latest = restart.latest_facts(directory.path / "restart")
+    known += [latest] if latest and latest.get("run_id", directory.identity) == directory.identity else []
+    return max(known, key=lambda facts: facts["forcing_until"], default={})
+
+
 def changed_inputs(case: Case, before: Mapping[str, Any], facts: Mapping[str, Any]) -> list[str]:
-    """The inputs whose content differs from the provenance `before`, given the facts of the restart to go on from.
+    """The inputs whose content differs from the provenance `before`, given the facts of the `forcing_read`.
 
     Forcing may be repaired or lengthened where it has yet to enter the state. Any other change is an error.
     """
@@ -51,7 +69,7 @@ def changed_inputs(case: Case, before: Mapping[str, Any], facts: Mapping[str, An
     }
     changed = fingerprints.changed(needed, case.inputs)
     changed += _require_same_samples(case, before.get("samples", {}), facts.get("forcing_until", case.setup.start))
-    if changed and _same_platform(case, before):
+    if (changed or fingerprints.touched(needed, case.inputs)) and _same_platform(case, before):
         _require_same_forcing(case, facts)
     return list(dict.fromkeys(changed))
 
@@ -67,13 +85,31 @@ def initial_checksums(case: Case) -> dict[str, int]:
 
 def require_same_past(case: Case, directory: Path) -> None:
     """Refuses inputs from which the run in a directory would not have come, its initial state included."""
-    before = RunDirectory(directory, case.settings.resolved()).provenance
-    facts = restart.latest_facts(directory / "restart") or {"forcing_until": case.setup.stop}
+    found = RunDirectory(directory, case.settings.resolved())
+    before, facts = found.provenance, forcing_read(found) or {"forcing_until": case.setup.stop}
     with single_threaded(), torch.no_grad(), releasing_files(), using_kernels(case.kernels):
-        if changed_inputs(case, before, facts) and _same_platform(case, before):
+        changed = changed_inputs(case, before, facts)
+        if (changed or fingerprints.touched(before["inputs"], case.inputs)) and _same_platform(case, before):
             now = initial_checksums(case)
             if other := [key for key, checksum in before.get("initial_checksums", {}).items() if now[key] != checksum]:
                 raise InputError(f"The initial {other[0]} of {directory} has changed since the run read it. {CURE}")
+
+
+def require_same_as_control(case: Case) -> None:
+    """Refuses a new branch whose control would not have come from today's inputs."""
+    assert case.control
+    before = case.control.directory.provenance
+    changed_inputs(case, before, {"forcing_until": case.setup.stop})
+    if not fingerprints.touched(before["inputs"], case.inputs):
+        return
+
+    def same_model(component: ComponentSettings, _: Setup) -> Model:
+        return next(model for name, model in case.models.items() if case.settings.components[name] == component)
+
+    # The control's checksums are of its own forcing, without the branch's edits.
+    settings = case.control.settings.model_copy(update={"compute": case.settings.compute})
+    control = checked(settings, same_model, whole=False, existing=False, elsewhere=True)
+    require_same_past(control, case.control.directory.path)
 
 
 def _same_platform(case: Case, before: Mapping[str, Any]) -> bool:

@@ -78,6 +78,11 @@ def changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     return [*(path for path, mark in before.items() if path in now and not same(mark, now[path])), *gone]
 
 
+def touched(before: Mapping[str, str], now: Mapping[str, str]) -> bool:
+    """Whether any input of `before` may have been written since. Samples of a large one could miss the change."""
+    return any(now.get(path) != mark for path, mark in before.items())
+
+
 def digests_of(inputs: Mapping[str, str]) -> list[str]:
     """What is left of some fingerprints when the files are copied elsewhere."""
     return sorted(mark.rpartition(SEPARATOR)[2] for mark in inputs.values())

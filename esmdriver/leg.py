@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from esmdriver import continuity, registry, restart, resumption
+from esmdriver import continuity, registry, resumption
 from esmdriver.case import Builder, Case
 from esmdriver.clock import DAY, YEAR
 from esmdriver.errors import RunError, Stopped
@@ -56,34 +56,40 @@ def take_part(
             if team.share(complete):
                 log.info("The run in %s is already complete to %s.", case.directory.path, settings.run.stop)
                 return
+            with team.together(), using_kernels(case.kernels):
+                changed = _changed_inputs(case) if team.leads else []
             simulation = stack.enter_context(closing(Simulation(case, timers)))
             began = time.monotonic()
             if found := resumption.find_restart(case):
                 simulation.resume(*found, time.monotonic() - began)
-            resumed = found[1].facts if found else {}
+            fresh = not found
             del found  # The restart's tensors go as the run moves on.
             with team.together(), using_kernels(case.kernels):
                 if team.leads:
-                    _begin(case, simulation, resumed)
-        _leg(case, simulation, stopper, fresh=not resumed)
+                    _begin(case, simulation, changed)
+        _leg(case, simulation, stopper, fresh)
 
 
 def _is_complete(case: Case) -> bool:
     """Whether there is nothing left to do. Finished results must not pass for those of other inputs."""
     if not resumption.is_complete(case.settings):
         return False
-    facts = restart.latest_facts(case.directory.path / "restart") or {"forcing_until": case.setup.stop}
+    facts = continuity.forcing_read(case.directory) or {"forcing_until": case.setup.stop}
     with using_kernels(case.kernels):
         continuity.changed_inputs(case, case.directory.provenance, facts)
     return True
 
 
-def _begin(case: Case, simulation: Simulation, resumed: dict[str, Any]) -> None:
-    """Records the leg. `resumed` holds the facts of the restart that it goes on from."""
-    setup, directory, text = case.setup, case.directory, case.setup.calendar.text
-    changed = continuity.changed_inputs(case, directory.provenance, resumed)
+def _changed_inputs(case: Case) -> list[str]:
+    """Those that have changed only where the run has yet to read them. Any other change is refused."""
     if case.control:
-        changed += continuity.changed_inputs(case, case.control.directory.provenance, case.control.last_facts(case))
+        continuity.require_same_as_control(case)
+    return continuity.changed_inputs(case, case.directory.provenance, continuity.forcing_read(case.directory))
+
+
+def _begin(case: Case, simulation: Simulation, changed: list[str]) -> None:
+    """Records the leg, with the inputs that have `changed` since the last."""
+    setup, directory, text = case.setup, case.directory, case.setup.calendar.text
     about, processes = {name: model.spec.about for name, model in case.models.items()}, case.team.size
     known = directory.provenance.get("inputs", {})
     starting = directory.provenance.get("initial_inputs", list(known)) if case.begun else list(case.initial_inputs)
@@ -135,7 +141,9 @@ def _leg(case: Case, simulation: Simulation, stopper: Stopper, fresh: bool) -> N
 
     case.directory.news = standing
     try:
-        with recording_the_end(case.directory, case.team.leads, standing):
+        with recording_the_end(
+            case.directory, case.team.leads, lambda: standing() | {"forcing_read": simulation.forcing_read}
+        ):
             reason = _step(case, simulation, stopper, fresh)
             facts = standing()
             speed = f"{facts['years_per_day']:,.0f}"

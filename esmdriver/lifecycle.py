@@ -36,6 +36,11 @@ def earlier_settings(directory: RunDirectory, settings: S, load: Callable[[Any],
     return before
 
 
+def ended_in_order(leg: Mapping[str, Any]) -> bool:
+    """Whether a leg of the provenance finished or was stopped, and so saved all that it did."""
+    return str(leg["outcome"]).startswith(("finished", "stopped"))
+
+
 @contextmanager
 def recording_the_end(
     directory: RunDirectory, leads: bool = True, facts: Callable[[], Mapping[str, Any]] = dict

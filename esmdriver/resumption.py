@@ -9,6 +9,7 @@ from esmdriver import ownership, restart
 from esmdriver.case import Case
 from esmdriver.errors import GoingBackWarning, InputError
 from esmdriver.history.store import lacking_in
+from esmdriver.lifecycle import ended_in_order
 from esmdriver.namelist.schema import CaseSettings
 from esmdriver.results import LostRecords, Run
 from esmdriver.rundir import RunDirectory
@@ -81,7 +82,7 @@ def _objection(case: Case, path: Path, facts: dict[str, Any]) -> str | None:
 def _reached(case: Case) -> str | None:
     """The latest date to which the run is known to have had a restart."""
     legs = case.directory.provenance.get("legs", [])
-    dates = [leg["end"] for leg in legs if str(leg["outcome"]).startswith(("finished", "stopped"))]
+    dates = [leg["end"] for leg in legs if ended_in_order(leg)]
     if not dates and not case.control:  # A killed leg says nothing, but its history does. A branch inherits some.
         stores = (ownership.attributes_of(location) or {} for location in case.stores.values()) if legs else ()
         dates = [
@@ -95,8 +96,7 @@ def _go_back(case: Case, path: Path, problems: dict[Path, str]) -> None:
         restart.set_aside(later)
     cause = next(iter(problems.values()), None)
     last = case.directory.provenance["legs"][-1]
-    orderly = str(last["outcome"]).startswith(("finished", "stopped"))
-    if not cause and orderly and restart.read_manifest(path)["time"] < last["end"]:
+    if not cause and ended_in_order(last) and restart.read_manifest(path)["time"] < last["end"]:
         cause = f"The restart of {last['end']} is gone from {path.parent}."
     if cause:
         words = f"{cause} Going back to {path.name}, and writing all that follows again."

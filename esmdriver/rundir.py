@@ -75,19 +75,36 @@ class RunDirectory:
         """A store outside the directory is not copied with it, so it must also be of this copy of the run."""
         location = self.store(stream, path)
         mark = ownership.require_ours(location, "history", cure, self.identity)
-        if not mark or Path(location).is_relative_to(os.path.abspath(self.path)):
+        if not mark or Path(location).resolve().is_relative_to(self.path.resolve()):
             return
         # A leg may have begun since the provenance was read.
         known = mark.leg_id in (None, *self.leg_ids) or mark.leg_id in RunDirectory(self.path).leg_ids
         if not known or (writing and self._original_writes(stream, location)):
             raise InputError(f"{location} belongs to another copy of the run in {self.path}. {cure}")
 
-    def _original_writes(self, stream: str, location: str) -> bool:
+    def _original(self) -> "RunDirectory | None":
+        """The directory that this one was copied from, if nothing has run here since and that is still there."""
         if not self.last_path or not os.path.isdir(self.last_path) or os.path.samefile(self.last_path, self.path):
-            return False
+            return None
         original = RunDirectory(self.last_path)
-        path = original.provenance.get("namelist", {}).get("history", {}).get(stream, {}).get("path")
-        return original.identity == self.identity and original.store(stream, path) == location
+        return original if original.identity == self.identity else None
+
+    def _original_writes(self, stream: str, location: str) -> bool:
+        if not (original := self._original()):
+            return False
+        path = original.provenance["namelist"].get("history", {}).get(stream, {}).get("path")
+        return os.path.realpath(original.store(stream, path)) == os.path.realpath(location)
+
+    def _require_own_folders(self) -> None:
+        """A link, to scratch space for example, is copied as a link, and so still leads to the original's folder."""
+        if not (original := self._original()):
+            return
+        for name in OWNED:
+            if (self.path / name).resolve() == (original.path / name).resolve():
+                raise InputError(
+                    f"{self.path / name} is shared, through a link, with the original in {original.path}. "
+                    "Put a copy of what it holds in the link's place."
+                )
 
     def require_free(self) -> None:
         if not self.provenance and (taken := [name for name in OWNED if (self.path / name).exists()]):
@@ -106,6 +123,7 @@ class RunDirectory:
         with files.writing(self.path), locked(self.path, lambda: self.news()):
             if self._read() != self._as_read:
                 raise InputError(f"Another process has just run in {self.path}. Run the command again.")
+            self._require_own_folders()
             for leftover in self.path.glob(".partial-*"):
                 leftover.unlink(missing_ok=True)
             handler = _Log(self.path / "run.log", encoding="utf-8", delay=True)

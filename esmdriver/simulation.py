@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from esmdriver.case import Case
 from esmdriver.clock import Schedule
@@ -34,6 +35,7 @@ class Simulation:
         self.states: dict[str, Tensors] = {}
         self.done = dict.fromkeys(case.models, 0)  # Steps.
         self.finished: int | None = None  # The stop up to which all output was written.
+        self.forcing_read: dict[str, Any] = {}  # As of the last restart.
 
     @property
     def time(self) -> int:
@@ -129,6 +131,7 @@ class Simulation:
                 models[name] = describe_fields(self.case.wiring.specs[name], state, edges)
                 snapshot.tensors |= {f"state/{name}/{key}": tensor for key, tensor in state.items()}
             self.coupler.save(snapshot)
+            self.forcing_read = {key: snapshot.facts[key] for key in ("steps", "forcing_until", "forcing_checksums")}
             self.history.save(snapshot)
             self.restarts.save(self.time, snapshot, self.history.commit(self.finished == self.case.setup.stop))
 

@@ -95,7 +95,7 @@ def test_a_changed_initial_state_or_forcing_is_noticed():
     ocean = {"type": "slab", "grid": "hpx2", "step": "8d", "initial": [{"path": "sst.nc"}, state]}
     esmdriver.run(control(components={"ocean": ocean, "air": {"path": "wind.nc", "fallback": "climatology"}}))
     dataset(days(1), sst=[291]).to_netcdf("sst.nc")
-    with pytest.raises(InputError, match="initial thetao of ocean has changed"):
+    with pytest.raises(InputError, match=r"initial ocean.sst of .*control has changed"):
         esmdriver.run(twin("2001-02-10", history={"ice": stream("sic")}))
     dataset(days(90, "2000-12-31"), ws10=[6] * 90).to_netcdf("wind.nc")
     with pytest.raises(InputError, match="has changed since"):

@@ -15,7 +15,7 @@ import zarr
 
 import esmdriver
 from emulators import slab_data, training
-from esmdriver import InputError, RunError
+from esmdriver import InputError, RunError, fingerprints, registry
 from esmdriver.errors import GoingBackWarning
 from helpers import assert_same, case, cli, command, daily_wind, dataset, days, save, stream
 from test_campaign import STARTS, hindcasts
@@ -205,6 +205,57 @@ def test_forcing_may_be_copied_or_mended_but_not_changed_where_it_was_read(form)
     assert run("20d").provenance["legs"][-1]["changed_inputs"] == [os.path.abspath(f"in.{form}")]
 
 
+@pytest.mark.parametrize("lost", ["restart/2001-01-11T000000", "history/at.zarr/level"])
+def test_a_run_that_goes_back_does_not_rewrite_its_history_from_other_forcing(lost):
+    esmdriver.run(bucket(length="10d"))
+    shutil.rmtree(f"run/{lost}")
+    before = contents("run/history") | contents("run/restart")
+    daily_wind(WIND + (np.arange(60) == 8))
+    with pytest.raises(InputError, match="has changed since the run read it"):
+        esmdriver.run(bucket(length="20d"))
+    assert contents("run/history") | contents("run/restart") == before
+
+
+def test_a_branch_needs_the_forcing_that_its_control_read():
+    esmdriver.run(bucket())
+    edits = [{"fields": "ws10", "scale": 2, "from": "2001-01-07"}]
+    branch = bucket(directory="twin", run={"branch": {"from": "run", "at": "2001-01-07"}}, edits=edits)
+    daily_wind(WIND + (np.arange(60) == 5))
+    with pytest.raises(InputError, match="has changed since the run read it"):
+        esmdriver.run(branch)
+    daily_wind(WIND + (np.arange(60) == 50))
+    np.testing.assert_array_equal(esmdriver.run(branch)["at"].level[:6], esmdriver.open_run("run")["at"].level[:6])
+
+
+def test_a_change_that_the_samples_of_a_large_file_miss(monkeypatch):
+    monkeypatch.setattr(fingerprints, "_digest_of_file", lambda *_: "the same samples")
+    esmdriver.run(bucket(length="10d"))
+    daily_wind(WIND + (np.arange(60) == 5))
+    with pytest.raises(InputError, match="has changed since the run read it"):
+        esmdriver.run(bucket())
+
+
+@pytest.mark.parametrize("linked", ["restart", "history", "history/at.zarr"])
+def test_a_copy_does_not_write_through_a_link_into_its_original(linked):
+    esmdriver.run(bucket(length="5d"))
+    shutil.move(f"run/{linked}", "scratch")
+    Path("run", linked).symlink_to(os.path.abspath("scratch"))
+    shutil.copytree("run", "copy", symlinks=True)
+    before = contents("scratch")
+    with pytest.raises(InputError, match=r"through a link|another copy"):
+        esmdriver.run("copy/namelist.yaml", ["run.stop=2001-01-20"])
+    assert contents("scratch") == before
+    assert esmdriver.run(bucket(length="9d")).finished
+
+
+def test_lost_coordinates_are_named_and_written_again():
+    areas = esmdriver.run(bucket(length="5d"))["at"].wet_area.values
+    shutil.rmtree("run/history/at.zarr/wet_area/c")
+    with pytest.raises(InputError, match="has lost the values of wet_area"):
+        esmdriver.open_run("run")["at"]
+    np.testing.assert_array_equal(esmdriver.run(bucket(length="5d"))["at"].wet_area, areas)
+
+
 def test_a_file_that_is_replaced_in_mid_leg_stops_the_run(monkeypatch):
     from toys import Bucket
 
@@ -225,6 +276,8 @@ def test_a_campaign_does_not_mix_old_and_new_forcing():
     wind = np.arange(99.0)
     daily_wind(wind)
     esmdriver.run(hindcasts(STARTS[:2], compute={"processes": 1}))
+    for folder in Path("run").glob("starts/*/restart"):
+        shutil.rmtree(folder)
     daily_wind(wind + (wind == 3))
     with pytest.raises(InputError, match="has changed since the run read it"):
         esmdriver.run(hindcasts(compute={"processes": 1}))
@@ -252,8 +305,13 @@ def test_a_training_knows_its_data_and_its_checkpoint():
     namelist = training("phyoceancast", slab_data("slab"), [{"epochs": 1}])
     namelist["train"]["samples"] = 4
     path = esmdriver.train(namelist)
-    checkpoint, made = path.with_name("checkpoint.safetensors"), path.stat().st_mtime_ns
-    content = checkpoint.read_bytes()
+    checkpoint = path.with_name("checkpoint.safetensors")
+    path.rename("own")
+    shutil.copy(registry.locate("builtin:phyoceancast-demo"), path)
+    with pytest.raises(InputError, match="not this training's weights"):
+        esmdriver.train(namelist)
+    Path("own").replace(path)
+    made, content = esmdriver.train(namelist).stat().st_mtime_ns, checkpoint.read_bytes()
     checkpoint.write_bytes(content[:-20_000] + bytes(10_000) + content[-10_000:])
     with pytest.raises(InputError, match="damaged"):
         esmdriver.train(namelist)

@@ -27,17 +27,31 @@ def record_bounds(group: zarr.Group) -> np.ndarray:
     return times[:, [0, -1]].astype(np.int64)
 
 
+def lost_coordinates(group: zarr.Group) -> list[str]:
+    """The arrays that describe the records, such as `lat`, and have no chunk left."""
+    keys, timed = _keys(group), timed_arrays(group)
+    described = {name: array for name, array in group.arrays() if name not in timed and array.size and array.ndim}
+    return [
+        name
+        for name, array in described.items()
+        if f"{name}/{array.metadata.encode_chunk_key((0,) * array.ndim)}" not in keys
+    ]
+
+
+def _keys(group: zarr.Group) -> set[str]:
+    async def listing() -> set[str]:
+        return {key async for key in group.store.list()}
+
+    return persist(str(group.store), lambda: sync(listing()))
+
+
 def _axes(array: zarr.Array) -> tuple[str, ...]:
     return tuple(getattr(array.metadata, "dimension_names", None) or ())
 
 
 def lost_records(group: zarr.Group, counts: Mapping[str, int]) -> dict[str, list[int]]:
     """For each array that lacks any of its first records, those records."""
-
-    async def listing() -> set[str]:
-        return {key async for key in group.store.list()}
-
-    keys = persist(str(group.store), lambda: sync(listing())) if any(counts.values()) else set()
+    keys = _keys(group) if any(counts.values()) else set()
     lost = {name: persist(str(group.store), partial(_lost, group, name, count, keys)) for name, count in counts.items()}
     return {name: records for name, records in lost.items() if records}
 

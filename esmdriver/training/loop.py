@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -113,6 +113,7 @@ def _take_part(settings: schema.TrainingSettings, team: Team, stopper: Stopper) 
             _epochs(trainer, checkpoint, stopper, team)
             with team.together(), trainer.optimiser.averaged():
                 if team.leads:
+                    _require_own_weights(path, learner)
                     files.write_json(checkpoint.with_name("losses.json"), trainer.curve)
                     card = _card(settings, data, trainer, start)
                     weights.save(path, settings.model.type, learner.module.state_dict(), learner.describe(), *card)
@@ -131,6 +132,17 @@ def _require_same_training(directory: RunDirectory, settings: schema.TrainingSet
             f"{start.location} has changed since the training started. Put it back, or use a new directory."
         )
     return start
+
+
+def _require_own_weights(path: Path, learner: Learner) -> None:
+    """A finished training writes its weights again, for their description. It must not replace any others."""
+    if not path.exists():
+        return
+    with suppress(InputError):
+        found, own = weights.read(str(path))[0], learner.module.state_dict()
+        if found.keys() == own.keys() and all(found[key].equal(own[key].cpu()) for key in own):
+            return
+    raise InputError(f"{path} exists, and is not this training's weights. Move it away.")
 
 
 def _adopt(learner: Learner, start: weights.Weights) -> None:
