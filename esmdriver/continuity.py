@@ -74,6 +74,14 @@ def changed_inputs(case: Case, before: Mapping[str, Any], facts: Mapping[str, An
     return list(dict.fromkeys(changed))
 
 
+def changes_ahead(case: Case) -> list[str]:
+    """The inputs that have changed only where the run has yet to read them. Any other change is refused."""
+    with single_threaded(), torch.no_grad(), using_kernels(case.kernels):
+        if case.control:
+            _require_same_as_control(case)
+        return changed_inputs(case, case.directory.provenance, forcing_read(case.directory))
+
+
 def initial_checksums(case: Case) -> dict[str, int]:
     """Of each field that a model starts from."""
     return {
@@ -95,7 +103,7 @@ def require_same_past(case: Case, directory: Path) -> None:
                 raise InputError(f"The initial {other[0]} of {directory} has changed since the run read it. {CURE}")
 
 
-def require_same_as_control(case: Case) -> None:
+def _require_same_as_control(case: Case) -> None:
     """Refuses a new branch whose control would not have come from today's inputs."""
     assert case.control
     before = case.control.directory.provenance

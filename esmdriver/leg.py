@@ -56,8 +56,8 @@ def take_part(
             if team.share(complete):
                 log.info("The run in %s is already complete to %s.", case.directory.path, settings.run.stop)
                 return
-            with team.together(), using_kernels(case.kernels):
-                changed = _changed_inputs(case) if team.leads else []
+            with team.together():
+                changed = continuity.changes_ahead(case) if team.leads else []
             simulation = stack.enter_context(closing(Simulation(case, timers)))
             began = time.monotonic()
             if found := resumption.find_restart(case):
@@ -78,13 +78,6 @@ def _is_complete(case: Case) -> bool:
     with using_kernels(case.kernels):
         continuity.changed_inputs(case, case.directory.provenance, facts)
     return True
-
-
-def _changed_inputs(case: Case) -> list[str]:
-    """Those that have changed only where the run has yet to read them. Any other change is refused."""
-    if case.control:
-        continuity.require_same_as_control(case)
-    return continuity.changed_inputs(case, case.directory.provenance, continuity.forcing_read(case.directory))
 
 
 def _begin(case: Case, simulation: Simulation, changed: list[str]) -> None:

@@ -5,10 +5,13 @@ Everything that esmdriver writes says what it is, and a run's output also says w
 
 import os
 import re
+import zlib
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from esmdriver.errors import InputError
 from esmdriver.files import zarr_store
@@ -16,6 +19,8 @@ from esmdriver.files import zarr_store
 RESTART_NAME = re.compile(r"\d{4}-\d\d-\d\dT\d{6}(\+\d{9})?")
 RESTART_FILE = re.compile(r"manifest\.json|members-\d{5}-[0-9a-f]{8}\.safetensors|\.partial-[0-9a-f]{8}-.*")
 REPORT_TITLE = b": esmdriver report</title>"
+SEAL = "esmdriver_checksum"
+WHOLE_VALUES = 1 << 20  # Up to this size, every value of a variable counts in the seal.
 
 
 @dataclass(frozen=True)
@@ -92,11 +97,32 @@ def _mark_of_netcdf(path: Path) -> Mark:
     try:
         with netCDF4.Dataset(path) as file:
             attrs = {name: str(file.getncattr(name)) for name in file.ncattrs()}
+            if SEAL in attrs and attrs[SEAL] != _checksum_of_variables(file):
+                return Mark()
     except OSError:
         return Mark()
     # A program that has since changed the file puts its own line first.
     exported = "run_id" in attrs and attrs.get("history", "").startswith("Exported by")
     return Mark("export" if exported else attrs.get("esmdriver_kind"), attrs.get("run_id"))
+
+
+def seal_of(file: Any) -> dict[str, str]:
+    """The attribute that tells an open NetCDF file of ours from one derived from it, which has its attributes too."""
+    return {SEAL: _checksum_of_variables(file)}
+
+
+def _checksum_of_variables(group: Any) -> str:
+    """Of every name and shape, and of the values: of a large variable, only the first and last record."""
+    group.set_auto_maskandscale(False)
+    total = zlib.crc32(
+        repr([(name, _checksum_of_variables(own)) for name, own in sorted(group.groups.items())]).encode()
+    )
+    for name, variable in sorted(group.variables.items()):
+        total = zlib.crc32(repr((name, variable.shape)).encode(), total)
+        for where in (0, -1) if variable.size > WHOLE_VALUES else (...,):
+            values = np.asarray(variable[where])
+            total = zlib.crc32(repr(values.tolist()).encode() if values.dtype == object else values.tobytes(), total)
+    return f"{total:08x}"
 
 
 def own_restarts(folder: Path) -> list[Path]:

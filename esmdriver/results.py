@@ -15,7 +15,7 @@ from esmdriver.files import zarr_store
 from esmdriver.history import FORMAT
 from esmdriver.history.completeness import lost_coordinates, lost_records, record_bounds, timed_arrays
 from esmdriver.namelist.period import CampaignRun, folder_of
-from esmdriver.rundir import RunDirectory, stored_namelist
+from esmdriver.rundir import RunDirectory, differences, stored_namelist
 
 
 class Results(Mapping[str, xr.Dataset]):
@@ -113,7 +113,16 @@ class Campaign(Results):
     @property
     def runs(self) -> dict[str, Run]:
         folders = {start: folder_of(self.directory, start) for start in self.starts}
-        return {start: Run(folder) for start, folder in folders.items() if (folder / "provenance.json").exists()}
+        runs = {start: Run(folder) for start, folder in folders.items() if (folder / "provenance.json").exists()}
+        for start, run in runs.items():
+            ours, theirs = (_experiment(namelist, start) for namelist in (self.namelist, run.namelist))
+            ours["start"], theirs["start"] = start, run.namelist["run"]["start"]
+            for key, old, new in differences(ours, theirs):
+                if old is not None and new is not None:  # A key may be newer than one of the two.
+                    raise InputError(
+                        f"{run.directory} is not this campaign's start: they differ in {key}. Move it away."
+                    )
+        return runs
 
     def __getitem__(self, stream: str) -> xr.Dataset:
         every, parts = Duration.parse(self.settings(stream)["every"]), {}
@@ -146,6 +155,20 @@ class Campaign(Results):
         return (
             xr.decode_cf(whole, decode_timedelta=False).set_coords("time").assign_coords(lead_time=("lead_time", *lead))
         )
+
+
+def _experiment(namelist: Mapping[str, Any], start: str) -> dict[str, Any]:
+    """What a start shares with its campaign. Files count by their names, since they may have moved with it."""
+
+    def by_name(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: by_name(own) for key, own in value.items()}
+        if isinstance(value, list):
+            return list(map(by_name, value))
+        return os.path.basename(value) if isinstance(value, str) else value
+
+    edits = [edit for edit in namelist.get("edits", []) if not edit.get("until") or edit["until"] > start]
+    return by_name({"components": namelist["components"], "ensemble": namelist["ensemble"], "edits": edits})
 
 
 def _ends(raw: xr.Dataset) -> np.ndarray:

@@ -8,10 +8,12 @@ from rich.filesize import decimal
 
 from esmdriver.campaign import Shelf, check_starts
 from esmdriver.case import checked
+from esmdriver.continuity import changes_ahead
 from esmdriver.coupler.links import Link, SourceLink
 from esmdriver.history.layout import layout
 from esmdriver.kernels import describe_kernels
 from esmdriver.namelist.schema import CampaignSettings, Namelist, load, moves_stop
+from esmdriver.sources.archive import releasing_files
 from esmkernels.threads import single_threaded
 
 
@@ -33,6 +35,8 @@ def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
         notes.append(f"A campaign of {count} starts, from {starts[0]} to {starts[-1]}. The first:")
     else:
         case = checked(settings, whole=not moves_stop(overrides))
+        with releasing_files():
+            changes_ahead(case)
     if case.setup.device.type == "cuda":  # A CPU's kernels take seconds to compile, which `run` alone should pay.
         with single_threaded(), torch.no_grad():
             case.try_kernels()

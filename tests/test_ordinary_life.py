@@ -15,7 +15,7 @@ import zarr
 
 import esmdriver
 from emulators import slab_data, training
-from esmdriver import InputError, RunError, fingerprints, registry
+from esmdriver import InputError, RunError, fingerprints, ownership, registry
 from esmdriver.errors import GoingBackWarning
 from helpers import assert_same, case, cli, command, daily_wind, dataset, days, save, stream
 from test_campaign import STARTS, hindcasts
@@ -201,6 +201,8 @@ def test_forcing_may_be_copied_or_mended_but_not_changed_where_it_was_read(form)
     for length in ("12d", "20d"):
         with pytest.raises(InputError, match="has changed since the run read it"):
             run(length)
+    with pytest.raises(InputError, match="has changed since the run read it"):
+        esmdriver.check(bucket(), [f"components.atmosphere.path=in.{form}"])
     write(WIND + (np.arange(60) == 15))
     assert run("20d").provenance["legs"][-1]["changed_inputs"] == [os.path.abspath(f"in.{form}")]
 
@@ -348,6 +350,28 @@ def test_score_pools_neither_a_start_twice_nor_two_experiments():
     reader.stdout.close()
     reader.wait()
     assert Path("a/score.nc").exists()
+
+
+def test_a_file_that_a_user_derived_from_a_result_is_theirs():
+    esmdriver.run(case({"type": "slab", "grid": "hpx2"}, "climatology", history={"out": stream("sst")}))
+    for words, path in (
+        (["score", "run", "--truth", "climatology"], "run/score.nc"),
+        (["export", "run"], "run/export/out.member000.nc"),
+    ):
+        cli(*words)
+        assert ownership.mark_at(path).kind
+        xr.load_dataset(path).assign(mine=1.0).to_netcdf(path)
+        assert "exists, and is not" in cli(*words, code=2).stderr
+        assert xr.load_dataset(path).mine == 1
+
+
+def test_a_start_of_another_campaign_is_refused():
+    esmdriver.run(hindcasts(STARTS[:2], compute={"processes": 1}))
+    esmdriver.run(hindcasts(STARTS[:2], "twin", edits=[{"fields": "ws10", "add": 5}], compute={"processes": 1}))
+    shutil.rmtree(f"run/starts/{STARTS[1]}")
+    shutil.copytree(f"twin/starts/{STARTS[1]}", f"run/starts/{STARTS[1]}")
+    with pytest.raises(InputError, match="not this campaign's start: they differ in edits"):
+        esmdriver.open_run("run")["out"]
 
 
 def test_the_order_of_the_models_may_not_change():

@@ -99,29 +99,34 @@ def _write(dataset: xr.Dataset, path: Path) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(path) as aside, netCDF4.Dataset(aside, "w") as file:
-            file.setncatts(dataset.attrs)
-            for dim, size in dataset.sizes.items():
-                file.createDimension(str(dim), None if dim == "time" else size)
-            for name, array in dataset.variables.items():
-                field = array.dtype == np.float32
-                # A chunk is one map, which is what cdo reads at a time.
-                space = [
-                    size if dim in ("lat", "lon") or "cell" in array.dims[1 : k + 1] else 1
-                    for k, (dim, size) in enumerate(array.sizes.items())
-                ]
-                chunks = space if field and np.prod(space) > 1024 else [min(size, 1024) for size in array.shape]
-                stored = file.createVariable(
-                    str(name),
-                    array.dtype.name,
-                    tuple(map(str, array.dims)),
-                    chunksizes=chunks or None,
-                    fill_value=np.nan if field else False,
-                )
-                stored.setncatts(array.attrs)
-                stored.set_auto_mask(False)
-                step = max(1, BLOCK_BYTES * len(array) // array.nbytes)
-                for first in range(0, len(array), step):
-                    stored[first : min(first + step, len(array))] = array[first : first + step].values
+            _fill(file, dataset)
+            file.setncatts(ownership.seal_of(file))
     except (OSError, RuntimeError) as error:
         raise RunError(f"Exporting to {path} failed: {error}.") from None
     return path
+
+
+def _fill(file: netCDF4.Dataset, dataset: xr.Dataset) -> None:
+    file.setncatts(dataset.attrs)
+    for dim, size in dataset.sizes.items():
+        file.createDimension(str(dim), None if dim == "time" else size)
+    for name, array in dataset.variables.items():
+        field = array.dtype == np.float32
+        # A chunk is one map, which is what cdo reads at a time.
+        space = [
+            size if dim in ("lat", "lon") or "cell" in array.dims[1 : k + 1] else 1
+            for k, (dim, size) in enumerate(array.sizes.items())
+        ]
+        chunks = space if field and np.prod(space) > 1024 else [min(size, 1024) for size in array.shape]
+        stored = file.createVariable(
+            str(name),
+            array.dtype.name,
+            tuple(map(str, array.dims)),
+            chunksizes=chunks or None,
+            fill_value=np.nan if field else False,
+        )
+        stored.setncatts(array.attrs)
+        stored.set_auto_mask(False)
+        step = max(1, BLOCK_BYTES * len(array) // array.nbytes)
+        for first in range(0, len(array), step):
+            stored[first : min(first + step, len(array))] = array[first : first + step].values

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import netCDF4
 import numpy as np
 import xarray as xr
 
@@ -94,6 +95,9 @@ def require_output(path: Path, kind: str) -> None:
 
 def save(result: xr.Dataset | xr.DataTree, path: Path) -> Path:
     require_output(path, result.attrs["esmdriver_kind"])
+    result = result.copy()
+    with netCDF4.Dataset("in memory", memory=result.to_netcdf(engine="netcdf4")) as file:
+        result.attrs = result.attrs | ownership.seal_of(file)
     content = result.to_netcdf(engine="netcdf4")  # The netCDF library would call a full disk a lack of permission.
     with files.writing(path), files.replacing(path) as aside:
         aside.write_bytes(content)
