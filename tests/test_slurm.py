@@ -162,7 +162,7 @@ def test_a_requeued_job_still_has_a_successor(slurm, monkeypatch):
     wait_for(lambda: say("squeue", "-h", "-o", "%T") == "RUNNING")
     say("scontrol", "requeue", "1")
     wait_for(lambda: say("squeue", "-h", "-j", "1", "-o", "%T") == "PENDING")
-    say("scontrol", "update", "JobId=1", "StartTime=now")
+    say("scontrol", "update", "JobId=1", "StartTime=now+7")  # Until then, Slurm holds its credential revoked.
     wait_for(drained, 150)
     assert esmdriver.open_run("run").finished and Path("run/slurm-3.out").exists()
 
