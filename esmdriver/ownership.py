@@ -30,6 +30,7 @@ class Mark:
     kind: str | None = None
     run_id: str | None = None
     leg_id: str | None = None  # The leg that last opened a history store.
+    edited: bool = False  # It is still of its kind, but someone has changed it, and so it is theirs.
 
 
 def mark_at(location: str | Path) -> Mark | None:
@@ -50,7 +51,7 @@ def mark_at(location: str | Path) -> Mark | None:
 def require_ours(location: str | Path, kind: str, cure: str, run_id: str | None = None) -> Mark | None:
     """Refuses a path that holds anything but our own earlier output of that kind, and of that run if one is named."""
     mark = mark_at(location)
-    if mark and (mark.kind != kind or (run_id is not None and mark.run_id != run_id)):
+    if mark and (mark.edited or mark.kind != kind or (run_id is not None and mark.run_id != run_id)):
         whose = "this run's" if run_id is not None else "an earlier"
         raise InputError(f"{location} exists, and is not {whose} {kind}. {cure}")
     return mark
@@ -97,13 +98,12 @@ def _mark_of_netcdf(path: Path) -> Mark:
     try:
         with netCDF4.Dataset(path) as file:
             attrs = {name: str(file.getncattr(name)) for name in file.ncattrs()}
-            if SEAL in attrs and attrs[SEAL] != _checksum_of_variables(file):
-                return Mark()
+            edited = SEAL in attrs and attrs[SEAL] != _checksum_of_variables(file)
     except OSError:
         return Mark()
     # A program that has since changed the file puts its own line first.
     exported = "run_id" in attrs and attrs.get("history", "").startswith("Exported by")
-    return Mark("export" if exported else attrs.get("esmdriver_kind"), attrs.get("run_id"))
+    return Mark("export" if exported else attrs.get("esmdriver_kind"), attrs.get("run_id"), edited=edited)
 
 
 def seal_of(file: Any) -> dict[str, str]:

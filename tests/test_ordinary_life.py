@@ -363,6 +363,7 @@ def test_a_file_that_a_user_derived_from_a_result_is_theirs():
         xr.load_dataset(path).assign(mine=1.0).to_netcdf(path)
         assert "exists, and is not" in cli(*words, code=2).stderr
         assert xr.load_dataset(path).mine == 1
+    assert esmdriver.report("run/score.nc").exists()
 
 
 def test_a_start_of_another_campaign_is_refused():
