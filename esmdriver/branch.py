@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -74,15 +73,16 @@ class Control:
         if any(_stream(case.settings, name) != _stream(self.settings, name) for name in case.settings.history):
             log.info("The branch has output that its control lacks, so it runs from the start.")
             return None
-        return self._latest(case, partial(self._precedes, case))
-
-    def _precedes(self, case: "Case", manifest: dict[str, Any]) -> bool:
-        """Whether no forcing from `at` on has entered a restart."""
-        parse = case.setup.calendar.parse
+        at = case.setup.calendar.parse(self.at)
         instants = any(a == b for spec in case.wiring.specs.values() for need in spec.imports for a, b in need.when)
-        return manifest["facts"]["forcing_until"] <= parse(self.at) - instants and parse(manifest["time"]) <= parse(
-            self.at
-        )
+
+        def before(manifest: dict[str, Any]) -> bool:
+            return (
+                manifest["facts"]["forcing_until"] <= at - instants
+                and case.setup.calendar.parse(manifest["time"]) <= at
+            )
+
+        return self._latest(case, before)
 
     def require_same_start(self, case: "Case", states: dict[str, Tensors]) -> None:
         first = self._latest(case, lambda manifest: not any(manifest["facts"]["steps"].values()))

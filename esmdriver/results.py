@@ -13,7 +13,7 @@ from esmdriver.clock import Calendar, Duration
 from esmdriver.errors import InputError, require_format, suggest
 from esmdriver.files import zarr_store
 from esmdriver.history import FORMAT
-from esmdriver.history.completeness import lost_coordinates, lost_records, record_bounds, timed_arrays
+from esmdriver.history.completeness import lost_coordinates, lost_records, record_bounds, stored_keys, timed_arrays
 from esmdriver.namelist.period import CampaignRun, folder_of
 from esmdriver.rundir import RunDirectory, differences, stored_namelist
 
@@ -82,10 +82,11 @@ class Run(Results):
             bounds = record_bounds(group)
         except LookupError as error:
             raise LostRecords(f"{location} has lost {error.args[0]}. {cure}") from None
-        if lost := lost_coordinates(group):
+        keys = stored_keys(group)
+        if lost := lost_coordinates(group, keys):
             raise LostRecords(f"{location} has lost the values of {lost[0]}. {cure}")
         counts = dict.fromkeys(timed_arrays(group), int(np.sum(bounds[:, 1] <= until - start)))
-        for name, records in lost_records(group, counts).items():
+        for name, records in lost_records(group, counts, keys).items():
             first, last = (self.calendar.text(start + int(t)) for t in (bounds[records[0], 0], bounds[records[-1], 1]))
             raise LostRecords(f"{location} has lost {len(records)} records of {name}, from {first} to {last}. {cure}")
 

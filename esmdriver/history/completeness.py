@@ -27,9 +27,9 @@ def record_bounds(group: zarr.Group) -> np.ndarray:
     return times[:, [0, -1]].astype(np.int64)
 
 
-def lost_coordinates(group: zarr.Group) -> list[str]:
+def lost_coordinates(group: zarr.Group, keys: set[str]) -> list[str]:
     """The arrays that describe the records, such as `lat`, and have no chunk left."""
-    keys, timed = _keys(group), timed_arrays(group)
+    timed = timed_arrays(group)
     described = {name: array for name, array in group.arrays() if name not in timed and array.size and array.ndim}
     return [
         name
@@ -38,7 +38,9 @@ def lost_coordinates(group: zarr.Group) -> list[str]:
     ]
 
 
-def _keys(group: zarr.Group) -> set[str]:
+def stored_keys(group: zarr.Group) -> set[str]:
+    """The names of all the files in a store."""
+
     async def listing() -> set[str]:
         return {key async for key in group.store.list()}
 
@@ -49,9 +51,8 @@ def _axes(array: zarr.Array) -> tuple[str, ...]:
     return tuple(getattr(array.metadata, "dimension_names", None) or ())
 
 
-def lost_records(group: zarr.Group, counts: Mapping[str, int]) -> dict[str, list[int]]:
+def lost_records(group: zarr.Group, counts: Mapping[str, int], keys: set[str]) -> dict[str, list[int]]:
     """For each array that lacks any of its first records, those records."""
-    keys = _keys(group) if any(counts.values()) else set()
     lost = {name: persist(str(group.store), partial(_lost, group, name, count, keys)) for name, count in counts.items()}
     return {name: records for name, records in lost.items() if records}
 

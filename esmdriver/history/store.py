@@ -14,7 +14,7 @@ from esmdriver import files
 from esmdriver.errors import RunError, require_format
 from esmdriver.grids.cf import Array
 from esmdriver.history import FORMAT
-from esmdriver.history.completeness import lost_records
+from esmdriver.history.completeness import lost_records, stored_keys
 
 CODECS = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), Crc32cCodec()
 
@@ -25,7 +25,8 @@ def lacking_in(location: str, counts: Mapping[str, int]) -> list[int]:
         group = files.persist(location, partial(_group_at, location))
     except FileNotFoundError:
         return list(range(max(counts.values(), default=0)))
-    return sorted({record for records in lost_records(group, counts).values() for record in records})
+    keys = stored_keys(group) if any(counts.values()) else set()
+    return sorted({record for records in lost_records(group, counts, keys).values() for record in records})
 
 
 def _group_at(location: str) -> zarr.Group:

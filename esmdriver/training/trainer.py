@@ -88,7 +88,7 @@ class Trainer:
         stored = None
         if checkpoint.exists():
             tensors, card, _ = weights.read(str(checkpoint))
-            if card.get("checksum", _checksum(tensors)) != _checksum(tensors):
+            if "checksum" in card and card["checksum"] != _checksum(tensors):
                 raise InputError(
                     f"{checkpoint} is damaged: it does not match its checksum. Put back a copy, or start anew."
                 )
