@@ -24,9 +24,14 @@ class Field:
     standard_name: str = ""
     long_name: str = ""
     typical: tuple[float, float] = ANY  # Where the median of a real field lies. Beyond it, the units must be wrong.
-    bounds: tuple[float, float] = ANY  # What is physically possible.
+    bounds: tuple[float, float] = ANY  # What the quantity cannot pass by its nature. Edits and smoothing keep to it.
     marine: bool = False  # It has no value on land.
     layered: bool = False  # It has a depth axis.
+
+    @property
+    def physical_range(self) -> tuple[float, float]:
+        """What the field can be anywhere on Earth, with room for packing and for other climates."""
+        return _PHYSICAL_RANGES.get(self.name, ANY) if self.standard_name else ANY
 
 
 FIELDS = {
@@ -48,6 +53,25 @@ FIELDS = {
         Field("z1000", "m2 s-2", "geopotential", "geopotential at 1000 hPa", (-6000, 6000)),
         Field("olr", "W m-2", "toa_outgoing_longwave_flux", "outgoing longwave radiation", (50, 450), POSITIVE),
     ]
+}
+
+
+_PHYSICAL_RANGES: dict[str, tuple[float, float]] = {
+    "sst": (260, 320),
+    "sic": (-0.02, 1.02),
+    "sit": (-0.02, 100),  # Models pile ice up in closed bays.
+    "ssh": (-30, 30),  # Models let ice press the surface down, and closed seas drift.
+    "thetao": (260, 325),
+    "so": (-1, 100),
+    "uo": (-10, 10),
+    "vo": (-10, 10),
+    "u10": (-120, 120),
+    "v10": (-120, 120),
+    "ws10": (-0.1, 120),
+    "t2m": (170, 335),
+    "msl": (85000, 112000),
+    "z1000": (-13000, 8000),
+    "olr": (40, 520),
 }
 
 
