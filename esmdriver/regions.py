@@ -6,10 +6,12 @@ import numpy as np
 
 from esmdriver.errors import InputError, suggest
 from esmdriver.grids.overlap import overlap
-from esmdriver.grids.shapes import MAX_CELLS, Grid, LatLon
+from esmdriver.grids.shapes import MAX_CELLS, Grid, LatLon, Mesh
 from esmdriver.namelist.regions import Region
 from esmdriver.sources import files
-from esmdriver.sources.header import read_header
+from esmdriver.sources.header import Header, read_header
+from esmdriver.sources.irregular import is_position
+from esmdriver.sources.names import is_a
 from esmdriver.sources.settings import FileSettings
 from esmdriver.sources.space import space_of
 
@@ -29,7 +31,7 @@ def at_centres(region: Region, grid: Grid) -> np.ndarray:
 
 def area_within(region: Region, grid: Grid) -> np.ndarray:
     """The weight of each cell in a mean: the area on the unit sphere that it shares with the region."""
-    if region.taper:
+    if region.taper or isinstance(grid, Mesh):
         return at_centres(region, grid) * grid.area
     return overlap(LatLon.box(*region.lat, *region.lon), grid).toarray()[0] * _masked(region, grid)
 
@@ -46,8 +48,7 @@ def mask_levels(region: Region, grid: Grid) -> np.ndarray:
         return np.ones((1, grid.cells))
     file, *others = files.find([region.mask])
     header = read_header(file)
-    bounds = {variable.text("bounds") for variable in header.variables.values()}
-    maps = {name: v for name, v in header.variables.items() if v.values is None and name not in bounds}
+    maps = _maps(header)
     name = region.variable or (next(iter(maps)) if len(maps) == 1 else "")
     if others or name not in header.variables:
         raise InputError(
@@ -68,3 +69,11 @@ def mask_levels(region: Region, grid: Grid) -> np.ndarray:
             "0 to 1. If these are basin numbers, choose among them with 'codes'."
         )
     return values if space.grid == grid else (values @ overlap(grid, space.grid).T / grid.area).round(6).clip(0, 1)
+
+
+def _maps(header: Header) -> list[str]:
+    """The variables that could be a mask. On an unstructured grid they have only one axis, as coordinates do."""
+    bounds = {variable.text("bounds") for variable in header.variables.values()}
+    arrays = [v for v in header.variables.values() if v.dims and v.name not in bounds and v.name not in v.dims]
+    maps = [v.name for v in arrays if v.values is None]
+    return maps or [v.name for v in arrays if not (is_position(v, "lat") or is_position(v, "lon") or is_a(v, "time"))]

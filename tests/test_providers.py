@@ -341,8 +341,6 @@ def test_real_files_with_traps(shared):
 def test_a_real_curvilinear_grid_through_cdos_weights(shared):
     source = {"path": next((shared / "data/ocean").glob("sic_SImon*"))}
     period = {"start": "2020-01-01", "stop": "2021-01-01"}
-    with pytest.raises(InputError, match="curvilinear"):
-        Probe(source, **period).feed("sic")
     subprocess.run(
         ["cdo", "-s", "gencon,global_2", "-selname,siconc", source["path"], "map.nc"], check=True, capture_output=True
     )

@@ -9,10 +9,11 @@ from esmdriver.coupler.feed import Feed
 from esmdriver.coupler.placement import Placement
 from esmdriver.errors import InputError
 from esmdriver.fields import VECTORS
-from esmdriver.grids.shapes import EARTH_RADIUS, Grid
+from esmdriver.grids.shapes import EARTH_RADIUS, Grid, Mesh
 
 MAX_FILL = 500e3  # Metres, beyond two cells, over which a field may be carried into a sea cell that it lacks.
 MAX_REMOTE = 0.05  # The share of the sea that an ocean field may lack by more than that: inland and ice-bound seas.
+NEVER_ZERO = ("sst", "thetao", "so", "ssh")  # Fields that are hardly ever exactly 0 at sea.
 
 
 class Delivery:
@@ -34,12 +35,15 @@ class Delivery:
         if not self.wet.any():
             raise InputError(f"{series.origin} has only missing values for {name} at {feed.calendar.text(first)}.")
         what = f"{name} in {series.origin}"
+        if isinstance(series.grid, Mesh) and name in NEVER_ZERO:
+            _refuse_zeros_for_land(feed.record(self._first)[0].numpy()[self.wet], what)
         self.placement = Placement(series.grid, self.wet, feed.depth, grid, depth, what, feed.bilinear, component)
         regridder = self.placement.regridder
         reach = MAX_FILL / EARTH_RADIUS + 2 * np.sqrt(np.median(series.grid.area))
         remote = needed & (regridder.distance.reshape(-1, grid.cells)[0] > reach)
         tolerated = feed.field.marine and remote.sum() <= MAX_REMOTE * needed.sum()
-        lacking = needed & ~regridder.reached | (remote & (not tolerated))
+        outside = needed & ~regridder.reached & (not series.grid.may_omit_land)
+        lacking = outside | (remote & (not tolerated))
         if lacking.any():
             raise InputError(
                 f"{series.origin} does not cover {lacking.sum()} of the {needed.sum()} cells where {name} is needed, "
@@ -67,6 +71,16 @@ class Delivery:
         valid = _require(feed, record, self.wet)
         if not feed.field.marine:
             _require(feed, self._first, valid)
+
+
+def _refuse_zeros_for_land(values: np.ndarray, what: str) -> None:
+    """NEMO and ICON can write 0 on land without calling it missing. It would leak into the sea along every coast."""
+    zero = (values == 0) | (abs(values - 273.15) < 5e-5)
+    if zero.mean() > 0.05 and not zero.all():
+        raise InputError(
+            f"{what} is exactly 0 in {zero.mean():.0%} of its cells, which must be land. Name the model's land-sea "
+            "mask under 'mask', or give the variable a _FillValue of 0."
+        )
 
 
 def _require(feed: Feed, record: int, wet: np.ndarray) -> np.ndarray:

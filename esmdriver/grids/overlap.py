@@ -1,15 +1,17 @@
-"""The exact areas that the cells of two grids share."""
+"""The areas that the cells of two grids share."""
 
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
-from scipy.sparse import csr_array, hstack, kron
+from scipy.sparse import csr_array, diags_array, hstack, kron
 
 from esmdriver.cache import Arrays, cached
-from esmdriver.grids.shapes import Grid, Healpix, LatLon, Mapped, Reduced
+from esmdriver.grids.intervals import SLIVER, mean_above_zero, meeting
+from esmdriver.grids.neighbours import centre_overlap, neighbour_overlap
+from esmdriver.grids.polygons import polygon_overlap
+from esmdriver.grids.shapes import Grid, Healpix, LatLon, Mapped, Mesh, Reduced
 from esmkernels import healpix
-
-SLIVER = 1e-9  # Overlaps below this share of a cell are round-off.
 
 
 @lru_cache(16)
@@ -17,6 +19,12 @@ def overlap(target: Grid, source: Grid) -> csr_array:
     """[target cell, source cell]: the shared area on the unit sphere."""
     if isinstance(source, Mapped):
         return overlap(target, source.via) @ source.weights
+    if isinstance(source, Mesh) and isinstance(target, Healpix | LatLon):
+        return _from_mesh(target, source)
+    if isinstance(target, Mesh) and isinstance(source, Healpix | LatLon):
+        return _onto_mesh(target, source)
+    if isinstance(target, Mesh) or isinstance(source, Mesh):
+        return _through_healpix(target, source)
     if isinstance(source, Reduced):
         pieces, columns = zip(*source.parts())
         return csr_array(
@@ -33,32 +41,52 @@ def overlap(target: Grid, source: Grid) -> csr_array:
         ]
         return csr_array(kron(rows, sum(turns[1:], turns[0]) * (np.pi / 180)))
     if isinstance(target, Healpix) and isinstance(source, LatLon):
-        parts = cached("overlap-1", target.key + source.key, lambda: _healpix_with_latlon(target, source))
-        return csr_array((parts["data"], parts["indices"], parts["indptr"]), shape=(target.cells, source.cells))
+        return _stored(target, source, "overlap-1", lambda: _healpix_with_latlon(target, source))
     return overlap(source, target).T.tocsr()
 
 
-def _pairs(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The indices of the intervals in `a` and in the sorted `b` that meet."""
-    first, last = np.searchsorted(b[:, 1], a[:, 0], "right"), np.searchsorted(b[:, 0], a[:, 1], "left")
-    return expand_ranges(first, last)
+def _stored(target: Grid, source: Grid, kind: str, compute: Callable[[], csr_array]) -> csr_array:
+    """An overlap from the disk cache."""
+
+    def arrays() -> Arrays:
+        matrix = compute()
+        return {"data": matrix.data, "indices": matrix.indices, "indptr": matrix.indptr}
+
+    parts = cached(kind, target.key + source.key, arrays)
+    return csr_array((parts["data"], parts["indices"], parts["indptr"]), shape=(target.cells, source.cells))
 
 
-def expand_ranges(first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Every (i, j) with first[i] <= j < last[i]."""
-    counts = np.maximum(last - first, 0)
-    i = np.repeat(np.arange(len(first)), counts)
-    return i, np.arange(len(i)) - np.repeat(np.cumsum(counts) - counts - first, counts)
+def _from_mesh(target: Healpix | LatLon, source: Mesh) -> csr_array:
+    method = neighbour_overlap if source.corners is None else polygon_overlap
+    return _stored(target, source, "mesh-overlap-1", lambda: method(target, source))
+
+
+def _onto_mesh(target: Mesh, source: Healpix | LatLon) -> csr_array:
+    """A cell that is wholly covered gets exactly its area, so that a mask of ones stays one."""
+    if target.corners is None:
+        return centre_overlap(target, source)
+    shared = _from_mesh(source, target).T
+    covered = shared.sum(1) / target.area
+    whole = abs(covered - 1) < 0.02
+    return csr_array(diags_array(1 / np.where(whole, covered, 1)) @ shared)
+
+
+def _through_healpix(target: Grid, source: Grid) -> csr_array:
+    """Two irregular grids meet on a HEALPix grid that is finer than the coarser of them, up to hpx512."""
+    pixel_area = max(np.median(target.area), np.median(source.area)) / 4
+    level = np.clip(np.ceil(np.log2(np.pi / 3 / pixel_area) / 2), 0, 9)
+    between = Healpix(2 ** int(level))
+    return csr_array(overlap(target, between) @ overlap(between, source) / between.area[0])
 
 
 def _intervals(a: np.ndarray, b: np.ndarray) -> csr_array:
-    i, j = _pairs(a, b)
+    i, j = meeting(a[:, 0], a[:, 1], b)
     length = np.minimum(a[i, 1], b[j, 1]) - np.maximum(a[i, 0], b[j, 0])
     keep = length > SLIVER * np.minimum(a[i, 1] - a[i, 0], b[j, 1] - b[j, 0])
     return csr_array((length[keep], (i[keep], j[keep])), shape=(len(a), len(b)))
 
 
-def _healpix_with_latlon(pixels: Healpix, boxes: LatLon) -> Arrays:
+def _healpix_with_latlon(pixels: Healpix, boxes: LatLon) -> csr_array:
     """Works in the plane of (u, ring), where u is the longitude in turns times the ring's number of pixels.
 
     That map keeps areas. In it a pixel is a diamond of area 1, and a meridian is straight between two rings, so the
@@ -76,7 +104,7 @@ def _healpix_with_latlon(pixels: Healpix, boxes: LatLon) -> Arrays:
         if not len(row):
             continue
         cell, size = by_ring[starts[ring] : starts[ring + 1]], healpix.ring_size(nside, np.array(ring))
-        i, column = _pairs(turns[cell, None] + np.array([-0.5, 0.5]) / size, columns)
+        i, column = meeting(turns[cell] - 0.5 / size, turns[cell] + 0.5 / size, columns)
         cell = cell[i]
         quadrant = (np.floor(4 * turns[cell]) + 0.5) / 4
         meridians, centre = columns[column].T - quadrant, (turns[cell] - quadrant) * size
@@ -86,19 +114,12 @@ def _healpix_with_latlon(pixels: Healpix, boxes: LatLon) -> Arrays:
             reach, scale = 1 - abs(ends - ring), healpix.ring_size(nside, ends)
             left, right = centre - reach / 2, centre + reach / 2
             west, east = meridians[0] * scale, meridians[1] * scale
-            width = _above(right - west) - _above(left - west) - _above(right - east) + _above(left - east)
+            width = mean_above_zero(*(right - west)) - mean_above_zero(*(left - west))
+            width = width - mean_above_zero(*(right - east)) + mean_above_zero(*(left - east))
             area += width * (ends[0] - ends[1])
         area *= pixels.area[0]
         box = row[:, None] * boxes.shape[1] + column % boxes.shape[1]
         keep = area > SLIVER * np.minimum(pixels.area[0], boxes.area[box])
         entries.append((area[keep], np.broadcast_to(cell, box.shape)[keep], box[keep]))
     area, cell, box = map(np.concatenate, zip(*entries))
-    matrix = csr_array((area, (cell, box)), shape=(pixels.cells, boxes.cells))
-    return {"data": matrix.data, "indices": matrix.indices, "indptr": matrix.indptr}
-
-
-def _above(line: np.ndarray) -> np.ndarray:
-    """The mean of max(0, y) along the straight line from `line[0]` to `line[1]`."""
-    low, high = line.min(0), line.max(0)
-    crossing = np.maximum(high, 0) ** 2 / np.where(high > low, 2 * (high - low), 1)
-    return np.where(low >= 0, (low + high) / 2, crossing)
+    return csr_array((area, (cell, box)), shape=(pixels.cells, boxes.cells))

@@ -22,6 +22,7 @@ class Grid:
     shape: tuple[int, ...]
     key: str  # Equal for equal grids.
     name: str
+    may_omit_land = False  # Whether a place that no cell covers is taken for land, rather than as out of range.
 
     @property
     def cells(self) -> int:
@@ -42,8 +43,7 @@ class Grid:
     @cached_property
     def xyz(self) -> np.ndarray:
         """[cell, 3]: the centres as unit vectors."""
-        lat, lon = np.radians(self.lat), np.radians(self.lon)
-        return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], -1)
+        return unit_vectors(self.lat, self.lon)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Grid) and self.key == other.key
@@ -56,6 +56,13 @@ class Grid:
 
     def place(self, cell: int) -> str:
         return f"latitude {self.lat[cell]:.1f}, longitude {self.lon[cell]:.1f}"
+
+
+def unit_vectors(lat: np.ndarray, lon: np.ndarray, axis: int = -1) -> np.ndarray:
+    """Places in degrees as points on the unit sphere, with x, y and z along a new axis."""
+    lat, lon = np.radians(lat, dtype=float), np.radians(lon, dtype=float)
+    radius = np.cos(lat)
+    return np.stack([radius * np.cos(lon), radius * np.sin(lon), np.sin(lat)], axis)
 
 
 def digest(*arrays: np.ndarray) -> str:
@@ -165,6 +172,37 @@ class Mapped(Grid):
         self.lat, self.lon, self.via, self.shape = lat, lon, via, (len(lat),)
         self.weights, self.area = weights, via.area @ weights
         self.key, self.name = digest(weights.data, weights.indices) + via.key, f"{len(lat)} cells, through {via}"
+
+
+class Mesh(Grid):
+    """The distinct cells of a curvilinear, unstructured or projected grid. `grids.mesh.make_mesh` makes one.
+
+    `corners`, if known, is `(2, cell, corner)`: latitudes and longitudes, anticlockwise. Edges are great circles. No
+    part of a cell is further from its centre than `radius`. Without corners, that and the area are estimates.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        stored_shape: tuple[int, ...],
+        lat: np.ndarray,
+        lon: np.ndarray,
+        area: np.ndarray,
+        radius: np.ndarray,
+        corners: np.ndarray | None,
+        projected: bool,
+    ) -> None:
+        self.key, self.shape, self.stored_shape = key, (len(lat),), stored_shape
+        self.lat, self.lon = lat.astype(float), lon.astype(float)
+        self.area, self.radius, self.corners = area, radius, corners
+        self.may_omit_land = not projected
+        kind = "projected" if projected else "curvilinear" if len(stored_shape) > 1 else "unstructured"
+        self.name = f"{' x '.join(map(str, stored_shape))} {kind}" + " without corners" * (corners is None)
+
+    def corner_vectors(self, cells: slice) -> np.ndarray:
+        """`(3, cell, corner)`."""
+        assert self.corners is not None
+        return unit_vectors(self.corners[0, cells], self.corners[1, cells], axis=0)
 
 
 @cache

@@ -19,7 +19,7 @@ from esmdriver.sources.header import read_header
 from esmdriver.sources.layout import Layout
 from esmdriver.sources.records import Records, Times, dated_times
 from esmdriver.sources.settings import FileSettings, VariableSettings
-from esmdriver.sources.space import space_of
+from esmdriver.sources.space import space_of_mask
 from esmdriver.sources.timeline import Timeline
 
 _archives: "WeakKeyDictionary[Archive, int]" = WeakKeyDictionary()  # Each with the thread that made it.
@@ -42,7 +42,7 @@ class Archive:
         self.origin = settings.path[0] + (f" and {len(settings.path) - 1} more" if len(settings.path) > 1 else "")
         self.headers = [read_header(file) for file in found or files.find(settings.path, settings.storage)]
         self.inputs = {header.file.location: header.fingerprint for header in self.headers}
-        beside = [settings.mask and settings.mask.path, settings.weights]
+        beside = [settings.mask and settings.mask.path, settings.weights, settings.grid_file]
         for file in files.find([location for location in beside if location], settings.storage):
             self.inputs[file.location] = file.attempt(file.fingerprint)
         self.opened: dict[files.File, xr.Dataset] = {}
@@ -83,7 +83,7 @@ class Archive:
         if header is None:
             raise InputError(f"{mask.path or self.origin} has no variable '{name}' for the mask.")
         variable = header.variables[name]
-        space = space_of(header, variable, self.settings)
+        space = space_of_mask(header, variable, self.settings, layout.space)
         if space.grid != layout.space.grid:
             raise InputError(f"The mask {name} is not on the grid of {layout.what}.")
         first = {dim: 0 for dim in variable.dims if dim not in space.dims}

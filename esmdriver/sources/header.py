@@ -5,12 +5,16 @@ import re
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import xarray as xr
 
 from esmdriver.cache import Arrays, cached
+from esmdriver.grids.shapes import digest
 from esmdriver.sources.files import File
+
+_large_arrays: WeakValueDictionary[tuple, np.ndarray] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -49,13 +53,21 @@ class Header:
 
 def read_header(file: File) -> Header:
     scan = partial(file.attempt, partial(_scan, file))
-    arrays = cached("header-1", f"{file.location} {file.mark}", scan) if file.mark else scan()
+    arrays = cached("header-2", f"{file.location} {file.mark}", scan) if file.mark else scan()
+    arrays = {name: _shared(values) for name, values in arrays.items()}
     attrs, entries = json.loads(arrays["text"].tobytes())
     variables = {
         name: Variable(name, tuple(dims), tuple(shape), attributes, tuple(chunks), arrays.get(f"values{k}"))
         for k, (name, dims, shape, attributes, chunks) in enumerate(entries)
     }
     return Header(file, attrs, variables, file.attempt(file.fingerprint))
+
+
+def _shared(values: np.ndarray) -> np.ndarray:
+    """Each file of an archive repeats the coordinates of every cell. Memory holds them once."""
+    if values.size < 10_000:
+        return values
+    return _large_arrays.setdefault((values.shape, values.dtype, digest(values)), values)
 
 
 def _is_place(variable: xr.Variable) -> bool:
@@ -73,6 +85,7 @@ def _scan(file: File) -> Arrays:
             if small and variable.dtype.kind in "iuf":
                 arrays[f"values{k}"] = variable.values
             chunks = variable.encoding.get("chunksizes") or variable.encoding.get("chunks") or [1] * variable.ndim
-            entries.append([name, variable.dims, variable.shape, variable.attrs, chunks])
+            linked = {key: variable.encoding[key] for key in ["coordinates"] if variable.encoding.get(key)}
+            entries.append([name, variable.dims, variable.shape, variable.attrs | linked, chunks])
         text = json.dumps([dataset.attrs, entries], default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
     return {"text": np.frombuffer(text.encode(), np.uint8), **arrays}

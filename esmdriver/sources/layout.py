@@ -13,7 +13,7 @@ import xarray as xr
 from esmdriver.component import Depth
 from esmdriver.errors import InputError
 from esmdriver.fields import VECTORS, Field, conversion
-from esmdriver.grids.shapes import Mapped
+from esmdriver.grids.shapes import Mapped, Mesh
 from esmdriver.sources import names, stores
 from esmdriver.sources.files import LIBRARY_LOCK
 from esmdriver.sources.header import Header, Variable
@@ -52,7 +52,7 @@ class Layout:
         if self.time and self.time.name == "dayofyear" and "hour" in self.sizes:  # WeatherBench's climatology.
             self.time_dims = ("dayofyear", "hour")
         if (
-            isinstance(self.space.grid, Mapped)
+            isinstance(self.space.grid, Mapped | Mesh)
             and field.name in VECTORS
             and "ward" not in variable.text("standard_name")
         ):

@@ -47,6 +47,9 @@ class FileSettings(SourceSettings):
     order: Literal["nested", "ring", "faces"] | None = Field(
         None, description="for HEALPix that has neither a grid mapping nor coordinates"
     )
+    grid_file: Location | None = Field(
+        None, description="the file with the latitude and longitude of each cell, if the data lack them"
+    )
     weights: Location | None = Field(
         None, description="an ESMF or SCRIP file from a curvilinear grid to any lat-lon, Gaussian or HEALPix grid"
     )

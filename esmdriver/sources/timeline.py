@@ -12,7 +12,7 @@ from esmdriver.clock import CALENDARS, DAY, Calendar, Duration
 from esmdriver.component import Setup
 from esmdriver.errors import InputError
 from esmdriver.fields import conversion
-from esmdriver.grids.overlap import expand_ranges
+from esmdriver.grids.intervals import expand_ranges
 from esmdriver.sources.header import Variable
 
 MARGIN = 36  # Months around a run for which dates are mapped: enough for any model's last step.

@@ -1,17 +1,23 @@
 """Halos, ensemble statistics and regridding."""
 
+import os
 import shutil
 import subprocess
 import tempfile
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
+import xarray as xr
+from scipy.spatial.transform import Rotation
 
 from benchmarks.common import Options, have, row, show, timed
 from esmdriver.grids.overlap import _healpix_with_latlon, overlap
 from esmdriver.grids.regrid import Regridder
-from esmdriver.grids.shapes import named_grid
+from esmdriver.grids.shapes import named_grid, unit_vectors
+from esmdriver.sources import files, irregular
+from esmdriver.sources.header import read_header
 from esmkernels import halo, healpix, statistics
 from peer import to_faces
 
@@ -97,18 +103,50 @@ def regridding(options: Options) -> None:
     if shutil.which("cdo"):
         fine, coarse = named_grid("0.25deg"), named_grid("1deg")
         ours = timed(lambda: (overlap.cache_clear(), Regridder(fine, np.ones(fine.cells, bool), coarse)), budget=0)
-        with tempfile.TemporaryDirectory() as folder:
-            command = [
-                "cdo",
-                "-s",
-                "-P",
-                str(torch.get_num_threads()),
-                "gencon,global_1",
-                "-const,1,global_0.25",
-                f"{folder}/w.nc",
-            ]
-            row(
-                "weights from 0.25deg to 1deg",
-                ours.seconds,
-                {"cdo": timed(partial(subprocess.run, command, check=True), budget=0).seconds},
-            )
+        row("weights from 0.25deg to 1deg", ours.seconds, {"cdo": _cdo_weights("-const,1,global_0.25")})
+        for rows, columns in options.sizes([(292, 360)], [(1021, 1440)]):
+            _curvilinear_weights(rows, columns)
+
+
+def _cdo_weights(source: str) -> float:
+    """The seconds that cdo takes to make conservative weights to 1 degree, on all cores."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["cdo", "-s", "-P", str(torch.get_num_threads()), "gencon,global_1", source, f"{folder}/w.nc"]
+        return timed(partial(subprocess.run, command, check=True), budget=0).seconds
+
+
+def _curvilinear_weights(rows: int, columns: int) -> None:
+    """From the file to the weights, with an empty cache. cdo 2.1 has no HEALPix, so the comparison is on 1 degree."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/ocean.nc"
+        _displaced_pole(rows, columns).to_netcdf(path)
+
+        def weights(target: str) -> None:
+            overlap.cache_clear()
+            irregular._grids.clear()
+            with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, ESMDRIVER_CACHE=cache):
+                header = read_header(files.find([path])[0])
+                grid, _ = irregular.irregular_grid(header, header.variables["tos"], path)
+                overlap(named_grid(target), grid)
+
+        to_healpix = timed(partial(weights, "hpx64"), budget=0)
+        row(
+            f"weights from {rows} x {columns} curvilinear to 1deg",
+            timed(partial(weights, "1deg"), budget=0).seconds,
+            {"cdo": _cdo_weights(path)},
+            f"to hpx64 in {show(to_healpix.seconds)}",
+        )
+
+
+def _displaced_pole(rows: int, columns: int) -> xr.Dataset:
+    """A global grid with corners, whose pole is in Greenland."""
+    lat, lon = np.meshgrid(np.linspace(-90, 90, 2 * rows + 1), np.linspace(0, 360, 2 * columns + 1), indexing="ij")
+    turn = Rotation.from_euler("yz", [15, -40], degrees=True).as_matrix()
+    x, y, z = np.moveaxis(unit_vectors(lat, lon) @ turn.T, -1, 0)
+    data = xr.Dataset({"tos": (("j", "i"), np.ones((rows, columns), "f4"))})
+    for name, units, radians in [("lat", "north", np.arctan2(z, np.hypot(x, y))), ("lon", "east", np.arctan2(y, x))]:
+        centres, nodes = np.degrees(radians[1::2, 1::2]), np.degrees(radians[::2, ::2])
+        corners = np.stack([nodes[:-1, :-1], nodes[:-1, 1:], nodes[1:, 1:], nodes[1:, :-1]], -1)
+        data.coords[name] = ("j", "i"), centres, {"units": f"degrees_{units}", "bounds": f"{name}_bnds"}
+        data[f"{name}_bnds"] = ("j", "i", "corner"), corners
+    return data

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from esmdriver.grids.shapes import Grid, Healpix
-from esmdriver.sources.space import Arrange, latlon, ordered_healpix
+from esmdriver.sources.regular import Arrange, latlon
+from esmdriver.sources.space import ordered_healpix
 from esmkernels.transfer import to_device
 
 

@@ -1,0 +1,123 @@
+"""The centres and corners of a grid that is given by x, y and a CF grid mapping."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from esmdriver.errors import InputError
+from esmdriver.fields import conversion
+from esmdriver.grids.shapes import digest, unit_vectors
+from esmdriver.sources.header import Header, Variable
+
+if TYPE_CHECKING:
+    from pyproj import CRS
+
+AXES = {"projection_x_coordinate": "x", "projection_y_coordinate": "y", "grid_longitude": "x", "grid_latitude": "y"}
+PROJ_STRINGS = ("proj4text", "proj4_string", "proj4")  # Attributes in which NSIDC and OSI SAF repeat the mapping.
+
+
+def _mapping(header: Header, variable: Variable) -> Variable | None:
+    """The attribute is a variable's name, or has the form 'crs: x y'."""
+    mapping = header.variables.get(variable.text("grid_mapping").partition(":")[0])
+    unprojected = mapping and mapping.text("grid_mapping_name") in ("latitude_longitude", "healpix")
+    return None if unprojected else mapping
+
+
+def projected_axes(header: Header, variable: Variable) -> list[Variable]:
+    """The y and x of a variable that has a map projection, or nothing."""
+    found: dict[str, Variable] = {}
+    for axis in header.coordinates(variable) if _mapping(header, variable) else []:
+        if len(axis.dims) == 1 and axis.shape[0] > 1:
+            role = AXES.get(axis.text("standard_name")) or axis.text("axis") or axis.name
+            found.setdefault(role.lower(), axis)
+    return [found["y"], found["x"]] if "x" in found and "y" in found and found["x"].dims != found["y"].dims else []
+
+
+def description(header: Header, variable: Variable) -> str:
+    """A text that is equal for equal projected grids, and empty for any other grid."""
+    mapping, axes = _mapping(header, variable), projected_axes(header, variable)
+    if not mapping or not axes:
+        return ""
+    return f"{mapping.attrs} {[axis.text('units') for axis in axes]} {digest(*(axis.flat for axis in axes))}"
+
+
+def cells(header: Header, variable: Variable, what: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Latitudes and longitudes `(y, x)`, and corners `(2, y, x, 4)`, in degrees."""
+    y, x = projected_axes(header, variable)
+    systems = _systems(header, variable)
+    cure = "Correct it, or name a file with the cells' latitudes and longitudes under 'grid_file'."
+    if not systems:
+        raise InputError(f"The grid mapping of {what} is incomplete, or is not a projection of the CF rules. {cure}")
+    centres, *others = (_unprojected(crs, y, x, corners=False) for crs in systems)
+    if not all(_agree(centres, other) for other in others):
+        raise InputError(f"The grid mapping of {what} describes two different projections. {cure}")
+    return centres[0], centres[1], _corners(systems[0], y, x)
+
+
+def corners_around(
+    header: Header, variable: Variable, dims: tuple[str, ...], lat: np.ndarray, lon: np.ndarray
+) -> np.ndarray | None:
+    """The corners for a file's own latitudes and longitudes, if the projection puts the centres in the same places."""
+    y, x = projected_axes(header, variable)
+    if set(dims) != {*y.dims, *x.dims}:
+        return None
+    order = (0, 1, 2) if dims == y.dims + x.dims else (0, 2, 1)
+    for crs in _systems(header, variable):
+        with suppress(InputError):  # The axes have no usable units.
+            if _agree(np.stack([lat, lon]), _unprojected(crs, y, x, corners=False).transpose(order)):
+                return _corners(crs, y, x).transpose(*order, 3)
+    return None
+
+
+def _systems(header: Header, variable: Variable) -> list["CRS"]:
+    """Each readable description of the projection."""
+    from pyproj import CRS
+    from pyproj.exceptions import CRSError
+
+    mapping = _mapping(header, variable)
+    assert mapping
+    systems = []
+    with suppress(CRSError, KeyError, TypeError, ValueError):
+        # Without a prime meridian, pyproj spends a third of a second on looking up Greenwich.
+        systems.append(CRS.from_cf({"longitude_of_prime_meridian": 0.0} | mapping.attrs))
+    for text in filter(None, map(mapping.text, PROJ_STRINGS)):
+        with suppress(CRSError):
+            systems.append(CRS(text))
+    return [crs for crs in systems if crs.is_projected or crs.is_derived]
+
+
+def _unprojected(crs: "CRS", y: Variable, x: Variable, corners: bool) -> np.ndarray:
+    """`(2, y, x)`: the latitudes and longitudes of the centres, or of the points midway between and around them."""
+    from pyproj import Transformer
+
+    axes = []
+    for axis in (x, y):
+        values = axis.flat
+        if crs.is_projected:
+            if not axis.text("units"):
+                raise InputError(f"The projected axis {axis.name} has no units. Give it some, such as m or km.")
+            metres = conversion(axis.text("units"), "m", axis.name)[0]
+            values = values * metres / crs.axis_info[0].unit_conversion_factor
+        if corners:
+            padded = np.pad(values, 1, "reflect", reflect_type="odd")
+            values = (padded[:-1] + padded[1:]) / 2
+        axes.append(values)
+    transformer = Transformer.from_crs(crs, "+proj=longlat +ellps=WGS84", always_xy=True)
+    lon, lat = transformer.transform(*np.meshgrid(*axes))
+    places = np.stack([lat, lon])
+    return np.where(np.isfinite(places), places, np.nan)  # A map's corners can lie off the globe.
+
+
+def _corners(crs: "CRS", y: Variable, x: Variable) -> np.ndarray:
+    nodes = _unprojected(crs, y, x, corners=True)
+    return np.stack([nodes[:, :-1, :-1], nodes[:, :-1, 1:], nodes[:, 1:, 1:], nodes[:, 1:, :-1]], -1)
+
+
+def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether nine in ten of the centres `(2, y, x)` are within a quarter of a cell of each other."""
+    points, others = unit_vectors(*first), unit_vectors(*second)
+    spacing = np.linalg.norm(np.diff(points, axis=1), axis=-1)
+    distance = np.linalg.norm(points - others, axis=-1)[:, 1:]
+    known = np.isfinite(spacing + distance)
+    return bool(known.any() and (distance[known] < spacing[known] / 4).mean() > 0.9)
