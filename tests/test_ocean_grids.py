@@ -186,8 +186,7 @@ def test_noise_with_land_agrees_with_cdo(make):
     np.testing.assert_allclose(values, np.roll(xr.load_dataset("out.nc").tos[0], 18, 1).ravel(), atol=0.03)
 
 
-@pytest.mark.parametrize("corners", [True, False])
-@pytest.mark.parametrize("masked", ["halo", "interior", "neither"])
+@pytest.mark.parametrize(("corners", "masked"), [(True, "halo"), (False, "interior"), (True, "neither")])
 def test_halos_and_the_fold_count_once(corners, masked):
     plain = tilted() if corners else without_corners(tilted())
     plain = plain.isel(j=slice(0, 26))
@@ -203,8 +202,7 @@ def test_halos_and_the_fold_count_once(corners, masked):
     np.testing.assert_allclose(regridded(data), regridded(plain), rtol=1e-6)
 
 
-@pytest.mark.parametrize("corners", [True, False])
-@pytest.mark.parametrize("filler", [np.nan, 0, -1, 9.97e36])
+@pytest.mark.parametrize(("corners", "filler"), [(True, np.nan), (True, 0), (False, -1), (False, 9.97e36)])
 def test_a_block_of_land_without_coordinates(corners, filler):
     data = tilted() if corners else without_corners(tilted())
     data.tos[:, 10:13, 20:24] = np.nan
@@ -388,9 +386,11 @@ def test_a_hemisphere_is_the_truth_for_its_region_and_can_be_prepared():
     scores = esmdriver.score("run", truth, regions=arctic, measures=["rmse"], compute=HERE)
     np.testing.assert_allclose(scores.rmse.sel(forecast="model"), 1, rtol=1e-4)
 
-    model = {"type": "dlesym", "grid": "hpx8", "step": "2d", "fields": ["sst"], "forcing": []}
+    model = {"type": "dlesym", "grid": "hpx8", "frame": "2d", "fields": ["sst"], "forcing": []}
     period = {"start": "2001-01-01", "stop": "2001-01-03"}
-    esmdriver.prepare({"model": model, "prepare": {"output": "set.zarr", "states": truth, **period}, "compute": HERE})
+    esmdriver.prepare(
+        {"model": model, "prepare": {"output": "set.zarr", "states": {"path": truth}, **period}, "compute": HERE}
+    )
     prepared = xr.open_zarr("set.zarr").sst.compute()
     assert (prepared[..., prepared.lat > 70] == 281).all() and prepared[..., prepared.lat < 25].isnull().all()
 

@@ -13,7 +13,7 @@ from esmdriver.grids.shapes import EARTH_RADIUS, Grid, Mesh
 
 MAX_FILL = 500e3  # Metres, beyond two cells, over which a field may be carried into a sea cell that it lacks.
 MAX_REMOTE = 0.05  # The share of the sea that an ocean field may lack by more than that: inland and ice-bound seas.
-NEVER_ZERO = ("sst", "thetao", "so", "ssh")  # Fields that are hardly ever exactly 0 at sea.
+MAX_ZEROS = {"sst": 0.05, "ssh": 0.05, "thetao": 0.005, "so": 0.005}  # The share of the sea that can be exactly 0.
 
 
 class Delivery:
@@ -35,8 +35,8 @@ class Delivery:
         if not self.wet.any():
             raise InputError(f"{series.origin} has only missing values for {name} at {feed.calendar.text(first)}.")
         what = f"{name} in {series.origin}"
-        if isinstance(series.grid, Mesh) and name in NEVER_ZERO:
-            _refuse_zeros_for_land(feed.record(self._first)[0].numpy()[self.wet], what)
+        if isinstance(series.grid, Mesh) and name in MAX_ZEROS:
+            _refuse_zeros_for_land(feed.record(self._first)[0].numpy()[self.wet], MAX_ZEROS[name], what)
         self.placement = Placement(series.grid, self.wet, feed.depth, grid, depth, what, feed.bilinear, component)
         regridder = self.placement.regridder
         reach = MAX_FILL / EARTH_RADIUS + 2 * np.sqrt(np.median(series.grid.area))
@@ -73,13 +73,13 @@ class Delivery:
             _require(feed, self._first, valid)
 
 
-def _refuse_zeros_for_land(values: np.ndarray, what: str) -> None:
+def _refuse_zeros_for_land(values: np.ndarray, limit: float, what: str) -> None:
     """NEMO and ICON can write 0 on land without calling it missing. It would leak into the sea along every coast."""
     zero = (values == 0) | (abs(values - 273.15) < 5e-5)
-    if zero.mean() > 0.05 and not zero.all():
+    if zero.mean() > limit and not zero.all():
         raise InputError(
-            f"{what} is exactly 0 in {zero.mean():.0%} of its cells, which must be land. Name the model's land-sea "
-            "mask under 'mask', or give the variable a _FillValue of 0."
+            f"{what} is exactly 0 in {zero.mean():.0%} of its cells, which must be land. Give the variable a "
+            "_FillValue of 0. For a field at the surface, you can name the model's land-sea mask under 'mask'."
         )
 
 

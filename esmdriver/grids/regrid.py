@@ -6,8 +6,10 @@ from torch import Tensor
 
 from esmdriver.errors import InputError
 from esmdriver.grids.overlap import overlap
-from esmdriver.grids.shapes import Grid, Healpix, LatLon
+from esmdriver.grids.shapes import Grid, Healpix, LatLon, Mesh
 from esmkernels.sparse import Sparse
+
+FAR = 0.25  # A chord of 1,600 km, far beyond the distance over which a value may be carried into the sea.
 
 
 class Regridder:
@@ -54,12 +56,26 @@ def _level(shared: csr_array, source: Grid, wet: np.ndarray, target: Grid) -> tu
     matrix = diags_array(1 / np.where(area > 0, area, 1)) @ weights
     empty = np.flatnonzero(area <= 0)
     if len(empty) and wet.any():
-        from scipy.spatial import KDTree
-
-        chord, nearest = KDTree(source.xyz[wet], balanced_tree=False).query(target.xyz[empty])
+        chord, nearest = _nearest(source.xyz[wet], target.xyz[empty], FAR if isinstance(source, Mesh) else np.inf)
         distance[empty] = 2 * np.arcsin(np.minimum(chord / 2, 1))
         matrix += csr_array((np.ones(len(empty)), (empty, np.flatnonzero(wet)[nearest])), shape=matrix.shape)
     return matrix, area, distance
+
+
+def _nearest(centres: np.ndarray, points: np.ndarray, exact_within: float) -> tuple[np.ndarray, np.ndarray]:
+    """The chord to each point's nearest centre, and its index.
+
+    A tree is slow for points far from all its centres, as half the globe is from a polar grid. Those beyond
+    `exact_within` choose among a sample of the centres.
+    """
+    from scipy.spatial import KDTree
+
+    chord, nearest = KDTree(centres, balanced_tree=False).query(points, distance_upper_bound=exact_within)
+    if (far := np.isinf(chord)).any():
+        stride = len(centres) // 2000 + 1
+        chord[far], sampled = KDTree(centres[::stride]).query(points[far])
+        nearest[far] = stride * sampled
+    return chord, nearest
 
 
 def _compass(grid: Grid) -> tuple[np.ndarray, np.ndarray]:

@@ -59,7 +59,8 @@ def space_of(header: Header, variable: Variable, settings: FileSettings) -> Spac
 def space_of_mask(header: Header, mask: Variable, settings: FileSettings, field: Space) -> Space:
     """The mask of a mesh often lacks the corners that its fields have, or any coordinates. Its shape then decides."""
     grid, axes = field.grid, len(field.dims)
-    if isinstance(grid, Mesh) and mask.shape[-axes:] == grid.stored_shape:
+    transposed = axes > 1 and mask.dims[-axes:] == field.dims[::-1]
+    if isinstance(grid, Mesh) and mask.shape[-axes:] == grid.stored_shape and not transposed:
         latitudes = [lat for lat in latitudes_and_longitudes(header, mask)[0] if lat.shape == grid.stored_shape]
         if not latitudes or any(np.nanmedian(abs(field.arrange(degrees(lat)) - grid.lat)) < 0.01 for lat in latitudes):
             return replace(field, dims=mask.dims[-axes:])
