@@ -9,10 +9,10 @@ import torch
 from esmdriver import restart
 from esmdriver.component import Tensors
 from esmdriver.errors import InputError
+from esmdriver.experiment import differences, experiment_of
 from esmdriver.namelist.schema import CaseSettings, Edit, load
-from esmdriver.namelist.values import SourceSettings
 from esmdriver.results import Run
-from esmdriver.rundir import RunDirectory, describe_platform, differences, stored_namelist
+from esmdriver.rundir import RunDirectory, describe_platform, stored_namelist
 from esmdriver.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -107,16 +107,8 @@ class Control:
 
 def _inherited(settings: CaseSettings) -> dict[str, Any]:
     """All that decides a run's states, but for its edits."""
-    whole = settings.resolved()
-    return {
-        "run": {key: whole["run"][key] for key in ("start", "calendar")},
-        "ensemble": whole["ensemble"],
-        "components": whole["components"],
-        "the order of the models": [
-            name for name, own in settings.components.items() if not isinstance(own, SourceSettings)
-        ],
-        "compute": {"precision": settings.compute.precision, "kernels": settings.compute.kernels},
-    }
+    compute = {"precision": settings.compute.precision, "kernels": settings.compute.kernels}
+    return experiment_of(settings.resolved(), settings.models) | {"edits": None, "compute": compute}
 
 
 def _stream(settings: CaseSettings, name: str) -> Any:

@@ -93,7 +93,7 @@ def check_starts(settings: CampaignSettings, starts: Sequence[str], shelf: Shelf
         cases[1:] = [case_of(start)]
     directory.require_weights(cases[0].weights)
     inputs = directory.provenance.get("inputs")  # The first releases did not record a campaign's.
-    if before and (inputs is None or fingerprints.touched(inputs, cases[0].inputs)):
+    if before and (inputs is None or fingerprints.suspect(inputs, cases[0].inputs)):
         for start, begun in open_run(directory.path).runs.items():
             continuity.require_same_past(case_of(start), begun.directory)
     return cases[0]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from esmdriver import limits, registry, restart
+from esmdriver import fingerprints, limits, registry, restart
 from esmdriver.branch import Control
 from esmdriver.clock import Calendar, Schedule
 from esmdriver.component import Model, Setup
@@ -69,10 +69,6 @@ def _inputs_of(readers: Iterable[Reader]) -> dict[str, str]:
     """The users' files, each with its fingerprint."""
     found = {path: mark for reader in readers for path, mark in reader.inputs.items()}
     return {path: mark for path, mark in found.items() if not path.startswith(registry.BUILTIN)}
-
-
-def _model_names(settings: schema.CaseSettings) -> list[str]:
-    return [name for name, component in settings.components.items() if not isinstance(component, SourceSettings)]
 
 
 class Case:
@@ -186,8 +182,8 @@ class Case:
         masks = find([part.region.mask for part in placed if part.region and part.region.mask])
         self.initial_inputs = _inputs_of(starting)
         # Unlike forcing, these cannot be told to have changed only where they have yet to be read.
-        self.fixed_inputs = {file.location: file.fingerprint() for file in masks}
-        self.fixed_inputs |= _inputs_of(reader for reader in of_output if reader.settings.type == "climatology")
+        climatologies = _inputs_of(reader for reader in of_output if reader.settings.type == "climatology")
+        self.fixed_inputs = fingerprints.in_full({file.location: file.fingerprint() for file in masks} | climatologies)
         self.inputs = _inputs_of([*self.sources.values(), *of_output]) | self.initial_inputs | self.fixed_inputs
         links = {f"{name}.{link.need.name}": link for name in specs for link in self.wiring.source_links(name)}
         self.fallbacks = {key: link.feed.series.origin for key, link in links.items() if "fallback" in link.notes}
@@ -213,9 +209,9 @@ class Case:
     def _require_same_run(self) -> None:
         if not (before := earlier_settings(self.directory, self.settings, schema.load, FREE)):
             return
-        if _model_names(before) != _model_names(self.settings):
+        if before.models != self.settings.models:
             raise InputError(
-                f"{self.directory.path} was started with the models in the order {', '.join(_model_names(before))}, "
+                f"{self.directory.path} was started with the models in the order {', '.join(before.models)}, "
                 "which decides whose turn is first. Undo the change, or use a new directory."
             )
         if self.setup.stop < before.run.times[1]:

@@ -61,7 +61,7 @@ def changed_inputs(case: Case, before: Mapping[str, Any], facts: Mapping[str, An
 
     Forcing may be repaired or lengthened where it has yet to enter the state. Any other change is an error.
     """
-    if fixed := fingerprints.changed(before.get("fixed_inputs", {}), case.fixed_inputs | _unused(before, case)):
+    if fixed := fingerprints.changed(before.get("fixed_inputs", {}), case.fixed_inputs):
         raise InputError(f"{fixed[0]} has changed since the run read it. {CURE}")
     starting = before.get("initial_inputs", [])  # They are not read again.
     needed = {
@@ -69,7 +69,7 @@ def changed_inputs(case: Case, before: Mapping[str, Any], facts: Mapping[str, An
     }
     changed = fingerprints.changed(needed, case.inputs)
     changed += _require_same_samples(case, before.get("samples", {}), facts.get("forcing_until", case.setup.start))
-    if (changed or fingerprints.touched(needed, case.inputs)) and _same_platform(case, before):
+    if (changed or fingerprints.suspect(needed, case.inputs)) and _same_platform(case, before):
         _require_same_forcing(case, facts)
     return list(dict.fromkeys(changed))
 
@@ -97,7 +97,7 @@ def require_same_past(case: Case, directory: Path) -> None:
     before, facts = found.provenance, forcing_read(found) or {"forcing_until": case.setup.stop}
     with single_threaded(), torch.no_grad(), releasing_files(), using_kernels(case.kernels):
         changed = changed_inputs(case, before, facts)
-        if (changed or fingerprints.touched(before["inputs"], case.inputs)) and _same_platform(case, before):
+        if (changed or fingerprints.suspect(before["inputs"], case.inputs)) and _same_platform(case, before):
             now = initial_checksums(case)
             if other := [key for key, checksum in before.get("initial_checksums", {}).items() if now[key] != checksum]:
                 raise InputError(f"The initial {other[0]} of {directory} has changed since the run read it. {CURE}")
@@ -107,8 +107,8 @@ def _require_same_as_control(case: Case) -> None:
     """Refuses a new branch whose control would not have come from today's inputs."""
     assert case.control
     before = case.control.directory.provenance
-    changed_inputs(case, before, {"forcing_until": case.setup.stop})
-    if not fingerprints.touched(before["inputs"], case.inputs):
+    if not fingerprints.suspect(before["inputs"], case.inputs):
+        _require_same_samples(case, before.get("samples", {}), case.setup.stop)  # A remote store has no stamp.
         return
 
     def same_model(component: ComponentSettings, _: Setup) -> Model:
@@ -123,12 +123,6 @@ def _require_same_as_control(case: Case) -> None:
 def _same_platform(case: Case, before: Mapping[str, Any]) -> bool:
     """Elsewhere the same data may round differently, so there only the samples can tell."""
     return all(leg["platform"] == describe_platform(case.setup.device) for leg in before["legs"])
-
-
-def _unused(before: Mapping[str, Any], case: Case) -> dict[str, str]:
-    """A branch need not have all of its control's output, nor the inputs of that."""
-    theirs = before.get("fixed_inputs", {}) if case.control else {}
-    return {path: mark for path, mark in theirs.items() if path not in case.fixed_inputs}
 
 
 def _require_same_samples(case: Case, samples: Mapping[str, Any], consumed: int) -> list[str]:

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -84,6 +85,13 @@ def writing(path: Path) -> Iterator[None]:
         ):
             raise InputError(f"Cannot write {path}: {error.strerror}.") from error
         raise
+
+
+def unshare(path: Path) -> None:
+    """Makes a file that is a hard link, as after `cp -al`, a copy of its own, so that it can be appended to."""
+    if path.is_file() and path.stat().st_nlink > 1:
+        with replacing(path) as aside:
+            shutil.copy(path, aside)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -5,12 +5,13 @@ Each is compared with what the directory holds, claims the directory, and record
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from esmdriver.errors import InputError, RunError, Stopped
+from esmdriver.experiment import require_same
 from esmdriver.namelist.values import Settings
-from esmdriver.rundir import RunDirectory, require_same
+from esmdriver.rundir import RunDirectory
 
 S = TypeVar("S", bound=Settings)
 
@@ -59,7 +60,9 @@ def recording_the_end(
         log.debug("%s", outcome.capitalize() if not expected else error, exc_info=not expected)
         raise
     finally:
-        # A full disk must not hide the error that it has caused.
-        with suppress(*[] if outcome == "finished" else [OSError]):
+        try:
             if leads:
                 directory.end_leg(outcome, **facts())
+        except OSError:
+            if outcome == "finished":  # Otherwise a full disk would hide the error that it has caused.
+                raise

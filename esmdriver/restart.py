@@ -126,6 +126,13 @@ class Restarts:
         self._saver = Background("writing restarts", timers, 1)
         self.latest: str | None = None  # The date of the last one that was saved or loaded.
         self.seconds = 0.0  # The longest that a save has taken, or is expected to.
+        self._kept: list[str] = []  # Any other whole restart in the folder is one that the user has put there.
+
+    def follow(self, path: Path, seconds: float) -> None:
+        """Goes on from a restart that took so many seconds to load."""
+        manifest, there = read_manifest(path), [found.name for found in listed(self._folder)]
+        self.latest, self.seconds = manifest["time"], 3 * seconds
+        self._kept = [name for name in there if name in manifest.get("kept", there)]
 
     def save(self, time: int, snapshot: Snapshot, history: Future[None]) -> None:
         """The restart counts only after `history`, the output up to it, is safely stored."""
@@ -154,20 +161,22 @@ class Restarts:
         with self._team.together(), reported("writing restarts"):
             if self._team.leads:
                 manifest = {"format": FORMAT, "time": self._calendar.text(time), "calendar": self._calendar.name}
-                manifest |= {"files": entries, "facts": facts}
+                known = sorted({*self._kept, path.name})
+                self._kept = sorted({known[0], *known[-self._keep :], path.name})
+                manifest |= {"files": entries, "facts": facts, "kept": self._kept}
                 files.write_json(path / MANIFEST, manifest | {"checksum": files.checksum_of(manifest)})
                 files.sync(self._folder)
                 files.sync(self._folder.parent)
-                self._prune(path, {*entries, MANIFEST})
+                self._prune(set(known) - set(self._kept))
+                ownership.remove_restart_files(path, {*entries, MANIFEST})
         self.latest, self.seconds = self._calendar.text(time), max(self.seconds, monotonic() - began)
         log.debug("Saved the restart of %s.", self.latest)
 
-    def _prune(self, newest: Path, names: set[str]) -> None:
-        """Keeps the start's restart and the newest few, and removes what killed legs left."""
-        whole = listed(self._folder)
-        for path in set(ownership.own_restarts(self._folder)) - {whole[0], *whole[-self._keep :], newest}:
-            ownership.remove_restart_files(path, set())
-        ownership.remove_restart_files(newest, names)
+    def _prune(self, dropped: set[str]) -> None:
+        """Removes the restarts that are no longer kept, and what killed legs left."""
+        for path in ownership.own_restarts(self._folder):
+            if path.name in dropped or not (path / MANIFEST).exists():
+                ownership.remove_restart_files(path, set())
 
     def wait(self) -> None:
         self._saver.wait()

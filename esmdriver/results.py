@@ -1,6 +1,7 @@
 """A run's or a campaign's directory, as a reader sees it."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -11,11 +12,15 @@ import zarr
 
 from esmdriver.clock import Calendar, Duration
 from esmdriver.errors import InputError, require_format, suggest
+from esmdriver.experiment import differences, experiment_of
 from esmdriver.files import zarr_store
 from esmdriver.history import FORMAT
-from esmdriver.history.completeness import lost_coordinates, lost_records, record_bounds, stored_keys, timed_arrays
+from esmdriver.history.completeness import Contents, record_bounds
+from esmdriver.lifecycle import kind_of
 from esmdriver.namelist.period import CampaignRun, folder_of
-from esmdriver.rundir import RunDirectory, differences, stored_namelist
+from esmdriver.rundir import RunDirectory, stored_namelist
+
+CURE = "Put a copy back, or run the namelist, which writes it again if a restart from before then is left."
 
 
 class Results(Mapping[str, xr.Dataset]):
@@ -35,6 +40,9 @@ class Results(Mapping[str, xr.Dataset]):
     def runs(self) -> dict[str, "Run"]:
         """The runs that have begun, by their starts."""
         raise NotImplementedError
+
+    def require_every_start(self) -> None:
+        """Refuses a finished campaign that has since lost a start."""
 
     def settings(self, stream: str) -> dict[str, Any]:
         if stream not in self.namelist["history"]:
@@ -67,36 +75,43 @@ class Run(Results):
             group = zarr.open_group(zarr_store(location), mode="r", use_consolidated=True)
         except (FileNotFoundError, ValueError):
             if self.finished:
-                raise LostRecords(f"{location} is gone. Put it back, or run the namelist to write it again.") from None
+                raise LostRecords(f"{location} is gone. {CURE}") from None
             raise NotWritten(f"The stream '{stream}' has not been written to {location} yet.") from None
         require_format(group.attrs["esmdriver_format"], FORMAT, location)
-        self._require_records(group, location)
+        self._require_records(group, location, _arrays_of(self.settings(stream)))
         return group
 
-    def _require_records(self, group: zarr.Group, location: str) -> None:
+    def _require_records(self, group: zarr.Group, location: str, arrays: list[str]) -> None:
         start, until = (self.calendar.parse(str(group.attrs[key])) for key in ("start", "complete_until"))
-        stop, cure = self.namelist["run"]["stop"], "Put them back, or run the namelist to write them again."
+        stop = self.namelist["run"]["stop"]
         if self.finished and until < self.calendar.parse(stop):
-            raise LostRecords(f"{location} has lost the records from {self.calendar.text(until)} to {stop}. {cure}")
+            raise LostRecords(f"{location} has lost the records from {self.calendar.text(until)} to {stop}. {CURE}")
         try:
             bounds = record_bounds(group)
         except LookupError as error:
-            raise LostRecords(f"{location} has lost {error.args[0]}. {cure}") from None
-        keys = stored_keys(group)
-        if lost := lost_coordinates(group, keys):
-            raise LostRecords(f"{location} has lost the values of {lost[0]}. {cure}")
-        counts = dict.fromkeys(timed_arrays(group), int(np.sum(bounds[:, 1] <= until - start)))
-        for name, records in lost_records(group, counts, keys).items():
+            raise LostRecords(f"{location} has lost {error.args[0]}. {CURE}") from None
+        contents = Contents(location, group)
+        lost_records = contents.lost_records(dict.fromkeys(arrays, int(np.sum(bounds[:, 1] <= until - start))))
+        if lost := contents.lost_coordinates():
+            raise LostRecords(f"{location} has lost the values of {lost[0]}. {CURE}")
+        for name, records in lost_records.items():
             first, last = (self.calendar.text(start + int(t)) for t in (bounds[records[0], 0], bounds[records[-1], 1]))
-            raise LostRecords(f"{location} has lost {len(records)} records of {name}, from {first} to {last}. {cure}")
+            raise LostRecords(f"{location} has lost {len(records)} records of {name}, from {first} to {last}. {CURE}")
 
     def complete_until(self, stream: str) -> int:
         return self.calendar.parse(str(self.group(stream).attrs["complete_until"]))
 
     def open(self, stream: str, decode_times: bool = True, chunks: Any = "auto") -> xr.Dataset:
-        until = self.complete_until(stream) - self.calendar.parse(self.namelist["run"]["start"])
-        store = zarr_store(self.location(stream))
-        raw = xr.open_zarr(store, decode_times=False, decode_timedelta=False, consolidated=True, chunks=chunks)
+        group = self.group(stream)
+        until = self.calendar.parse(str(group.attrs["complete_until"])) - self.calendar.parse(str(group.attrs["start"]))
+        raw = xr.open_zarr(
+            zarr_store(self.location(stream)),
+            decode_times=False,
+            decode_timedelta=False,
+            consolidated=True,
+            chunks=chunks,
+            drop_variables=_outgrown(group),
+        )
         raw = raw.isel(time=slice(int(np.sum(_ends(raw) <= until))))
         return xr.decode_cf(raw, decode_timedelta=False) if decode_times else raw
 
@@ -116,16 +131,34 @@ class Campaign(Results):
         folders = {start: folder_of(self.directory, start) for start in self.starts}
         runs = {start: Run(folder) for start, folder in folders.items() if (folder / "provenance.json").exists()}
         for start, run in runs.items():
-            ours, theirs = (_experiment(namelist, start) for namelist in (self.namelist, run.namelist))
-            ours["start"], theirs["start"] = start, run.namelist["run"]["start"]
-            for key, old, new in differences(ours, theirs):
-                if old is not None and new is not None:  # A key may be newer than one of the two.
-                    raise InputError(
-                        f"{run.directory} is not this campaign's start: they differ in {key}. Move it away."
-                    )
+            self._require_own_start(start, run)
         return runs
 
+    def _require_own_start(self, start: str, run: Run) -> None:
+        edits = [edit for edit in self.namelist["edits"] if not edit.get("until") or edit["until"] > start]
+        expected = self.namelist | {"edits": edits, "run": self.namelist["run"] | {"start": start}}
+        models = run.provenance["numerics"]
+        ours, theirs = (_by_name(experiment_of(namelist, models)) for namelist in (expected, run.namelist))
+        for key, old, new in differences(ours, theirs):
+            whole_edit = re.fullmatch(r"edits\.[0-9]+", key)
+            if whole_edit or None not in (old, new):  # Any other key may be newer than one of the two.
+                raise InputError(f"{run.directory} is not this campaign's start: they differ in {key}. Move it away.")
+
+    @property
+    def lost_starts(self) -> list[str]:
+        """Those that had finished, and whose folders have since been deleted or replaced by older copies."""
+        runs = self.runs if self.finished else {}
+        return [start for start in self.starts if self.finished and not (start in runs and runs[start].finished)]
+
+    def require_every_start(self) -> None:
+        if lost := self.lost_starts:
+            raise LostRecords(
+                f"The campaign in {self.directory} has lost {len(lost)} of its starts, the first {lost[0]}. "
+                "Put a copy back, or run the namelist, which runs them again."
+            )
+
     def __getitem__(self, stream: str) -> xr.Dataset:
+        self.require_every_start()
         every, parts = Duration.parse(self.settings(stream)["every"]), {}
         for start, run in self.runs.items():
             try:
@@ -158,18 +191,27 @@ class Campaign(Results):
         )
 
 
-def _experiment(namelist: Mapping[str, Any], start: str) -> dict[str, Any]:
-    """What a start shares with its campaign. Files count by their names, since they may have moved with it."""
+def _by_name(value: Any) -> Any:
+    """Settings with each file by its name alone, since it may have moved with its campaign."""
+    if isinstance(value, Mapping):
+        return {key: _by_name(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return list(map(_by_name, value))
+    return os.path.basename(value) if isinstance(value, str) else value
 
-    def by_name(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: by_name(own) for key, own in value.items()}
-        if isinstance(value, list):
-            return list(map(by_name, value))
-        return os.path.basename(value) if isinstance(value, str) else value
 
-    edits = [edit for edit in namelist.get("edits", []) if not edit.get("until") or edit["until"] > start]
-    return by_name({"components": namelist["components"], "ensemble": namelist["ensemble"], "edits": edits})
+def _arrays_of(stream: Mapping[str, Any]) -> list[str]:
+    """The arrays that hold a stream's records. A user may have added others."""
+    statistics = [f"{name}_{statistic}" for name in stream["variables"] for statistic in stream.get("statistics", [])]
+    return [*(stream["variables"] if stream["members"] else []), *statistics, *stream["indices"]]
+
+
+def _outgrown(group: zarr.Group) -> list[str]:
+    """The arrays that a user added before the run was extended. They no longer fit its time axis."""
+    arrays = dict(group.arrays())
+    axes = {name: getattr(array.metadata, "dimension_names", None) or () for name, array in arrays.items()}
+    lengths = {name: arrays[name].shape[own.index("time")] for name, own in axes.items() if "time" in own}
+    return [name for name, length in lengths.items() if length != lengths["time"]]
 
 
 def _ends(raw: xr.Dataset) -> np.ndarray:
@@ -198,5 +240,4 @@ class _NoStream(InputError, KeyError):
 
 
 def open_run(directory: str | os.PathLike[str]) -> Run | Campaign:
-    single = isinstance(stored_namelist(os.fspath(directory))["run"]["start"], str)
-    return Run(directory) if single else Campaign(directory)
+    return Run(directory) if kind_of(stored_namelist(os.fspath(directory))) == "run" else Campaign(directory)

@@ -67,6 +67,8 @@ def find_restart(case: Case) -> tuple[Path, Snapshot] | None:
 def _objection(case: Case, path: Path, facts: dict[str, Any]) -> str | None:
     if facts.get("run_id", case.directory.identity) != case.directory.identity:
         raise InputError(f"The restart {path} is another run's. Move it away.")
+    if not case.directory.has_leg(facts.get("leg_id")):
+        raise InputError(f"The restart {path} belongs to another copy of this run. Move it away.")
     for stream in case.streams:
         counts = {
             name: facts[f"history/{stream.name}/{track.field.name}"]["record"]

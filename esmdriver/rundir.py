@@ -6,7 +6,7 @@ import logging
 import os
 import platform
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -18,6 +18,7 @@ import yaml
 
 from esmdriver import files, ownership
 from esmdriver.errors import InputError, require_format
+from esmdriver.experiment import differences
 from esmdriver.lock import locked
 from esmdriver.relocation import directory_in, relocated, texts_in
 
@@ -54,8 +55,12 @@ class RunDirectory:
             provenance = json.loads(path.read_bytes())
         except FileNotFoundError:
             return {}
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read {path}: {error}.") from None
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        except ValueError:
+            provenance = None
+        if not isinstance(provenance, dict) or not {"format", "legs"} <= provenance.keys():
+            raise InputError(f"{path} is damaged, or is not ours. Put back the run's own, or use a new directory.")
         require_format(provenance.get("format"), FORMAT, path)
         return provenance
 
@@ -72,15 +77,15 @@ class RunDirectory:
         return path or str(self.path / "history" / f"{stream}.zarr")
 
     def require_own_store(self, stream: str, path: str | None, cure: str, writing: bool = False) -> None:
-        """A store outside the directory is not copied with it, so it must also be of this copy of the run."""
+        """Copies of a run share its identity and then go their own ways, so the store must be of this copy too."""
         location = self.store(stream, path)
         mark = ownership.require_ours(location, "history", cure, self.identity)
-        if not mark or Path(location).resolve().is_relative_to(self.path.resolve()):
-            return
-        # A leg may have begun since the provenance was read.
-        known = mark.leg_id in (None, *self.leg_ids) or mark.leg_id in RunDirectory(self.path).leg_ids
-        if not known or (writing and self._original_writes(stream, location)):
+        if mark and (not self.has_leg(mark.leg_id) or (writing and self._original_writes(stream, location))):
             raise InputError(f"{location} belongs to another copy of the run in {self.path}. {cure}")
+
+    def has_leg(self, leg_id: str | None) -> bool:
+        """Version 0.2 marked nothing with its leg. A leg may also have begun since the provenance was read."""
+        return leg_id in (None, *self.leg_ids) or leg_id in RunDirectory(self.path).leg_ids
 
     def _original(self) -> "RunDirectory | None":
         """The directory that this one was copied from, if nothing has run here since and that is still there."""
@@ -126,6 +131,7 @@ class RunDirectory:
             self._require_own_folders()
             for leftover in self.path.glob(".partial-*"):
                 leftover.unlink(missing_ok=True)
+            files.unshare(self.path / "run.log")
             handler = _Log(self.path / "run.log", encoding="utf-8", delay=True)
             handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
             level = log.level
@@ -154,7 +160,8 @@ class RunDirectory:
         self.provenance |= {"format": FORMAT, "id": identity, "namelist": namelist, **facts, "legs": [*legs, leg]}
         with files.writing(self.path):
             files.write_json(self.path / "provenance.json", self.provenance)
-            files.write_text(self.path / "namelist.yaml", yaml.safe_dump(namelist, sort_keys=False, allow_unicode=True))
+            text = yaml.safe_dump(namelist, sort_keys=False, allow_unicode=True)
+            files.write_text(self.path / "namelist.yaml", f"# Each leg writes this file anew.\n{text}")
         if legs and (changes := list(differences(legs[-1]["platform"], leg["platform"]))):
             listed = ", ".join(f"{key} {old} to {new}" for key, old, new in changes)
             log.warning(
@@ -176,15 +183,6 @@ class _Log(logging.FileHandler):
         """A full disk is reported by the writes that matter."""
 
 
-def require_same(path: Path, before: Mapping[str, Any], now: Mapping[str, Any], free: Iterable[str]) -> None:
-    """Refuses a namelist that differs from the stored one in any key but the `free` ones."""
-    prefixes = tuple(f"{key}." for key in free)
-    changed = [(key, old, new) for key, old, new in differences(before, now) if not f"{key}.".startswith(prefixes)]
-    if changed:
-        keys = "; ".join(f"{key} was {json.dumps(old)} and is now {json.dumps(new)}" for key, old, new in changed)
-        raise InputError(f"{path} was started with another namelist: {keys}. Undo that, or use a new directory.")
-
-
 def describe_platform(device: torch.device) -> dict[str, str]:
     """All that the bits of a result depend on."""
     from llvmlite.binding import get_host_cpu_name
@@ -196,13 +194,3 @@ def describe_platform(device: torch.device) -> dict[str, str]:
 
 def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and old and isinstance(old[0], Mapping):
-        old, new = dict(enumerate(old)), dict(enumerate(new))
-    if isinstance(old, Mapping) and isinstance(new, Mapping):
-        for name in {**old, **new}:
-            yield from differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
-    elif old != new:
-        yield key, old, new

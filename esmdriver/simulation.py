@@ -13,7 +13,7 @@ from esmdriver.coupler.exchange import Coupler
 from esmdriver.errors import InputError
 from esmdriver.health import Health
 from esmdriver.history.recorder import History
-from esmdriver.restart import Restarts, read_manifest
+from esmdriver.restart import Restarts
 from esmdriver.snapshot import Snapshot
 from esmdriver.sources.restarts import describe_fields
 from esmdriver.step import Step
@@ -124,6 +124,7 @@ class Simulation:
                 facts={"steps": dict(self.done), "finished": self.finished, "forcing_until": self.consumed}
             )
             snapshot.facts["run_id"] = self.case.directory.identity
+            snapshot.facts["leg_id"] = self.case.directory.leg_ids[-1] if self.case.team.leads else None
             snapshot.facts["aligned"] = all(self._clock(name) == self.time for name in self.done)
             snapshot.facts["models"] = models = {}
             for name, state in self.states.items():
@@ -149,7 +150,7 @@ class Simulation:
 
     def resume(self, path: Path, snapshot: Snapshot, seconds: float) -> None:
         """Takes up the run's own restart, which took so many seconds to load."""
-        self.restarts.latest, self.restarts.seconds = read_manifest(path)["time"], 3 * seconds
+        self.restarts.follow(path, seconds)
         self._restore(snapshot)
 
     def adopt(self, snapshot: Snapshot, stores: Mapping[str, str]) -> None:

@@ -11,7 +11,10 @@ from esmdriver.results import Campaign, open_run
 
 
 def status(directory: str | os.PathLike[str]) -> dict[str, Any]:
-    """`state` is `running`, `finished`, `stopped`, `failed` or `killed`. `reached` is where a new leg would begin."""
+    """`state` is `running`, `finished`, `stopped`, `failed` or `killed`, or `incomplete` if a start has been lost.
+
+    `reached` is where a new leg would begin.
+    """
     run = open_run(directory)
     if isinstance(run, Campaign):
         return _of_campaign(run)
@@ -68,6 +71,8 @@ def _of_campaign(campaign: Campaign) -> dict[str, Any]:
     """`starts` holds the state of each, which is `waiting` until it has begun."""
     begun, legs = {start: status(run.directory) for start, run in campaign.runs.items()}, campaign.provenance["legs"]
     outcome = legs[-1]["outcome"] or ("running" if lock.holder(campaign.directory) else "killed")
+    if lost := campaign.lost_starts:
+        outcome = f"incomplete: it had finished, and has since lost {len(lost)} of its starts"
     return {
         "directory": str(campaign.directory),
         "state": _state(outcome),

@@ -61,10 +61,9 @@ def read(location: str) -> tuple[dict[str, Tensor], Any, str]:
     try:
         tensors = safetensors.torch.load(content)
     except SafetensorError as error:
-        raise InputError(
-            f"{location} is not a whole safetensors file ({error}). "
-            "Pickled checkpoints are never loaded, because they can run code."
-        ) from None
+        pickled = content.startswith((b"PK", b"\x80")) and content[8:9] != b"{"
+        cure = "Pickled checkpoints are never loaded, because they can run code." if pickled else "Put back a copy."
+        raise InputError(f"{location} is not a whole safetensors file ({error}). {cure}") from None
     try:
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         card = json.loads(header["__metadata__"]["esmdriver"])

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -378,3 +379,22 @@ def test_a_buffer_is_recycled_only_when_no_view_of_it_is_left():
     assert second.data_ptr() != address
     del view
     assert empty(123_457).data_ptr() == address
+
+
+def test_nested_parallel_work_does_not_wait_for_a_pool_that_it_fills(monkeypatch):
+    from concurrent.futures import ThreadPoolExecutor
+
+    from esmkernels import threads
+
+    monkeypatch.setattr(threads, "_pool", ThreadPoolExecutor(1))
+    monkeypatch.setattr(threads, "_idle", threading.Semaphore(2))
+    both, done = threading.Barrier(2), []
+
+    def outer(k):
+        both.wait(20)
+        threads.parallel(done.append, 2)
+
+    caller = threading.Thread(target=threads.parallel, args=(outer, 2), daemon=True)
+    caller.start()
+    caller.join(20)
+    assert sorted(done) == [0, 0, 1, 1] and not caller.is_alive()

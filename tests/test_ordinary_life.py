@@ -1,5 +1,6 @@
 """What users do to runs between commands: copying, moving, deleting, replacing inputs, and leaving files about."""
 
+import gc
 import json
 import os
 import random
@@ -8,6 +9,7 @@ import subprocess
 import warnings
 from pathlib import Path
 
+import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
@@ -17,7 +19,7 @@ import esmdriver
 from emulators import slab_data, training
 from esmdriver import InputError, RunError, fingerprints, ownership, registry
 from esmdriver.errors import GoingBackWarning
-from helpers import assert_same, case, cli, command, daily_wind, dataset, days, save, stream
+from helpers import Probe, assert_same, case, cli, command, daily_wind, dataset, days, save, stream
 from test_campaign import STARTS, hindcasts
 from test_restart import bucket, restarts
 
@@ -182,6 +184,8 @@ def test_history_that_is_deleted_in_mid_leg_is_not_called_complete(monkeypatch):
         patch.setattr(Bucket, "advance", advance)
         esmdriver.run(bucket())
     assert esmdriver.status("run")["state"] == "failed"
+    with warnings.catch_warnings(action="ignore"):
+        assert esmdriver.run(bucket())["out"].level.notnull().all()
 
 
 @pytest.mark.parametrize("form", ["nc", "zarr"])
@@ -230,11 +234,105 @@ def test_a_branch_needs_the_forcing_that_its_control_read():
 
 
 def test_a_change_that_the_samples_of_a_large_file_miss(monkeypatch):
-    monkeypatch.setattr(fingerprints, "_digest_of_file", lambda *_: "the same samples")
+    monkeypatch.setattr(fingerprints, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(fingerprints, "SAMPLE_BYTES", 1)
+    monkeypatch.setattr(fingerprints, "SAMPLES", 2)
+    cached = bucket(length="10d", prepare={"output": "cache.zarr"}, compute={"processes": 1})
     esmdriver.run(bucket(length="10d"))
-    daily_wind(WIND + (np.arange(60) == 5))
+    esmdriver.prepare(cached)
+    samples, every_byte = fingerprints.of_file(Path("wind.nc")), fingerprints.of_file(Path("wind.nc"), whole=True)
+
+    def write(wind):
+        with netCDF4.Dataset("wind.nc", "a") as file:
+            file["ws10"][5] = wind
+
+    write(WIND[5])
+    esmdriver.prepare(cached)
+    esmdriver.run(bucket(directory="touched", length="10d"))
+    assert not esmdriver.compare("run", "touched").attrs["changes"]
+
+    write(WIND[5] + 1)
+    assert fingerprints.same(samples, fingerprints.of_file(Path("wind.nc")))
+    assert not fingerprints.same(every_byte, fingerprints.in_full({"wind.nc": samples})["wind.nc"])
     with pytest.raises(InputError, match="has changed since the run read it"):
         esmdriver.run(bucket())
+    with pytest.raises(InputError, match="have changed"):
+        esmdriver.prepare(cached)
+    esmdriver.run(bucket(directory="changed", length="10d"))
+    assert esmdriver.compare("run", "changed").attrs["changes"].startswith("the content of")
+    esmdriver.run(bucket(directory="edited", length="10d", edits=[{"fields": "ws10", "scale": 2}]))
+    assert "perhaps the content of" in esmdriver.compare("run", "edited").attrs["changes"]
+
+
+@pytest.mark.parametrize("part", ["history", "restart/2001-01-21T000000"])
+def test_output_from_a_copy_that_went_its_own_way_is_refused(part):
+    esmdriver.run(bucket(length="8d"))
+    shutil.copytree("run", "copy")
+    for name in ("run", "copy"):
+        esmdriver.run(f"{name}/namelist.yaml", ["run.length=20d"])
+    shutil.rmtree(f"run/{part}")
+    shutil.copytree(f"copy/{part}", f"run/{part}")
+    with pytest.raises(InputError, match="another copy"):
+        esmdriver.run(bucket())
+
+
+@pytest.mark.parametrize("damage", ["older", "cut short"])
+def test_a_chunk_that_is_not_as_it_was_written_is_named_and_written_again(damage):
+    def monthly(directory, length):
+        return bucket(directory=directory, length=length, history={"out": stream("level", every="1mo")})
+
+    esmdriver.run(monthly("run", "10d"))
+    chunk = Path("run/history/out.zarr/level/c/0/0/0")
+    older = chunk.read_bytes()  # It holds the mean of the first 10 days.
+    esmdriver.run(monthly("run", "20d"))
+    chunk.write_bytes(older if damage == "older" else chunk.read_bytes()[:-9])
+    with pytest.raises(InputError, match="has lost 1 records of level, from 2001-01-01 to 2001-01-21"):
+        esmdriver.open_run("run")["out"]
+    for directory in ("run", "whole"):
+        esmdriver.run(monthly(directory, "20d"))
+    assert_same("whole", "run")
+
+
+def test_a_prepared_store_that_has_lost_a_chunk_is_refused_and_mended():
+    namelist = bucket(length="10d", prepare={"output": "cache.zarr"}, compute={"processes": 1})
+    whole = xr.open_zarr(esmdriver.prepare(namelist)).load()
+    Path("cache.zarr/ws10/c/3/0").unlink()
+    Path("cache.zarr/ws10/c/4/0").write_bytes(b"cut")
+    with pytest.raises(InputError, match="has lost 1 of its files, such as ws10/c/3/0"):
+        esmdriver.check(bucket(length="10d"), ["components.atmosphere.path=cache.zarr"])
+    xr.testing.assert_equal(xr.open_zarr(esmdriver.prepare(namelist)), whole)
+
+
+def test_a_campaign_that_has_lost_a_start_says_so_and_runs_it_again():
+    namelist = hindcasts(STARTS[:2], compute={"processes": 1})
+    whole = esmdriver.run(namelist)["out"].load()
+    shutil.rmtree(f"run/starts/{STARTS[1]}")
+    assert esmdriver.status("run")["state"] == "incomplete"
+    for use in (lambda run: esmdriver.open_run(run)["out"], esmdriver.export):
+        with pytest.raises(InputError, match=f"has lost 1 of its starts, the first {STARTS[1]}"):
+            use("run")
+    xr.testing.assert_equal(esmdriver.run(namelist)["out"], whole)
+
+
+def test_what_a_user_adds_to_a_run_stays():
+    esmdriver.run(bucket(length="8d"))
+    shutil.copytree("run/restart/2001-01-05T000000", "saved")
+    stored = xr.open_zarr("run/history/at.zarr")
+    stored.assign(mine=("time", np.arange(8.0)))[["mine"]].to_zarr("run/history/at.zarr", mode="a")
+    esmdriver.run(bucket(length="20d"))
+    shutil.move("saved", "run/restart/2001-01-05T000000")
+    shutil.copytree("run", "linked", copy_function=os.link)
+    log = Path("run/run.log").read_text()
+    assert esmdriver.run("linked/namelist.yaml", ["run.length=30d"])["at"].sizes["time"] == 30
+    assert Path("linked/restart/2001-01-05T000000/manifest.json").exists() and Path("run/run.log").read_text() == log
+    np.testing.assert_array_equal(zarr.open_array("linked/history/at.zarr/mine"), np.arange(8.0))
+
+
+def test_no_open_file_is_left_to_the_garbage_collector():
+    with xr.set_options(warn_for_unclosed_files=True), warnings.catch_warnings(record=True, action="always") as said:
+        Probe(daily_wind(WIND)).read("ws10", "2001-01-03")
+        gc.collect()
+    assert not [warning for warning in said if "wind.nc" in str(warning.message)]
 
 
 @pytest.mark.parametrize("linked", ["restart", "history", "history/at.zarr"])
@@ -424,7 +522,8 @@ def act(choose, runs, mine):
     elif action == "restart":
         shutil.rmtree(choose.choice([*sorted(Path(name).glob("restart/*000")), Path(new)]), True)
     elif action == "chunk" and (chunks := sorted(Path(name).glob("history/*/level*/c/**/0"))):
-        next((path for path in choose.sample(chunks, len(chunks)) if path.is_file()), Path(new)).unlink(True)
+        chunk = next((path for path in choose.sample(chunks, len(chunks)) if path.is_file()), Path(new))
+        chunk.write_bytes(b"cut short") if choose.randrange(2) and chunk.exists() else chunk.unlink(True)
     elif action == "file":
         path = Path(name, choose.choice(["", "restart", "history"]), choose.choice(["2001.tar", "notes", "2001-01-09"]))
         path.write_text("mine")

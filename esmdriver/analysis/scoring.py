@@ -51,6 +51,8 @@ def score(
     given = {"truth": arguments.source(truth), "climatology": climatology, "regions": arguments.regions(regions)}
     given |= {"variables": variables or None, "measures": measures or None, "compute": compute}
     request = arguments.validated(Request, given)
+    if request.compute.device.startswith("cuda"):
+        log.warning("Scores are computed on the CPU, whatever compute.device says.")
     streams = _streams([runs] if isinstance(runs, str | os.PathLike) else runs, stream)
     first, last = streams[0], max(int(own.bounds[-1, 1]) for own in streams)
     longest = max(streams, key=lambda own: len(own.bounds))
@@ -87,7 +89,7 @@ def _streams(paths: Sequence[Path], name: str | None) -> list[Stored]:
             or results.calendar != opened[0].calendar
         ):
             raise InputError(f"The stream '{name}' differs between {opened[0].directory} and {results.directory}.")
-        pooled = ("start", "ensemble.seed", "ensemble.members", "platform")
+        pooled = ("run.start", "ensemble.seed", "ensemble.members", *twins.HARMLESS)
         if unlike := [line for line in twins.changes(opened[0], results) if not line.startswith(pooled)]:
             raise InputError(
                 f"{opened[0].directory} and {results.directory} are different experiments, so they are not pooled. "

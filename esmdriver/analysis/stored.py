@@ -48,12 +48,18 @@ class Stored:
         return dict(self._array(name).attrs)
 
     def _get(self, name: str, where: Any) -> np.ndarray:
+        array, record = self._array(name), isinstance(where, int) and "://" not in self.location
         try:
-            array, record = self._array(name), isinstance(where, int) and "://" not in self.location
             values = self._direct(name).read(where, array.nbytes // array.shape[0]) if record else None
             return np.asarray(persist(self.location, partial(array.__getitem__, where)) if values is None else values)
         except (OSError, ValueError, RuntimeError) as error:
-            raise InputError(f"Cannot read {name} in {self.location}: {error}.") from error
+            what = f"{name} in {self.location}"
+            if isinstance(where, int):
+                date = self.run.calendar.text(int(self.bounds[where, 1]))
+                what = f"the record of {date} in {self.location}/{name}/c/{where // array.chunks[0]}"
+            raise InputError(
+                f"Cannot read {what}: {error}. If it is damaged, delete it and run the namelist again."
+            ) from error
 
     def whole(self, name: str) -> np.ndarray:
         return self._get(name, ...)
@@ -115,6 +121,7 @@ class Stored:
 
 def written(results: Results, name: str) -> list[Stored]:
     """The stream of each start that has a complete record."""
+    results.require_every_start()
     streams = []
     for run in results.runs.values():
         with suppress(NotWritten):

@@ -7,9 +7,11 @@ from typing import Any
 
 from esmdriver import fingerprints
 from esmdriver.errors import InputError
+from esmdriver.experiment import differences, experiment_of
 from esmdriver.namelist.schema import load
 from esmdriver.results import Results, Run, open_run
-from esmdriver.rundir import differences
+
+HARMLESS = ("platform", "perhaps")  # These changes are listed, but do not keep runs from being pooled.
 
 log = logging.getLogger("esmdriver")
 
@@ -32,7 +34,7 @@ def pairs(paths: Sequence[str | os.PathLike[str]]) -> list[tuple[Run, Run]]:
                 "Two pairs have the same seed, so they are not replicates. Give each its own ensemble.seed."
             )
         for run in side[1:]:
-            if odd := [line for line in changes(side[0], run) if not line.startswith(("ensemble.seed", "platform"))]:
+            if odd := [line for line in changes(side[0], run) if not line.startswith(("ensemble.seed", *HARMLESS))]:
                 raise InputError(
                     f"{run.directory} is no replicate of {side[0].directory}: {odd[0]}. List the runs pair by pair."
                 )
@@ -41,32 +43,39 @@ def pairs(paths: Sequence[str | os.PathLike[str]]) -> list[tuple[Run, Run]]:
 
 
 def changes(first: Results, second: Results) -> Iterator[str]:
-    """What makes the states of two runs, or of two campaigns, differ."""
-
-    def physics(run: Results) -> dict[str, Any]:
-        whole = load(run.namelist).resolved()
-        own = next(iter(run.runs.values()), run).provenance  # A campaign's are its first start's.
-        return {
-            "start": whole["run"]["start"],
-            "edits": dict(enumerate(whole["edits"])),
-            "ensemble": whole["ensemble"],
-            "components": whole["components"],
-            "the order of components": [name for name in whole["components"] if name in own.get("numerics", {})],
-            "precision": {name: entry["precision"] for name, entry in own.get("numerics", {}).items()},
-            "reference kernels": own.get("reference_kernels") or None,
-            "platform": own["legs"][-1]["platform"],
-        }
+    """What makes the states of two runs, or of two campaigns, differ. A line that is not certain says `perhaps`."""
 
     def shown(value: Any) -> str:
         return "none" if value is None else str(value).replace("'", "")
 
-    ours, theirs = physics(first), physics(second)
-    inputs = [run.provenance.get("inputs", {}) | run.provenance.get("weights", {}) for run in (first, second)]
-    for key, old, new in differences(ours, theirs):
-        yield f"{key}: {shown(old)}, then {shown(new)}"
-    for path in sorted(inputs[0].keys() & inputs[1].keys()):
-        if not fingerprints.same(inputs[0][path], inputs[1][path]):
+    ours, theirs = _made_from(first), _made_from(second)
+    unlike = {key: f"{key}: {shown(old)}, then {shown(new)}" for key, old, new in differences(ours, theirs)}
+    yield from unlike.values()
+
+    # Where nothing else sets the forcing apart, its checksums tell for certain whether it was the same.
+    read = [run.provenance["legs"][-1].get("forcing_read", {}) for run in (first, second)]
+    telling = all(key.startswith("ensemble") for key in unlike) and read[0].get("steps", 0) == read[1].get("steps")
+    same_forcing = read[0].get("forcing_checksums") == read[1].get("forcing_checksums")
+    same_start = first.provenance.get("initial_checksums") == second.provenance.get("initial_checksums")
+    old, new = (run.provenance.get("inputs", {}) | run.provenance.get("weights", {}) for run in (first, second))
+    for path in sorted(old.keys() & new.keys()):
+        if not fingerprints.same(old[path], new[path]):
             yield f"the content of {path}"
+        elif fingerprints.in_doubt(old[path], new[path]):
+            if not telling:
+                yield f"perhaps the content of {path}, which was written or copied between the two"
+            elif not (same_forcing and same_start):
+                yield f"the content of {path}"
+
+
+def _made_from(results: Results) -> dict[str, Any]:
+    settings = load(results.namelist)
+    own = next(iter(results.runs.values()), results).provenance  # A campaign's are its first start's.
+    return experiment_of(settings.resolved(), settings.models) | {
+        "precision": {name: entry["precision"] for name, entry in own.get("numerics", {}).items()},
+        "reference kernels": own.get("reference_kernels") or None,
+        "platform": own["legs"][-1]["platform"],
+    }
 
 
 def parting(first: Run, second: Run) -> str:
@@ -74,7 +83,7 @@ def parting(first: Run, second: Run) -> str:
     start = max(run.namelist["run"]["start"] for run in (first, second))
     a, b = first.namelist["edits"], second.namelist["edits"]
     begins = [edit.get("from", start) for edit in [*a, *b] if (edit in a) != (edit in b)]
-    only_edits = all(line.startswith(("edits", "ensemble.members", "platform")) for line in changes(first, second))
+    only_edits = all(line.startswith(("edits", "ensemble.members", *HARMLESS)) for line in changes(first, second))
     return max(start, min(begins)) if begins and only_edits else start
 
 

@@ -1,20 +1,28 @@
-"""Finds the records that a history store has lost. Zarr would read them as NaN, and say nothing."""
+"""Finds the records that a store has lost. Zarr would read them as NaN, or as they once were, and say nothing.
+
+Each array has an inventory, `inventory.json`, with the size of every file that is final.
+So one listing shows a file that is gone, cut short or an older copy of itself.
+A store of version 0.2 has no inventory, and shows only what is gone.
+"""
 
 import itertools
-from collections.abc import Mapping
-from functools import partial
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import zarr
+from zarr.abc.store import SuffixByteRequest
+from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
-from esmdriver.files import persist
+from esmdriver.files import persist, zarr_store
 
-
-def timed_arrays(group: zarr.Group) -> list[str]:
-    """The arrays that hold records."""
-    timed = (name for name, array in group.arrays() if _axes(array)[:1] == ("time",))
-    return [name for name in timed if name not in ("time", "time_bnds")]
+INVENTORY = "inventory.json"
+COORDINATES = re.compile(r"(lat|lon)(_bnds)?|cell|member|depth(_[0-9]+)?|wet_area")
 
 
 def record_bounds(group: zarr.Group) -> np.ndarray:
@@ -27,53 +35,128 @@ def record_bounds(group: zarr.Group) -> np.ndarray:
     return times[:, [0, -1]].astype(np.int64)
 
 
-def lost_coordinates(group: zarr.Group, keys: set[str]) -> list[str]:
-    """The arrays that describe the records, such as `lat`, and have no chunk left."""
-    timed = timed_arrays(group)
-    described = {name: array for name, array in group.arrays() if name not in timed and array.size and array.ndim}
-    return [
-        name
-        for name, array in described.items()
-        if f"{name}/{array.metadata.encode_chunk_key((0,) * array.ndim)}" not in keys
-    ]
+def files_of(array: zarr.Array, record: int) -> list[str]:
+    """The files that hold a record, by their names within the array."""
+    if not (unit := array.shards or array.chunks):
+        return [array.metadata.encode_chunk_key(())]
+    others = itertools.product(*(range(-(-size // step)) for size, step in zip(array.shape[1:], unit[1:])))
+    return [array.metadata.encode_chunk_key((record // unit[0], *rest)) for rest in others]
 
 
-def stored_keys(group: zarr.Group) -> set[str]:
-    """The names of all the files in a store."""
+class Contents:
+    """The files of a store as they are now, beside its inventories."""
 
-    async def listing() -> set[str]:
-        return {key async for key in group.store.list()}
+    def __init__(self, location: str, group: zarr.Group | None = None) -> None:
+        """Raises `FileNotFoundError` if no store is there. An open `group` saves reading its metadata again."""
+        self._location = location
+        opener = partial(zarr.open_group, zarr_store(location), mode="r", use_consolidated=False)
+        self._group = persist(location, opener) if group is None else group
 
-    return persist(str(group.store), lambda: sync(listing()))
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        return persist(self._location, lambda: dict(_listing(self._location)))
+
+    def _bytes(self, key: str, part: SuffixByteRequest | None = None) -> bytes | None:
+        found = persist(self._location, lambda: sync(self._group.store.get(key, default_buffer_prototype(), part)))
+        return None if found is None else found.to_bytes()
+
+    def _inventory(self, name: str) -> dict[str, Any] | None:
+        try:
+            return json.loads(self._bytes(f"{name}/{INVENTORY}") or b"null")
+        except ValueError:
+            return {"records": 0, "sizes": {}, "endings": {}}
+
+    def _ending(self, key: str) -> str:
+        """A file's last bytes are Zarr's checksum of it."""
+        return (self._bytes(key, SuffixByteRequest(4)) or b"").hex()
+
+    def lost_coordinates(self) -> list[str]:
+        """The arrays that describe the records, such as `lat`, and have no chunk left."""
+        arrays = {name: array for name, array in self._group.arrays() if COORDINATES.fullmatch(name)}
+        return [name for name, array in arrays.items() if f"{name}/{files_of(array, 0)[0]}" not in self._sizes]
+
+    def lost_records(self, counts: Mapping[str, int], listed: bool = True) -> dict[str, list[int]]:
+        """For each array that lacks any of its first records, those records.
+
+        With `listed=False` they have just been written, and so need not be in the inventory yet.
+        """
+        # These come first, so that they hold nothing that a live run has written since the listing.
+        inventories = {name: self._inventory(name) for name, count in counts.items() if count}
+        lost = {
+            name: persist(self._location, partial(self._lost, name, counts[name], inventory, listed))
+            for name, inventory in inventories.items()
+        }
+        return {name: records for name, records in lost.items() if records}
+
+    def _lost(self, name: str, count: int, inventory: dict[str, Any] | None, listed: bool) -> list[int]:
+        array = self._group.get(name) if f"{name}/zarr.json" in self._sizes else None
+        if not isinstance(array, zarr.Array):
+            return list(range(count))
+        sizes, endings = (inventory["sizes"], inventory["endings"]) if inventory else ({}, {})
+        changed = {file for file, ending in endings.items() if self._ending(f"{name}/{file}") != ending}
+
+        def is_whole(file: str) -> bool:
+            size = self._sizes.get(f"{name}/{file}")
+            return bool(size) and size == sizes.get(file, size) and file not in changed
+
+        known = min(array.shape[0], inventory["records"] if inventory and listed else count)
+        step = array.chunks[0]
+        broken = {first for first in range(0, count, step) if not all(map(is_whole, files_of(array, first)))}
+        lost = [record for record in range(count) if record >= known or record - record % step in broken]
+        if lost or files_of(array, count - 1)[0] in sizes:
+            return lost
+        return _lost_of_last_chunk(array, count)
+
+    def missing_files(self) -> list[str]:
+        """Those in any inventory that are gone. A store that serves as an input may have been edited on purpose."""
+        names = [key.rpartition("/")[0] for key in self._sizes if key.endswith(f"/{INVENTORY}")]
+        keys = (f"{name}/{file}" for name in names for file in (self._inventory(name) or {"sizes": {}})["sizes"])
+        return sorted(key for key in keys if key not in self._sizes)
+
+    def take_inventory(self, name: str, count: int, finished: bool) -> None:
+        """Lists the files of an array's first records. Until the run is finished, a chunk with room left may change."""
+        array = self._group[name]
+        assert isinstance(array, zarr.Array)
+        step = array.chunks[0]
+        firsts = range(0, count if finished else count - count % step, step)
+        sizes = {file: self._sizes[f"{name}/{file}"] for first in firsts for file in files_of(array, first)}
+        # An extension writes the last record again, and its file may well keep its size.
+        last: Iterable[str] = files_of(array, count - 1) if finished and count else []
+        endings = {file: self._ending(f"{name}/{file}") for file in last}
+        text = json.dumps({"records": count, "sizes": sizes, "endings": endings})
+        content = default_buffer_prototype().buffer.from_bytes(text.encode())
+        persist(self._location, lambda: sync(self._group.store.set(f"{name}/{INVENTORY}", content)))
 
 
-def _axes(array: zarr.Array) -> tuple[str, ...]:
-    return tuple(getattr(array.metadata, "dimension_names", None) or ())
-
-
-def lost_records(group: zarr.Group, counts: Mapping[str, int], keys: set[str]) -> dict[str, list[int]]:
-    """For each array that lacks any of its first records, those records."""
-    lost = {name: persist(str(group.store), partial(_lost, group, name, count, keys)) for name, count in counts.items()}
-    return {name: records for name, records in lost.items() if records}
-
-
-def _lost(group: zarr.Group, name: str, count: int, keys: set[str]) -> list[int]:
-    if not count:
+def _lost_of_last_chunk(array: zarr.Array, count: int) -> list[int]:
+    """A chunk that has yet to fill up may be an older copy of itself. The spread of one member is NaN by right."""
+    step = array.chunks[0]
+    if step == 1 or array.basename.endswith("_std"):
         return []
-    array = group[name] if f"{name}/zarr.json" in keys else None
-    if not isinstance(array, zarr.Array):
-        return list(range(count))
-    unit = array.shards or array.chunks
-    others = list(itertools.product(*(range(-(-size // step)) for size, step in zip(array.shape[1:], unit[1:]))))
-
-    def is_there(record: int) -> bool:
-        files = (f"{name}/{array.metadata.encode_chunk_key((record // unit[0], *rest))}" for rest in others)
-        return record < array.shape[0] and all(file in keys for file in files)
-
-    lost = [record for record in range(count) if not is_there(record)]
-    # A chunk of several records may be an older copy of itself. The spread of one member is NaN by right.
-    if not lost and unit[0] > 1 and not name.endswith("_std"):
-        first = (count - 1) // unit[0] * unit[0]
+    first = (count - 1) // step * step
+    try:
         empty = np.isnan(np.asarray(array[first:count])).reshape(count - first, -1).all(1)
-        lost = (first + np.flatnonzero(empty)).tolist()
-    return lost
+    except ValueError:  # It fails its checksum.
+        return list(range(first, count))
+    return (first + np.flatnonzero(empty)).tolist()
+
+
+def _listing(location: str) -> Iterator[tuple[str, int]]:
+    """The name and the size of every file in a store."""
+    if "://" in location:
+        import fsspec
+
+        filesystem, root = fsspec.url_to_fs(location, skip_instance_cache=True)
+        for path, about in filesystem.find(root, detail=True).items():
+            yield path.removeprefix(root).lstrip("/"), about["size"]
+        return
+    folders = [""]
+    for folder in folders:
+        try:
+            for entry in os.scandir(os.path.join(location, folder)):
+                if entry.is_dir():
+                    folders.append(f"{folder}{entry.name}/")
+                elif not entry.name.endswith(".partial"):
+                    yield folder + entry.name, entry.stat().st_size
+        except FileNotFoundError:  # A leg that begins clears what a killed one wrote.
+            continue

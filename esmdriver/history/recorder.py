@@ -162,7 +162,7 @@ class History:
             until = stream.setup.calendar.text(stream.setup.stop) if finished else self._complete_until(stream)
             counts = dict.fromkeys(_written(stream), stream.records) if finished else _written(stream)
             self._jointly(store.flush, store.flush)
-            self._jointly(partial(store.commit, until, counts), None)
+            self._jointly(partial(store.commit, until, counts, finished), None)
         return self._writer.submit(lambda: None)
 
     def save(self, snapshot: Snapshot) -> None:

@@ -14,7 +14,7 @@ from esmdriver import files
 from esmdriver.errors import RunError, require_format
 from esmdriver.grids.cf import Array
 from esmdriver.history import FORMAT
-from esmdriver.history.completeness import lost_records, stored_keys
+from esmdriver.history.completeness import INVENTORY, Contents, files_of
 
 CODECS = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), Crc32cCodec()
 
@@ -22,15 +22,10 @@ CODECS = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), Crc32cCodec()
 def lacking_in(location: str, counts: Mapping[str, int]) -> list[int]:
     """Those of the arrays' first records that the store does not hold."""
     try:
-        group = files.persist(location, partial(_group_at, location))
+        lost = Contents(location).lost_records(counts)
     except FileNotFoundError:
         return list(range(max(counts.values(), default=0)))
-    keys = stored_keys(group) if any(counts.values()) else set()
-    return sorted({record for records in lost_records(group, counts, keys).values() for record in records})
-
-
-def _group_at(location: str) -> zarr.Group:
-    return zarr.open_group(files.zarr_store(location), mode="r", use_consolidated=False)
+    return sorted({record for records in lost.values() for record in records})
 
 
 class Store:
@@ -57,6 +52,8 @@ class Store:
         self._group = persist(
             partial(zarr.open_group, files.zarr_store(self.location), mode="r+", use_consolidated=False)
         )
+        if kept is not None:  # What follows these records is about to change.
+            self._take_inventory(Contents(self.location, self._group), kept, finished=False)
         for name, plan in self._layout.items():
             self._arrays[name] = persist(
                 partial(self._lay_out, name, plan, None if kept is None else kept.get(name, 0))
@@ -82,6 +79,12 @@ class Store:
             for first in range(0, len(plan.values), array.chunks[0]) if plan.dims else [0]:
                 self._touch(name, array, first)
         return array
+
+    def discard(self, lost: Mapping[str, list[int]]) -> None:
+        """Removes what is left of lost records from a local store, and then their inventory."""
+        for name, records in lost.items():
+            for file in [*(file for record in records for file in files_of(self._arrays[name], record)), INVENTORY]:
+                Path(self.location, name, file).unlink(missing_ok=True)
 
     def attach(self) -> None:
         """For a process that writes shards of a store that another has opened."""
@@ -146,9 +149,7 @@ class Store:
 
     def _touch(self, name: str, array: zarr.Array, record: int) -> None:
         """Notes the files that hold a record."""
-        unit = array.shards or array.chunks
-        for rest in np.ndindex(*(-(-size // step) for size, step in zip(array.shape[1:], unit[1:]))):
-            self._dirty.add(f"{name}/{array.metadata.encode_chunk_key((record // unit[0], *rest) if unit else ())}")
+        self._dirty.update(f"{name}/{file}" for file in files_of(array, record))
 
     def flush(self) -> None:
         """Makes all that this process has written durable."""
@@ -156,14 +157,27 @@ class Store:
             self._flush(name)
         self._sync()
 
-    def commit(self, complete_until: str, counts: Mapping[str, int]) -> None:
+    def commit(self, complete_until: str, counts: Mapping[str, int], finished: bool = False) -> None:
         """Says how far the store is complete, with so many records in each array. Every process must have flushed."""
         self.flush()
-        if any(counts.values()) and lacking_in(self.location, counts):
+        contents = Contents(self.location, self._group)
+        if contents.lost_records(counts, listed=False):
+            self._describe({})  # If the store was moved away, this marks what has been written in its place as ours.
             raise RunError(
                 f"{self.location} has lost records while it was being written. The same command writes them again."
             )
-        files.persist(self.location, partial(self._group.update_attributes, {"complete_until": complete_until}))
+        self._take_inventory(contents, counts, finished)
+        self._describe({"complete_until": complete_until})
+
+    def _take_inventory(self, contents: Contents, counts: Mapping[str, int], finished: bool) -> None:
+        for name, count in counts.items():
+            if name in self._group:
+                contents.take_inventory(name, count, finished)
+                self._dirty.add(f"{name}/{INVENTORY}")
+        self._sync()
+
+    def _describe(self, attrs: dict[str, Any]) -> None:
+        files.persist(self.location, partial(self._group.update_attributes, attrs))
         self._dirty.add("zarr.json")
         self._sync()
 

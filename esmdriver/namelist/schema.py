@@ -21,6 +21,7 @@ from esmdriver.namelist.values import (
     Options,
     Settings,
     Several,
+    SourceSettings,
     Span,
     validate,
 )
@@ -170,6 +171,11 @@ class _Sections(Settings):
                 summary = ["mean", "std"] if self.ensemble.members > 1 else ["mean"]
                 stream.__dict__["statistics"] = summary if stream.variables and not stream.members else []
         return self
+
+    @property
+    def models(self) -> list[str]:
+        """The names of the components that are not sources, in the namelist's order."""
+        return [name for name, component in self.components.items() if not isinstance(component, SourceSettings)]
 
 
 class CaseSettings(_Sections):

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from threading import get_ident
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import xarray as xr
@@ -14,6 +13,7 @@ from esmdriver.component import Series
 from esmdriver.errors import InputError, require_format, suggest
 from esmdriver.fields import FIELDS, Field
 from esmdriver.history import FORMAT
+from esmdriver.history.completeness import Contents
 from esmdriver.sources import files, names
 from esmdriver.sources.header import read_header
 from esmdriver.sources.layout import Layout
@@ -22,7 +22,9 @@ from esmdriver.sources.settings import FileSettings, VariableSettings
 from esmdriver.sources.space import space_of
 from esmdriver.sources.timeline import Timeline
 
-_archives: "WeakKeyDictionary[Archive, int]" = WeakKeyDictionary()  # Each with the thread that made it.
+# The archives that have files open. The garbage collector must never be the one to close a file: it would do so on any
+# thread, while another is inside the netCDF library or holds one of xarray's locks.
+_holding: set["Archive"] = set()
 
 
 @contextmanager
@@ -31,9 +33,20 @@ def releasing_files() -> Iterator[None]:
     try:
         yield
     finally:
-        for archive in [archive for archive, thread in _archives.items() if thread == get_ident()]:
-            while archive.opened:
-                archive.opened.popitem()[1].close()
+        with files.LIBRARY_LOCK:
+            for archive in [archive for archive in _holding if archive.thread == get_ident()]:
+                _holding.remove(archive)
+                while archive.opened:
+                    archive.opened.popitem()[1].close()
+
+
+def _require_every_file(location: str, store: str) -> None:
+    """Of a store of ours. Zarr would read a lost chunk as missing data."""
+    if lost := Contents(store).missing_files():
+        raise InputError(
+            f"{location} has lost {len(lost)} of its files, such as {lost[0]}. "
+            "Put a copy back, or give the command that made it again."
+        )
 
 
 class Archive:
@@ -46,9 +59,11 @@ class Archive:
         for file in files.find([location for location in beside if location], settings.storage):
             self.inputs[file.location] = file.attempt(file.fingerprint)
         self.opened: dict[files.File, xr.Dataset] = {}
-        _archives[self] = get_ident()
+        self.thread = get_ident()  # The one that made it.
         for header in self.headers:
             require_format(header.attrs.get("esmdriver_format", 0), FORMAT, header.file.location)
+            if "esmdriver_format" in header.attrs and header.file.zarr:
+                _require_every_file(header.file.location, str(header.file.zarr))
         held = {name for header in self.headers for name in header.variables}
         for field, given in settings.variables.items():
             if (given.name or field) not in held and (given.name or field not in FIELDS):
@@ -58,10 +73,12 @@ class Archive:
 
     def dataset(self, file: files.File) -> xr.Dataset:
         """Keeps the latest few open."""
-        self.opened[file] = self.opened.pop(file) if file in self.opened else file.open()
-        if len(self.opened) > 8:
-            self.opened.pop(next(iter(self.opened))).close()
-        return self.opened[file]
+        with files.LIBRARY_LOCK:
+            _holding.add(self)
+            self.opened[file] = self.opened.pop(file) if file in self.opened else file.open()
+            if len(self.opened) > 8:
+                self.opened.pop(next(iter(self.opened))).close()
+            return self.opened[file]
 
     def layouts(self, field: Field) -> list[Layout]:
         """The field in each file that has it."""

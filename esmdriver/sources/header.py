@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from esmdriver.cache import Arrays, cached
-from esmdriver.sources.files import File
+from esmdriver.sources.files import LIBRARY_LOCK, File
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def _is_place(variable: xr.Variable) -> bool:
 
 def _scan(file: File) -> Arrays:
     arrays, entries = {}, []
-    with file.open() as dataset:
+    with LIBRARY_LOCK, file.open() as dataset:
         bounds = {variable.attrs.get("bounds") for variable in dataset.variables.values()}
         for k, (name, variable) in enumerate(dataset.variables.items()):
             small = variable.ndim <= 1 or (

@@ -20,6 +20,7 @@ from esmdriver.lifecycle import earlier_settings, recording_the_end
 from esmdriver.namelist.schema import Namelist
 from esmdriver.progress import progress
 from esmdriver.rundir import RunDirectory
+from esmdriver.sources.archive import releasing_files
 from esmdriver.stopping import Stopper
 from esmdriver.team import Team
 from esmdriver.training import schema
@@ -62,6 +63,7 @@ def _take_part(settings: schema.TrainingSettings, team: Team, stopper: Stopper) 
         torch.random.fork_rng([]),
         torch.enable_grad(),
         using_kernels(kernels),
+        releasing_files(),
         ExitStack() as stack,
     ):
         with team.together():
@@ -76,7 +78,8 @@ def _take_part(settings: schema.TrainingSettings, team: Team, stopper: Stopper) 
             torch.default_generator.manual_seed(settings.train.seed)
             data = TrainingSet(settings.train.data, settings.train.years.train)
             inputs = {path: mark for archive in data.archives for path, mark in archive.inputs.items()}
-            if changed := fingerprints.changed(directory.provenance.get("inputs", {}), inputs):
+            inputs = fingerprints.in_full(inputs) if team.leads else {}
+            if team.leads and (changed := fingerprints.changed(directory.provenance.get("inputs", {}), inputs)):
                 raise InputError(
                     f"{changed[0]} has changed since the training began. Put it back, or use a new directory."
                 )

@@ -41,7 +41,7 @@ def single_threaded() -> Iterator[None]:
 
 def parallel(work: Callable[[int], object], count: int) -> None:
     """Calls `work(0)` to `work(count - 1)`, in any order, on this thread and on any idle cores."""
-    tickets = itertools.count()
+    tickets, idle = itertools.count(), _idle
     threads, grad = torch.get_num_threads(), torch.is_grad_enabled()
 
     def drain() -> None:
@@ -55,18 +55,22 @@ def parallel(work: Callable[[int], object], count: int) -> None:
             with torch.set_grad_enabled(grad):
                 drain()
         finally:
-            _idle.release()
+            idle.release()
 
     helpers: list[Future[None]] = []
-    while len(helpers) < count - 1 and _idle.acquire(blocking=False):
+    while len(helpers) < count - 1 and idle.acquire(blocking=False):
         helpers.append(_pool.submit(copy_context().run, assist))
     try:
         drain()
     finally:
+        # A helper that has yet to begin is not waited for. Every thread of the pool may be waiting in a call like this.
+        for helper in [helper for helper in helpers if helper.cancel()]:
+            helpers.remove(helper)
+            idle.release()
         if not all(helper.done() for helper in helpers):
-            _idle.release()  # This core is free while it waits.
+            idle.release()  # This core is free while it waits.
             wait(helpers)
-            _idle.acquire()
+            idle.acquire()
     for helper in helpers:
         helper.result()
 
