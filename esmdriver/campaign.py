@@ -77,14 +77,15 @@ def check_starts(settings: CampaignSettings, starts: Sequence[str], shelf: Shelf
         if not any((edit.until or "a") > start and (edit.begin or "") < run.stop_after(start) for start in run.starts):
             raise InputError(f"edits.{number} would change nothing: its window meets none of the campaign's runs.")
 
+    elsewhere = elsewhere or bool(settings.compute.scheduler)
+    like = _first_start(directory.path) if before else None
+
     def case_of(start: str) -> Case:
         own = settings.case(start)
         if settings.compute.scheduler:  # The workers may have a GPU where this process has none.
             own = own.model_copy(update={"compute": own.compute.model_copy(update={"device": "cpu"})})
         try:
-            return checked(
-                own, shelf.model, whole=False, existing=False, elsewhere=elsewhere or bool(settings.compute.scheduler)
-            )
+            return checked(own, shelf.model, whole=False, existing=False, elsewhere=elsewhere, like=like)
         except InputError as error:
             raise InputError(f"For the start {start}: {error}") from None
 
@@ -123,8 +124,7 @@ def run_campaign(settings: CampaignSettings, stopper: Stopper, began: float) -> 
             for name, words in about.items():
                 log.info("%s: %s", name, words)
             deadline = compute.walltime and time.time() + began + compute.walltime.nominal - time.monotonic()
-            # Starts that are added later keep the precision and the kernels of the first.
-            like = next((str(run.directory) for run in open_run(directory.path).runs.values()), None)
+            like = _first_start(directory.path)
             tasks = [(own.resolved(), leg, str(directory.path / STOP), deadline, like) for own in left]
             gpus = 0 if case.setup.device.type == "cpu" else 1 if ":" in compute.device else torch.cuda.device_count()
             stopper.mind_slurm()
@@ -136,6 +136,11 @@ def run_campaign(settings: CampaignSettings, stopper: Stopper, began: float) -> 
             log.info("All %d starts are done, after %.1f s.", len(starts), time.monotonic() - began)
     finally:
         _shelf.serve("")
+
+
+def _first_start(directory: Path) -> str | None:
+    """The folder of the first start that has begun. Those that begin later keep its precision and its kernels."""
+    return next((str(path.parent) for path in sorted(directory.glob("starts/*/provenance.json"))), None)
 
 
 def _log_failed_kernels(directory: Path) -> None:

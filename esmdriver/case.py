@@ -178,6 +178,11 @@ class Case:
         known = {*FIELDS, *(need.name for spec in specs.values() for need in (*spec.imports, *spec.initial))}
         for reader in (*self.sources.values(), *starting, *of_output):
             reader.require_known(known)
+        if not origin.provenance:  # Work that has begun goes on as it began.
+            for name, reader in self.sources.items():
+                reader.require_used(f"components.{name}")
+            for state in self.initial.values():
+                state.require_used()
         placed: list[Any] = [*settings.edits, *settings.diagnostics.values(), *settings.history.values()]
         masks = find([part.region.mask for part in placed if part.region and part.region.mask])
         self.initial_inputs = _inputs_of(starting)
@@ -240,9 +245,10 @@ def checked(
     whole: bool = True,
     existing: bool = True,
     elsewhere: bool = False,
+    like: str | None = None,
 ) -> Case:
     """The case, built and probed in this process alone, for commands that do not step it."""
     with single_threaded(), torch.no_grad(), releasing_files():
-        case = Case(settings, Team(), existing, build, whole, elsewhere)
+        case = Case(settings, Team(), existing, build, whole, elsewhere, like)
         case.probe()
     return case

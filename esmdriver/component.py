@@ -32,6 +32,7 @@ class Setup:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     precision: str = "auto"
     first_need: int | None = None  # The first time that a model reads from a source, where that is not `start`.
+    observed_only: bool = False  # A source is to leave what was not observed missing, as the truth of a score must.
 
     @property
     def plain_precision(self) -> str:
@@ -56,6 +57,7 @@ class Series:
     cache: bool = False  # The records were made for one model, and may only be used just as they are.
     notes: tuple[str, ...] = ()  # How the data were understood, for `check`.
     thread_safe: bool = False  # `load` may run while another field's does.
+    question: str = ""  # What must be settled before a state is taken from these records, if their times are in doubt.
 
 
 class Source(Protocol):

@@ -116,8 +116,9 @@ def _require_same_as_control(case: Case) -> None:
 
     # The control's checksums are of its own forcing, without the branch's edits.
     settings = case.control.settings.model_copy(update={"compute": case.settings.compute})
-    control = checked(settings, same_model, whole=False, existing=False, elsewhere=True)
-    require_same_past(control, case.control.directory.path)
+    path = case.control.directory.path
+    control = checked(settings, same_model, whole=False, existing=False, elsewhere=True, like=str(path))
+    require_same_past(control, path)
 
 
 def _same_platform(case: Case, before: Mapping[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from cf_units import Unit
@@ -58,7 +59,7 @@ FIELDS = {
 
 _PHYSICAL_RANGES: dict[str, tuple[float, float]] = {
     "sst": (260, 320),
-    "sic": (-0.02, 1.02),
+    "sic": (-0.01, 1.003),  # NSIDC's flags begin at 1.004.
     "sit": (-0.02, 100),  # Models pile ice up in closed bays.
     "ssh": (-30, 30),  # Models let ice press the surface down, and closed seas drift.
     "thetao": (260, 325),
@@ -98,10 +99,10 @@ VECTORS = {name: pair for pair in [("u10", "v10"), ("uo", "vo")] for name in pai
 _SPELLINGS = {
     **dict.fromkeys(["deg c", "degc", "degrees c", "degree c", "degrees celsius", "deg_c", "c"], "degC"),
     **dict.fromkeys(["deg k", "degk", "degrees k", "degrees kelvin"], "K"),
-    **dict.fromkeys(["(0 - 1)", "(0-1)", "0-1", "fraction", "dimensionless"], "1"),
+    **dict.fromkeys(["(0 - 1)", "(0-1)", "0-1", "fraction", "dimensionless", "unitless"], "1"),
     **dict.fromkeys(["psu", "pss-78", "pss", "ppt"], "1e-3"),
     "m/s": "m s-1",
-    "mb": "hPa",
+    **dict.fromkeys(["mb", "hectopascal(hpa)"], "hPa"),
     "gpm": "m",
     "w/m2": "W m-2",
     "w/m^2": "W m-2",
@@ -113,6 +114,15 @@ def unit_of(text: str, what: str) -> Unit:
         return Unit(_SPELLINGS.get(text.strip().lower(), text))
     except ValueError:
         raise InputError(f"{what} has the units '{text}', which UDUNITS does not know.") from None
+
+
+@cache
+def measures(units: str, like: str) -> bool:
+    """Whether some units are known, and are of the same quantity as others."""
+    try:
+        return bool(units) and unit_of(units, "").is_convertible(unit_of(like, ""))
+    except InputError:
+        return False
 
 
 def conversion(source: str, target: str, what: str) -> tuple[float, float]:

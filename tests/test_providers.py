@@ -201,6 +201,12 @@ def ocean_state(times):
     return data.assign_coords(depth=("depth", [0.5, 100, 400], {"units": "m", "positive": "down"}))
 
 
+def with_floes(state, thickness, cover):
+    """The same ice, as floes twice as thick on half of the sea."""
+    floes = {thickness: (2 * state.sit).assign_attrs(units="m"), cover: (state.sit / 4).assign_attrs(units="1")}
+    return state.drop_vars("sit").assign(floes)
+
+
 def first_frame(source):
     ocean = {"type": "slab", "grid": "hpx4", "step": "1s", "initial": source}
     history = {"out": stream("thetao", "sit", every="1s", time="instant")}
@@ -211,7 +217,7 @@ def first_frame(source):
 
 @pytest.mark.parametrize("first", ["2001-01-01T12", "2001-01-01"])
 def test_glorys_gives_the_day_that_ends_at_the_start(first):
-    ocean_state(days(4, first)).rename(sit="sithick").assign_attrs(
+    with_floes(ocean_state(days(4, first)), "sithick", "siconc").assign_attrs(
         title="daily mean fields from Global Ocean Physics Analysis"
     ).to_netcdf("in.nc")
     state = first_frame({"path": "in.nc"})
@@ -222,7 +228,8 @@ def test_glorys_gives_the_day_that_ends_at_the_start(first):
 
 def test_ufs_replay():
     lat = np.degrees(np.arcsin(np.polynomial.legendre.leggauss(18)[0]))
-    data = ocean_state(days(12, freq="6h")).assign_coords(lat=lat).rename(thetao="temp", depth="z_l", sit="icetk")
+    data = with_floes(ocean_state(days(12, freq="6h")), "icetk", "icec")
+    data = data.assign_coords(lat=lat).rename(thetao="temp", depth="z_l")
     julian = xr.date_range("2001-01-01", periods=12, freq="6h", calendar="julian", use_cftime=True)
     data.assign_coords(cftime=("time", julian), ftime=("time", np.arange(12) % 2 * np.timedelta64(3, "h"))).to_zarr(
         "in.zarr", zarr_format=2

@@ -33,8 +33,9 @@ def test_daily_means_under_each_convention(first, stamp):
         10,
         15,
     ]
-    with pytest.raises(InputError, match="stamp: start"):
-        Probe({"path": "in.nc"}).feed("ws10")
+    if stamp != "middle":  # Daily means that are stamped at noon can be nothing else.
+        with pytest.raises(InputError, match="stamp: start"):
+            Probe({"path": "in.nc"}).feed("ws10")
 
 
 def test_wind_speed_is_formed_before_averaging():
@@ -204,7 +205,7 @@ def test_a_mistyped_field_does_not_fall_back():
 
 def test_an_initial_state_never_comes_from_after_the_start():
     dataset(days(3, freq="MS"), sst=[280, 290, 300]).to_netcdf("in.nc")
-    ocean = {"type": "slab", "grid": "hpx1", "initial": [{"path": "in.nc"}, "climatology"]}
+    ocean = {"type": "slab", "grid": "hpx1", "initial": [{"path": "in.nc", "stamp": "start"}, "climatology"]}
     history = {"out": stream("sst", every="1h", time="instant")}
     with pytest.raises(InputError, match=r"from after the start.*such as 2001-02-01"):
         esmdriver.check(case(ocean, "climatology", start="2001-02-10"))

@@ -56,7 +56,13 @@ class Scorer:
         reach = [calendar.time(year, 1, 1) for year in (years[0], years[1] + 1)] if years else []
         reader = Reader(
             request.truth,
-            Setup(calendar, min([first.start, *reach]), max([plan["last"], *reach]), first_need=first.start),
+            Setup(
+                calendar,
+                min([first.start, *reach]),
+                max([plan["last"], *reach]),
+                first_need=first.start,
+                observed_only=True,
+            ),
         )
         reader.require_known({*FIELDS, *held})
         self.arrays = {name: array for name in request.variables or held if (array := first.centre(name))}
@@ -67,6 +73,7 @@ class Scorer:
             raise InputError(
                 f"The truth has no {' or '.join(lacking)}, or the stream has neither members nor a mean of it."
             )
+        reader.require_used("The truth")
         self.depths = {name: first.depth(self.arrays[name]) for name in feeds}
         self.labels = [(name, level) for name, depth in self.depths.items() for level in depth or [math.nan]]
         self.truths = {}

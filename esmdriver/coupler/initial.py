@@ -48,18 +48,27 @@ class InitialState:
         schedules = [Schedule(calendar, time, self._spec.step) for time in self._starts]
         for interval in (interval for steps in schedules for interval in intervals(need, steps, 0)):
             if problem := feed.lack(*interval):
-                raise InputError(f"The initial state of {self._name} is incomplete: {problem}.")
+                raise InputError(feed.series.question or f"The initial state of {self._name} is incomplete: {problem}.")
             ends = feed.series.bounds[:, 1]
             if feed.series.dated and ends[feed.records(*interval)[-1]] > start:
                 before = ends[ends <= start]
                 raise InputError(
-                    f"The initial {need.name} of {self._name} would use data in {feed.series.origin} from after the "
+                    feed.series.question
+                    or f"The initial {need.name} of {self._name} would use data in {feed.series.origin} from after the "
                     f"start, {calendar.text(start)}. Start where a record ends, such as "
                     f"{calendar.text(before[-1] if len(before) else ends[0])}."
                 )
         link = SourceLink(need, self._spec, schedules[0], "initial", feed, self._ensemble)
         link.smooth = not feed.series.dated
         return link
+
+    def require_used(self) -> None:
+        """Refuses a source that gives nothing, and records whose times are in doubt."""
+        for reader in self.readers:
+            reader.require_used(f"The initial state of {self._name}")
+        for link in self.links:
+            if link.feed.series.question:
+                raise InputError(link.feed.series.question)
 
     def read(self) -> dict[str, Tensor]:
         """Each field for each member of this process."""

@@ -25,6 +25,7 @@ class Reader:
     def __init__(self, settings: SourceSettings, setup: Setup) -> None:
         self.settings, self.setup = settings, setup
         self.source: Source = registry.build(settings, setup)
+        self._used = False
         self.fallback = Reader(settings.fallback, setup) if settings.fallback else None
         self.beyond = Reader(settings.beyond, setup) if settings.beyond else None
         self._others: list[Reader] = [reader for reader in (self.fallback, self.beyond) if reader]
@@ -42,11 +43,19 @@ class Reader:
         for other in self._others:
             other.require_known(fields)
 
+    def require_used(self, label: str) -> None:
+        """Files of which no field is taken are a mistake, which a fallback or another source would hide."""
+        own_files = [path for path in self.source.inputs if not path.startswith(registry.BUILTIN)]
+        if own_files and not self._used:
+            cure = getattr(self.source, "describe_mismatch", str)()
+            raise InputError(f"{label} takes nothing from {own_files[0]}. {cure} Otherwise remove the source.")
+
     def feed(self, field: Field, changes: Sequence[Change] = ()) -> Feed | None:
         """The field, stored or derived, with the edits that reach it."""
         key = field, tuple(changes)
         if key not in self._feeds:
             feed = self._own(field, changes)
+            self._used = self._used or feed is not None
             if feed is None and self.fallback and (feed := self.fallback.feed(field, changes)):
                 feed.notes.insert(0, "fallback")
             self._feeds[key] = feed

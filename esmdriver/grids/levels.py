@@ -10,5 +10,11 @@ def floor_of(levels: np.ndarray) -> float:
 
 
 def linear_weights(depth: ArrayLike, levels: np.ndarray) -> np.ndarray:
-    """`(depth, level)`. Beyond the first and last levels, their values hold."""
-    return np.stack([np.interp(np.asarray(depth), levels, unit) for unit in np.eye(len(levels))], 1)
+    """`(depth, level)`. Beyond the first and last levels, their values hold.
+
+    A depth that is a level's, as people round it, is that level, and takes nothing from the next.
+    """
+    wanted = np.asarray(depth, float)
+    nearest = levels[abs(np.subtract.outer(wanted, levels)).argmin(-1)]
+    depth = np.where(abs(nearest - wanted) <= np.maximum(0.01, 1e-4 * nearest), nearest, wanted)
+    return np.stack([np.interp(depth, levels, unit) for unit in np.eye(len(levels))], 1)

@@ -127,6 +127,7 @@ def _forcing(prepare: PrepareSettings, setup: Setup, names: Sequence[str] | None
         )
     require_effect(changes, setup.start, setup.stop)
     reader.require_known({*FIELDS, *feeds})
+    reader.require_used("prepare.forcing")
     return reader, [feed for feed in feeds.values() if feed]
 
 
@@ -141,9 +142,13 @@ def _for_model(prepare: PrepareSettings, model: Any) -> Product:
     for name in model.fields if readers else []:
         if not (feed := next((feed for reader in readers if (feed := reader.feed(field_of(name)))), None)):
             raise InputError(f"None of the sources under prepare.states has {name}.")
+        if feed.series.question and not mean:
+            raise InputError(feed.series.question)
         depth = feed.depth and tuple(model.depth or feed.depth)
         delivery = Delivery(feed, grid, np.zeros(grid.cells, bool), depth, bounds[0][not mean], bounds[0][1])
         columns.append(_column(delivery, depth, bounds, mean, masked=feed.field.marine))
+    for reader in readers:
+        reader.require_used("prepare.states")
     sea = np.any([next(column.make(range(1))).isfinite().reshape(-1, grid.cells)[0].numpy() for column in columns], 0)
     kind, needed = ("training", sea) if readers else ("cache", np.ones(grid.cells, bool))
     if model.forcing or not readers:

@@ -7,6 +7,7 @@ from threading import get_ident
 
 import numpy as np
 import xarray as xr
+from torch import Tensor
 
 from esmdriver.clock import Calendar
 from esmdriver.component import Series
@@ -16,9 +17,10 @@ from esmdriver.history import FORMAT
 from esmdriver.history.completeness import Contents
 from esmdriver.sources import files, names
 from esmdriver.sources.header import read_header
+from esmdriver.sources.ice import MissingIce, is_floe_thickness
 from esmdriver.sources.layout import Layout
 from esmdriver.sources.records import Records, Times, dated_times
-from esmdriver.sources.settings import FileSettings, VariableSettings
+from esmdriver.sources.settings import FileSettings, MaskSettings, VariableSettings
 from esmdriver.sources.space import space_of
 from esmdriver.sources.timeline import Timeline
 
@@ -49,9 +51,16 @@ def _require_every_file(location: str, store: str) -> None:
         )
 
 
+def _is_ice_code(land: np.ndarray) -> np.ndarray:
+    """The land masks of NOAA's models are 0 on open water, 1 on land and 2 on sea ice."""
+    return (land == 2) & (np.nanmax(land) == 2)
+
+
 class Archive:
-    def __init__(self, settings: FileSettings, found: Sequence[files.File] | None = None) -> None:
-        self.settings = settings
+    def __init__(self, settings: FileSettings, found: Sequence[files.File] | None = None, fill: bool = True) -> None:
+        """With `fill`, sea ice that was not observed takes the values beside it."""
+        self.settings, self._fill = settings, fill
+        self._asked: dict[Field, bool] = {}  # Each field that was looked for, and whether it is here.
         self.origin = settings.path[0] + (f" and {len(settings.path) - 1} more" if len(settings.path) > 1 else "")
         self.headers = [read_header(file) for file in found or files.find(settings.path, settings.storage)]
         self.inputs = {header.file.location: header.fingerprint for header in self.headers}
@@ -86,9 +95,22 @@ class Archive:
         found = ((h, h.variables.get(name) if name else names.identify(h, field)) for h in self.headers)
         return [Layout(header, variable, field, self.settings) for header, variable in found if variable]
 
-    def sea(self, layout: Layout) -> np.ndarray | None:
+    def describe_mismatch(self) -> str:
+        """For a source of which nothing is used: what it holds, and which variable may be a field that it lacks."""
+        header = self.headers[0]
+        held = [name for name, variable in header.variables.items() if variable.values is None]
+        words = f"{header.file.location} holds {', '.join(held[:20]) or 'no maps'}{', ...' * (len(held) > 20)}."
+        matches = {field: names.likely_match(header, field) for field, here in self._asked.items() if not here}
+        taken: dict[str, str] = {}
+        for field, variable in matches.items():
+            if variable:
+                taken.setdefault(variable.name, field.name)
+        guesses = ", ".join(f"{field}: {name}" for name, field in taken.items())
+        return words + (f" If that is what they are, give the source 'variables: {{{guesses}}}'." if guesses else "")
+
+    def sea(self, layout: Layout, mask: MaskSettings | None = None) -> np.ndarray | None:
         """The cells that a separate mask calls sea: where a sea fraction is above half, or a land fraction is not."""
-        if not (mask := self.settings.mask):
+        if not (mask := mask or self.settings.mask):
             return None
         name = mask.sea or mask.land or ""
         headers = (
@@ -107,19 +129,44 @@ class Archive:
         stored = header.file.attempt(lambda: self.dataset(header.file).variables[name].isel(first).load())
         values = space.arrange(stored.transpose(*space.dims).values)
         marked = values > (50 if variable.text("units") in ("%", "percent") else 0.5)
-        return marked if mask.sea else ~marked
+        return marked if mask.sea else ~marked | _is_ice_code(values)
 
     def records(self, field: Field, times: Callable[[Layout], Times] = dated_times) -> Records | None:
         """The field across all the files that have it."""
-        if not (layouts := self.layouts(field)):
+        self._asked[field] = bool(layouts := self.layouts(field))
+        if not layouts:
             return None
-        sea = self.sea(layouts[0])
+        sea, ice = self.sea(layouts[0]), field.name in ("sic", "sit")
         ours = "complete_until" in layouts[0].header.attrs  # There, each field is missing just where it has no value.
-        if sea is None and field.name in ("sic", "sit") and not ours:
+        if sea is None and ice and not ours:
             sea = self._sea_of_others(layouts[0])
-        return Records(
-            self.origin, self.settings, field, layouts, [times(layout) for layout in layouts], self.dataset, sea
+        stamps = [times(layout) for layout in layouts]
+        records = Records(self.origin, self.settings, field, layouts, stamps, self.dataset, sea)
+        if ice:
+            settle = (lambda values: values) if sea is None else MissingIce(layouts[0].space.grid, sea, self._fill)
+            per_area = self._per_area(layouts[0], times) if field.name == "sit" else lambda values, _: values
+            records.finish = lambda values, stamp: settle(per_area(values, stamp))
+        return records
+
+    def _per_area(self, thickness: Layout, times: Callable[[Layout], Times]) -> Callable[[Tensor, int], Tensor]:
+        """From a file's thickness to `sit`, which is the ice's volume for each unit of the sea's area."""
+        if not is_floe_thickness(thickness.variable):
+            return lambda values, _: values
+        cover = self.records(FIELDS["sic"], times)
+        problem = (
+            f"{thickness.what} is the thickness of the floes. To make sit of it, the same source needs the ice's "
+            "concentration, on the same grid and at the same times. Add that to its 'path'."
         )
+        if cover is None or cover.layouts[0].space.grid != thickness.space.grid:
+            raise InputError(problem)
+
+        def volume(values: Tensor, stamp: int) -> Tensor:
+            if stamp not in cover.stamps:
+                raise InputError(problem)
+            share = cover.load(int(np.searchsorted(cover.stamps, stamp)))
+            return (values * share).where(share != 0, 0)
+
+        return volume
 
     def constant(self, field: Field) -> Series | None:
         """A field that has no time axis, such as the height of the land, from the first file that has it."""
@@ -138,4 +185,5 @@ class Archive:
                 first = layouts[0].reader(partial(self.dataset, layouts[0].header.file))(0, 0).values[0, 0, 0]
                 if (sea := np.isfinite(layouts[0].space.arrange(first))).any():
                     return sea
-        return None
+        coded = (name for name in ("land", "slmsk") if name in ice.header.variables)
+        return next((self.sea(ice, MaskSettings(land=name)) for name in coded), None)

@@ -12,6 +12,8 @@ import xarray as xr
 from esmdriver.cache import Arrays, cached
 from esmdriver.sources.files import LIBRARY_LOCK, File
 
+BOUNDS = ("bnds", "bounds", "bound")
+
 
 @dataclass(frozen=True)
 class Variable:
@@ -46,10 +48,16 @@ class Header:
         bounds = self.variables.get(coordinate.text("bounds"))
         return bounds.values if bounds and bounds.shape == (*coordinate.shape, 2) else None
 
+    def time_bounds(self, time: Variable) -> Variable | None:
+        """Those that a time axis names, or else those that are named after it: tools often lose the link."""
+        names = [time.text("bounds"), *(f"{stem}_{end}" for stem in (time.name, "time") for end in BOUNDS)]
+        found = (self.variables[name] for name in names if name in self.variables)
+        return next((own for own in found if set(time.dims) < set(own.dims) and 2 in own.shape), None)
+
 
 def read_header(file: File) -> Header:
     scan = partial(file.attempt, partial(_scan, file))
-    arrays = cached("header-1", f"{file.location} {file.mark}", scan) if file.mark else scan()
+    arrays = cached("header-2", f"{file.location} {file.mark}", scan) if file.mark else scan()
     attrs, entries = json.loads(arrays["text"].tobytes())
     variables = {
         name: Variable(name, tuple(dims), tuple(shape), attributes, tuple(chunks), arrays.get(f"values{k}"))
@@ -68,7 +76,14 @@ def _scan(file: File) -> Arrays:
         bounds = {variable.attrs.get("bounds") for variable in dataset.variables.values()}
         for k, (name, variable) in enumerate(dataset.variables.items()):
             small = variable.ndim <= 1 or (
-                variable.ndim == 2 and (name in bounds or name in dataset.coords or _is_place(variable))
+                variable.ndim == 2
+                and (
+                    name in bounds
+                    or str(name).endswith(BOUNDS)
+                    or name == "valid_time"
+                    or name in dataset.coords
+                    or _is_place(variable)
+                )
             )
             if small and variable.dtype.kind in "iuf":
                 arrays[f"values{k}"] = variable.values

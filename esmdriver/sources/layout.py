@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any
 
@@ -12,12 +12,12 @@ import xarray as xr
 
 from esmdriver.component import Depth
 from esmdriver.errors import InputError
-from esmdriver.fields import VECTORS, Field, conversion
+from esmdriver.fields import VECTORS, Field, conversion, measures
 from esmdriver.grids.shapes import Mapped
-from esmdriver.sources import names, stores
+from esmdriver.sources import dates, names, stores, validity
 from esmdriver.sources.files import LIBRARY_LOCK
 from esmdriver.sources.header import Header, Variable
-from esmdriver.sources.settings import FileSettings
+from esmdriver.sources.settings import FileSettings, VariableSettings
 from esmdriver.sources.space import space_of
 from esmkernels.backends import current_choice
 
@@ -39,6 +39,19 @@ def _worth_all_cores(variable: xr.Variable) -> bool:
     return variable.size >= LARGE and (variable.encoding.get("zlib") or math.prod(chunk) >= LARGE_CHUNK)
 
 
+def _with_leads(header: Header, variable: Variable, time: Variable | None, what: str) -> Variable | None:
+    """The time for which each record is valid, where a variable lies along starts and leads, as NCAR's ERA5 does."""
+    lead = next((header.variables.get(dim) for dim in variable.dims if dim in names.LEADS), None)
+    if not time or not lead or time.values is None or not dates.is_dated(time) or lead.name in time.dims:
+        return time
+    if not measures(lead.text("units"), "s") or time.name == "valid_time":
+        return time
+    calendar, starts = dates.decode(time, time.values, what)
+    valid = np.add.outer(starts, np.rint(lead.flat * conversion(lead.text("units"), "s", what)[0]).astype(np.int64))
+    timing = {"units": "seconds since 1970-01-01", "calendar": calendar.name}
+    return Variable("valid_time", (*time.dims, lead.name), valid.shape, timing, (), valid)
+
+
 class Layout:
     """Records are numbered along the time axis, or along several in C order."""
 
@@ -47,7 +60,11 @@ class Layout:
         self.what = f"{variable.name} in {header.file.location}"
         self.space = space_of(header, variable, settings)
         self.sizes = dict(zip(variable.dims, variable.shape))
-        self.time = names.coordinate(header, variable, "time")
+        self._picks: dict[str, int] = {}
+        self.time = _with_leads(header, variable, names.coordinate(header, variable, "time"), self.what)
+        self._member = self._find_members(settings.member)
+        self.stamp = settings.stamp
+        self._missing = settings.variables.get(field.name, VariableSettings()).missing
         self.time_dims = self.time.dims if self.time else ()
         if self.time and self.time.name == "dayofyear" and "hour" in self.sizes:  # WeatherBench's climatology.
             self.time_dims = ("dayofyear", "hour")
@@ -59,8 +76,6 @@ class Layout:
             raise InputError(
                 f"{self.what} is on a curvilinear grid, and is not marked as eastward or northward. Rotate it first."
             )
-        self._picks: dict[str, int] = {}
-        self._member = self._find_members(settings.member)
         self._level, self.depth, self._level_order = self._find_levels(field)
         self.members = self.sizes[self._member] if self._member else 1
 
@@ -68,10 +83,20 @@ class Layout:
         coordinate = names.coordinate(self.header, self.variable, "member")
         bare = [dim for dim in self.sizes if dim in names.ALIASES["member"].split()]
         dim = next(iter(coordinate.dims if coordinate and coordinate.dims else bare), None)
-        if dim is None or member is None:
-            return dim
-        if member >= self.sizes[dim]:
+        if dim is None:
+            return None
+        if member is not None and member >= self.sizes[dim]:
             raise InputError(f"{self.what} has members 0 to {self.sizes[dim] - 1}, and no member {member}.")
+        if self.time and self.time.values is not None and dim in self.time.dims:
+            # fme's samples each have their own dates. They are members only if those are the same.
+            axis = self.time.dims.index(dim)
+            if member is None and np.ptp(self.time.values, axis).any():
+                return None
+            own = np.asarray(self.time.values.take(member or 0, axis))
+            dims = tuple(other for other in self.time.dims if other != dim)
+            self.time = replace(self.time, dims=dims, shape=own.shape, values=own)
+        if member is None:
+            return dim
         self._picks[dim] = member
         return None
 
@@ -86,14 +111,30 @@ class Layout:
             if field.layered:
                 raise InputError(f"{self.what} has no depth coordinate, which {field.name} needs.")
             return None, None, slice(None)
+        numbered = not depth.text("units") and len(depth.flat) > 1 and (np.diff(depth.flat) == 1).all()
+        if numbered or depth.text("formula_terms") or not measures(depth.text("units") or "m", "m"):
+            raise InputError(f"The levels {depth.name} of {self.what} are not depths. Interpolate it to depths first.")
         metres = abs(depth.flat) * conversion(depth.text("units") or "m", "m", depth.name)[0]
         order = slice(None) if (np.diff(metres) > 0).all() else np.argsort(metres)
         return next(iter(depth.dims), None), tuple(np.round(metres[order], 4).tolist()), order
 
     def _load(self, dataset: Callable[[], xr.Dataset], where: dict[str, Any]) -> xr.Variable:
-        """Past xarray, where there is a quicker way to the stored values."""
+        """Part of the variable, with NaN for all that is not data."""
         with LIBRARY_LOCK:
             variable = dataset().variables[self.variable.name]
+        part = self._unpacked(variable, where)
+        invalid = validity.not_data(part.values, variable.attrs, variable.encoding, self._ranged)
+        if self._missing is not None:
+            marked = np.isclose(part.values, self._missing, rtol=1e-3 if abs(self._missing) > 1e6 else 1e-6, atol=0)
+            invalid = marked if invalid is None else invalid | marked
+        return part if invalid is None else xr.Variable(part.dims, np.where(invalid, np.nan, part.values))
+
+    @cached_property
+    def _ranged(self) -> bool:
+        return not validity.has_stale_ranges(self.time)
+
+    def _unpacked(self, variable: xr.Variable, where: dict[str, Any]) -> xr.Variable:
+        """Past xarray, where there is a quicker way to the stored values."""
         file, stored = self.header.file, None
         picks = tuple(
             slice(*pick.indices(size)) if isinstance(pick := where.get(str(dim), slice(None)), slice) else pick

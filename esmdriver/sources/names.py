@@ -1,30 +1,35 @@
 """Recognises coordinates and fields: by CF attributes, and by the one table of the names that providers use."""
 
+import re
+from difflib import SequenceMatcher
+
 import numpy as np
 
 from esmdriver.errors import InputError
-from esmdriver.fields import Field, conversion
+from esmdriver.fields import VECTORS, Field, conversion, measures
+from esmdriver.sources.dates import is_dated
 from esmdriver.sources.header import Header, Variable
+from esmdriver.sources.ice import is_floe_thickness
 
 ALIASES = {
     "lat": "lat latitude lats nav_lat grid_yt",
     "lon": "lon longitude lons nav_lon grid_xt",
-    "time": "valid_time time time_counter month dayofyear",
-    "member": "member number realization ensemble member_id ens",
+    "time": "valid_time time time_centered time_instant time_counter month dayofyear",
+    "member": "member number realization ensemble member_id ens sample",
     "depth": "depth deptht lev z_l zlev zl olevel st_ocean",
     "pressure": "pressure_level level plev isobaricinhpa lev",
-    "sst": "sst tos sea_surface_temperature analysed_sst",
+    "sst": "sst tos sea_surface_temperature analysed_sst sstk",
     "sic": "sic siconc ci ice icec aice sea_ice_cover sea_ice_fraction",
-    "sit": "sit sivol sithick icetk",
+    "sit": "sit sivol sithick icetk sithic",
     "ssh": "ssh zos",
     "thetao": "thetao votemper temp",
     "so": "so vosaline salt",
     "uo": "uo vozocrtx",
     "vo": "vo vomecrty",
-    "u10": "u10 10u u10m uas ugrd10m 10m_u_component_of_wind",
-    "v10": "v10 10v v10m vas vgrd10m 10m_v_component_of_wind",
+    "u10": "u10 10u var_10u u10m uas ugrd10m 10m_u_component_of_wind",
+    "v10": "v10 10v var_10v v10m vas vgrd10m 10m_v_component_of_wind",
     "ws10": "ws10 si10 10si sfcwind 10m_wind_speed",
-    "t2m": "t2m 2t tas tmp2m 2m_temperature",
+    "t2m": "t2m 2t var_2t tas tmp2m 2m_temperature",
     "msl": "msl psl slp mslp prmsl mean_sea_level_pressure",
     "z1000": "z1000",
     "geopotential": "z zg gh hgt geopotential geopotential_height",
@@ -43,7 +48,7 @@ IMPLIED_UNITS = {
     "mean_top_net_long_wave_radiation_flux": "W m-2",
 }
 _ALIASES = {key: names.split() for key, names in ALIASES.items()}
-LEADS = ("prediction_timedelta", "step", "lead_time")
+LEADS = ("prediction_timedelta", "step", "lead_time", "forecast_hour")
 _HEIGHTS = {"t2m": 2, "u10": 10, "v10": 10, "ws10": 10}
 _COMPASS = {"lat": ("north", "n"), "lon": ("east", "e")}
 _STANDARD = {"lat": "latitude", "lon": "longitude", "member": "realization", "pressure": "air_pressure"}
@@ -57,7 +62,6 @@ def known_as(variable: Variable, key: str) -> bool:
 def is_a(coordinate: Variable, role: str) -> bool:
     """Whether a coordinate is a `lat`, `lon`, `time`, `member`, `depth` or `pressure`."""
     units = coordinate.text("units").lower()
-    pressure = units in ("hpa", "pa", "mb", "mbar", "millibar", "millibars")
     if coordinate.text("standard_name") == _STANDARD.get(role, role):
         return True
     if role in _COMPASS:
@@ -65,19 +69,38 @@ def is_a(coordinate: Variable, role: str) -> bool:
             known_as(coordinate, role)
         )
     if role == "time":
-        return " since " in units or known_as(coordinate, role)
+        return is_dated(coordinate) or known_as(coordinate, role)
     if role == "depth":
-        return not pressure and (coordinate.text("positive").lower() == "down" or known_as(coordinate, role))
+        return _is_depth(coordinate)
     if role == "pressure":
-        return pressure or (known_as(coordinate, role) and not units)
+        return measures(coordinate.text("units"), "Pa") or (known_as(coordinate, role) and not units)
     return known_as(coordinate, role)
+
+
+def _is_depth(coordinate: Variable) -> bool:
+    """A vertical axis that points down, or one that points up and lies below the surface."""
+    units, direction = coordinate.text("units"), coordinate.text("positive").lower()
+    if measures(units, "Pa"):
+        return False
+    if direction == "down" or known_as(coordinate, "depth"):
+        return True
+    vertical = direction or coordinate.text("axis") == "Z" or coordinate.name.lower() == "z"
+    if not vertical or not measures(units or "m", "m"):
+        return False
+    return direction != "up" or bool((coordinate.flat <= 0).all())
 
 
 def coordinate(header: Header, variable: Variable, role: str) -> Variable | None:
     """Where several fit, the one that spans most axes wins, and then the first in the table of aliases."""
     names = [*_ALIASES[role], ""]
     found = [c for c in header.coordinates(variable) if c is not variable and is_a(c, role)]
-    return min(found, key=lambda c: (-len(c.dims), names.index(c.name if c.name in names else "")), default=None)
+    unfit = "time_centered" if "point" in variable.text("cell_methods") else "time_instant"  # NEMO's files have both.
+
+    def rank(c: Variable) -> tuple[bool, int, bool, int]:
+        undated = role == "time" and not is_dated(c) and c.name not in ("month", "dayofyear")
+        return undated, -len(c.dims), c.name == unfit, names.index(c.name if c.name in names else "")
+
+    return min(found, key=rank, default=None)
 
 
 def level_of(pressure: Variable, hectopascals: float) -> int | None:
@@ -91,6 +114,11 @@ def identify(header: Header, field: Field) -> Variable | None:
     maps = [variable for variable in header.variables.values() if variable.dims and not is_a(variable, "time")]
     exact = [variable for variable in maps if variable.name == field.name]
     named = [variable for variable in maps if known_as(variable, field.name)]
+    if field.name in VECTORS:  # CESM's U10 is a speed.
+        exact, named = ([v for v in own if not _is_speed(v)] for own in (exact, named))
+    if field.name == "sit":
+        named = [variable for variable in named if not is_floe_thickness(variable)] or named
+        maps = named if len(named) == 1 else maps
     if field.layered:  # Names such as `temp` mean other things where there is no depth.
         named = [variable for variable in named if coordinate(header, variable, "depth")]
     if field.name == "olr":
@@ -114,6 +142,21 @@ def identify(header: Header, field: Field) -> Variable | None:
             f"Pick one with 'variables: {{{field.name}: {found[0].name}}}'."
         )
     return found[0] if found else None
+
+
+def _is_speed(variable: Variable) -> bool:
+    words = f"{variable.text('standard_name')} {variable.text('long_name')}".lower()
+    return bool(re.search(r"wind.speed", words)) and not re.search(r"east|north|zonal|merid|\b[uv]\b|component", words)
+
+
+def likely_match(header: Header, field: Field) -> Variable | None:
+    """For a message: of the variables in units that suit a field, the one whose description is most like its own."""
+
+    def likeness(variable: Variable) -> float:
+        return SequenceMatcher(None, variable.text("long_name").lower() or variable.name, field.long_name).ratio()
+
+    suited = [v for v in header.variables.values() if v.values is None and measures(v.text("units"), field.units)]
+    return max(suited, key=likeness, default=None)
 
 
 def _plain(header: Header, variable: Variable, field: Field) -> bool:

@@ -1,6 +1,5 @@
 """One field across many files, in time order and in the field's units."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -10,31 +9,36 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from esmdriver.clock import DAY, Calendar
+from esmdriver.clock import DAY, Calendar, Duration
 from esmdriver.component import Series
 from esmdriver.errors import InputError
 from esmdriver.fields import Field, convert
-from esmdriver.sources import names, timeline, units
+from esmdriver.sources import dates, names, timeline, units, validity
 from esmdriver.sources.files import File
 from esmdriver.sources.header import Header
 from esmdriver.sources.layout import Layout, Slab
 from esmdriver.sources.settings import FileSettings, VariableSettings
+from esmdriver.sources.stamps import evidence_of, implied_bounds, is_open, may_be_of_the_month_before
 from esmdriver.sources.timeline import Timeline
 
 Times = tuple[Calendar, np.ndarray, np.ndarray | None]  # Stamps, and perhaps their bounds.
 
 HOUR = 3600
+MEAN_OLR = 240  # W m-2.
+ASK = "say what the stamps mark, with 'stamp: instant', 'start', 'middle' or 'end'."
 
 
 def dated_times(layout: Layout) -> Times:
     time = layout.time
     if time is None or time.values is None:
         raise InputError(f"{layout.what} has no time coordinate.")
-    calendar, stamps = timeline.decode(time, time.values.ravel(), layout.what)
+    calendar, stamps = dates.decode(time, time.values.ravel(), layout.what)
     if len(time.dims) == 2 and len(np.unique(stamps)) < len(stamps):
         raise InputError(f"{layout.what} holds forecasts that overlap in time. Use 'type: forecast'.")
-    bounds = layout.header.bounds(time)
-    return calendar, stamps, None if bounds is None else timeline.decode(time, bounds.reshape(-1, 2), layout.what)[1]
+    bounds, named = dates.decode_bounds(layout.header, time, stamps, layout.what)
+    if named and bounds is None and not layout.stamp:
+        raise InputError(f"The time bounds of {layout.what} do not hold its stamps. Correct them, or {ASK}")
+    return calendar, stamps, bounds
 
 
 class Records:
@@ -62,6 +66,8 @@ class Records:
         self._files = np.repeat(np.arange(len(layouts)), [len(stamps) for _, stamps, _ in times])
         self._places = np.concatenate([np.arange(len(stamps)) for _, stamps, _ in times])
         written = np.concatenate([_written(layout.header, *time) for layout, time in zip(layouts, times)])
+        if written.any() and not (written := written & _on_beat(settings.every, stamps)).any():
+            raise InputError(f"{layouts[0].what} has no record at a multiple of {settings.every}. Leave 'every' out.")
         self._order = np.flatnonzero(written)[np.argsort(stamps[written], kind="stable")]
         self.stamps, firsts = np.unique(stamps[self._order], return_index=True)
         self._firsts = np.r_[firsts, len(self._order)]
@@ -69,11 +75,13 @@ class Records:
             raise InputError(f"{layouts[0].what} has no complete records. If it is being written, let that finish.")
         known = [bounds for *_, bounds in times if bounds is not None]
         self.bounds = np.concatenate(known)[self._order[firsts]] if len(known) == len(times) else None
+        self._partly_bounded = 0 < len(known) < len(times)
         self._readers = [layout.reader(partial(dataset, layout.header.file)) for layout in layouts]
         self._slabs: list[tuple[int, Slab]] = []
-        self._last = len(self.stamps)  # The record that was read before.
-        given = settings.variables.get(field.name, VariableSettings()).units
-        self._units = [units.of(layout, field, given) for layout in layouts]
+        self._last: dict[int, int] = {}  # In each file, the record that was read before.
+        given = settings.variables.get(field.name, VariableSettings())
+        self._named, self._units = bool(given.name), [units.of(layout, field, given.units) for layout in layouts]
+        self.finish: Callable[[Tensor, int], Tensor] = lambda values, _: values  # Gets each record, with its stamp.
         self.accumulated = self._units[0].accumulated
         if any(meaning.accumulated != self.accumulated for meaning in self._units):
             raise InputError(f"{origin} has {field.name} as a rate in some files and as an accumulation in others.")
@@ -81,23 +89,56 @@ class Records:
 
     @cached_property
     def timeline(self) -> Timeline:
-        lead, calendar, stamps = self.layouts[0], self.calendar, self.stamps
-        bounds = self.bounds if self.bounds is not None or self._stamp else _implied_bounds(lead, calendar, stamps)
-        line = timeline.interpret(calendar, stamps, bounds, self._stamp, lead.variable.text("cell_methods"), lead.what)
+        lead, calendar, stamps, bounds = self.layouts[0], self.calendar, self.stamps, self.bounds
+        evidence, unsaid = evidence_of(lead), bounds is None and not self._stamp
+        if evidence.method in ("maximum", "minimum") and self.field.standard_name and not self._named:
+            raise InputError(
+                f"{lead.what} is the {evidence.method} over each interval, and so is not {self.field.name}. "
+                f"To use it all the same, give 'variables: {{{self.field.name}: {lead.variable.name}}}'."
+            )
+        if unsaid and may_be_of_the_month_before(evidence, calendar, stamps):
+            raise InputError(
+                f"{lead.what} has lost its time bounds, and CESM stamps a mean at its end. Put them back, or {ASK}"
+            )
+        if unsaid and (bounds := implied_bounds(evidence, calendar, stamps)) is None and self._partly_bounded:
+            raise InputError(f"Only some files of {self.origin} have time bounds. Add them to the rest, or {ASK}")
+        line = timeline.interpret(calendar, stamps, bounds, self._stamp, evidence.method, lead.what)
+
         processed = self.accumulated or names.known_as(lead.variable, "net_longwave")
         if processed and bounds is None and not line.monthly and (self.accumulated or not self._stamp):
             periods = np.stack([stamps - self._period, stamps], 1)
-            return timeline.interpret(calendar, stamps, periods, None, "", lead.what)
+            return timeline.interpret(calendar, stamps, periods, None, None, lead.what)
+        if unsaid and is_open(evidence, calendar, stamps):
+            question = f"{lead.what} has a record for each month, and nothing says if those are means or instants."
+            return replace(line, question=f"{question} For a state, {ASK}")
         return line
 
-    @property
+    @cached_property
     def _period(self) -> int:
         """ERA5's totals and mean rates are over the hour before each stamp, however the stamps were thinned.
 
         Those of its ensemble are over three.
         """
         lead = self.layouts[0]
-        return 3 * HOUR if lead.sizes.get("number") == 10 or lead.variable.text("GRIB_stream") == "enda" else HOUR
+        if lead.sizes.get("number") == 10 or lead.variable.text("GRIB_stream") == "enda":
+            return 3 * HOUR
+        return self._possible_period([HOUR, 3 * HOUR]) if self.accumulated else HOUR
+
+    @cached_property
+    def _period_of_totals(self) -> int:
+        """ERA5's monthly means are of daily totals. The CDS's daily statistics are means or sums of some hours."""
+        if self.timeline.monthly:
+            return DAY
+        daily = evidence_of(self.layouts[0]).period == "day" and timeline.cadence_of(self.stamps) in (0, DAY)
+        return self._possible_period([HOUR, 4 * HOUR, 8 * HOUR, DAY]) if daily else self._period
+
+    def _possible_period(self, periods: list[int]) -> int:
+        """The usual one, which is the first, unless it would make the Earth radiate more than it can."""
+        entry = self._order[0]
+        total = float(self._stored(entry, alone=True).nanmedian()) * self._units[self._files[entry]].scale
+        if not total / periods[0] > self.field.typical[1]:
+            return periods[0]
+        return min(periods, key=lambda period: abs(np.log(total / period / MEAN_OLR)))
 
     def series(self, line: Timeline, dated: bool = True) -> Series:
         """The records on a timeline that has been aligned with a run."""
@@ -114,6 +155,7 @@ class Records:
             lead.depth,
             lead.members,
             thread_safe=True,
+            question=line.question if dated else "",
         )
         cache = lead.header.attrs.get("esmdriver_kind") == "cache"
         return replace(
@@ -122,11 +164,10 @@ class Records:
 
     def load(self, record: int, alone: bool = False) -> Tensor:
         """With `alone`, the records that follow are not expected to be wanted."""
-        self._last = record if alone else self._last
         first, *others = self._order[self._firsts[record] : self._firsts[record + 1]]
-        values = self._read(first, record)
+        values = self._read(first, record, alone)
         for other in others:
-            twin = self._read(other, record)
+            twin = self._read(other, record, alone)
             spread = (values - values.nanmean()).nan_to_num(0).abs().max()
             # Packing into 16 bits differs from file to file.
             if (values - twin).nan_to_num(0).abs().max() > 1e-3 * spread + 1e-5 * values.nan_to_num(0).abs().max():
@@ -135,47 +176,48 @@ class Records:
                     f"{self.calendar.text(self.stamps[record])}. Keep one of them."
                 )
             values = values.where(values.isfinite(), twin)
-        self._last = record
-        if self._sea is None:
-            return values
-        if self.field.name in ("sic", "sit") and values.isfinite().any():
-            values = values.nan_to_num(0)  # Open water.
-        return values.where(self._sea, torch.nan)
+        return self.finish(values, int(self.stamps[record]))
 
-    def _read(self, entry: int, record: int) -> Tensor:
+    def _stored(self, entry: int, alone: bool) -> Tensor:
+        """One record of one file, on the grid and in the file's units."""
         file, place = int(self._files[entry]), int(self._places[entry])
-        layout, meaning = self.layouts[file], self._units[file]
         held = (slab for k, slab in self._slabs if k == file and 0 <= place - slab.first < len(slab.values))
         if (slab := next(held, None)) is None:
+            stride = 0 if alone else place - self._last.get(file, place - (place == 0 and bool(self._last)))
             self._slabs = [(k, old) for k, old in self._slabs[-1:] if old.values.nbytes < 1 << 26]
-            self._slabs.append((file, slab := self._readers[file](place, record - self._last)))
-        stored = layout.space.arrange(slab.values[place - slab.first])
+            self._slabs.append((file, slab := self._readers[file](place, stride)))
+        self._last[file] = place
+        stored = self.layouts[file].space.arrange(slab.values[place - slab.first])
         stored = stored.astype(stored.dtype.newbyteorder("="), copy=False)
+        return torch.from_numpy(stored if self.layouts[file].depth else stored[:, 0])
+
+    def _read(self, entry: int, record: int, alone: bool) -> Tensor:
+        """The same in the field's units, with no value on land, once it is known to be possible."""
+        file, stored = int(self._files[entry]), self._stored(entry, alone)
+        layout, meaning = self.layouts[file], self._units[file]
+        date = partial(self.calendar.text, self.stamps[record])
         scale = meaning.scale / self._accumulation(record) if meaning.accumulated else meaning.scale
-        values = convert(torch.from_numpy(stored if layout.depth else stored[:, 0]), scale, meaning.offset)
-        if file not in self._checked:
-            at_sea = values if self._sea is None else values[..., self._sea]
-            if units.plausible(at_sea, self.field, meaning, layout.what):
-                self._checked.add(file)
+        values = convert(stored, scale, meaning.offset)
+        values = values if self._sea is None else values.where(self._sea, torch.nan)
+        if file not in self._checked and units.plausible(values, self.field, meaning, layout.what, date):
+            self._checked.add(file)
+
+        def where(index: int) -> str:
+            value = f"{float(stored.reshape(-1)[index]):.6g}"
+            place = layout.space.grid.place(index % stored.shape[-1])
+            return f"{layout.what} is {value} at {date()}, at {place}"
+
+        validity.require_physical(values, self.field, where, layout.variable.name)
         return values
 
     def _accumulation(self, record: int) -> int:
-        """The seconds over which a record was accumulated. ERA5's monthly means are of daily totals."""
-        if self.bounds is not None:
-            return int(self.bounds[record, 1] - self.bounds[record, 0])
-        return DAY if self.timeline.monthly else self._period
+        """The seconds over which a record was accumulated."""
+        return self._period_of_totals if self.bounds is None else int(self.bounds[record, 1] - self.bounds[record, 0])
 
 
-def _implied_bounds(layout: Layout, calendar: Calendar, stamps: np.ndarray) -> np.ndarray | None:
-    """Some providers give no bounds, and say elsewhere that each record is the mean of its day or month."""
-    title, time = str(layout.header.attrs.get("title", "")).lower(), layout.time
-    if re.match("monthly mean", title) or layout.variable.text("GRIB_stepType") in ("avgua", "avgad", "avgid"):
-        months = [calendar.month(stamp) for stamp in stamps.tolist()]
-        return timeline.months_of(calendar, months).bounds if len(set(months)) == len(months) else None
-    # GLORYS, OISST, and the daily statistics of the CDS.
-    daily = re.match("daily mean|daily-oi", title) or (time and "time_shift" in time.attrs)
-    days = stamps // DAY * DAY
-    return np.stack([days, days + DAY], 1) if daily and len(np.unique(days)) == len(days) else None
+def _on_beat(every: Duration | None, stamps: np.ndarray) -> np.ndarray:
+    """The records that the key `every` keeps."""
+    return stamps % every.seconds == 0 if every else np.ones(len(stamps), bool)
 
 
 def _written(header: Header, calendar: Calendar, stamps: np.ndarray, bounds: np.ndarray | None) -> np.ndarray:

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from esmdriver.namelist.values import SHORTHAND, Location, Options, Settings, Several, SourceSettings
+from esmdriver.clock import DAY
+from esmdriver.namelist.values import SHORTHAND, Location, Options, Settings, Several, SourceSettings, Span
 
 
 class VariableSettings(Settings):
@@ -14,6 +15,7 @@ class VariableSettings(Settings):
 
     name: str | None = Field(None, description="the variable in the file")
     units: str | None = Field(None, description="where the file's are missing or wrong")
+    missing: float | None = Field(None, description="a value that marks missing data, if the file does not declare it")
 
 
 def _named(value: Any) -> Any:
@@ -42,6 +44,9 @@ class FileSettings(SourceSettings):
     stamp: Literal["instant", "start", "middle", "end"] | None = Field(
         None, description="what a time stamp marks, where the file has no bounds"
     )
+    every: Span | None = Field(
+        None, description="reads only the records at such times from 00:00, as `6h` of hourly data"
+    )
     member: int | None = Field(None, ge=0, description="the one member to use. Otherwise member k gets member k")
     mask: MaskSettings | None = None
     order: Literal["nested", "ring", "faces"] | None = Field(
@@ -54,3 +59,9 @@ class FileSettings(SourceSettings):
         {}, description="fsspec's options. They are stored with the run, so keep secrets in the environment"
     )
     gustiness: float | None = Field(None, ge=0, description="the winds' standard deviation within a record, in m s-1")
+
+    @model_validator(mode="after")
+    def _part_of_a_day(self) -> Self:
+        if self.every and (self.every.months or DAY % self.every.seconds):
+            raise ValueError("'every' must divide a day, as 6h does")
+        return self

@@ -1,19 +1,14 @@
 """What a file's time stamps mean, and how its dates map onto a run's."""
 
-import re
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import cftime
 import numpy as np
 
-from esmdriver.clock import CALENDARS, DAY, Calendar, Duration
+from esmdriver.clock import DAY, Calendar, Duration
 from esmdriver.component import Setup
 from esmdriver.errors import InputError
-from esmdriver.fields import conversion
 from esmdriver.grids.overlap import expand_ranges
-from esmdriver.sources.header import Variable
 
 MARGIN = 36  # Months around a run for which dates are mapped: enough for any model's last step.
 
@@ -27,38 +22,27 @@ class Timeline:
     monthly: bool = False
     cadence: int = 0
     slack: int = 0
+    question: str = ""  # As in `Series`.
 
 
-def decode(time: Variable, values: np.ndarray, what: str) -> tuple[Calendar, np.ndarray]:
-    """Numbers on a CF time axis as whole seconds."""
-    name = (time.text("calendar") or "standard").lower()
-    unit, since, origin = time.text("units").partition(" since ")
-    if name not in CALENDARS or not since or not np.isfinite(values).all():
-        raise InputError(
-            f"{what} has no usable time axis: {time.name} has the units '{time.text('units')}' and the calendar "
-            f"'{name}'. It needs units such as 'hours since 1900-01-01', a CF calendar and no missing values."
-        )
-    calendar = Calendar(CALENDARS[name])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", cftime.CFWarning)
-        zero = calendar.time_of(cftime.num2date(0, f"seconds since {origin}", calendar.name, has_year_zero=True))
-    if unit.lower().startswith("month"):
-        whole = np.floor(values).astype(int) + calendar.month(zero)
-        start, end = (np.vectorize(calendar.month_start)(whole + k) for k in (0, 1))
-        return calendar, start + np.rint(values % 1 * (end - start)).astype(np.int64)
-    return calendar, zero + np.rint(values.astype(float) * conversion(unit.lower(), "s", what)[0]).astype(np.int64)
+def cadence_of(stamps: np.ndarray) -> int:
+    """The usual time from one sorted stamp to the next."""
+    return int(np.sort(np.diff(stamps))[(len(stamps) - 2) // 2]) if len(stamps) > 1 else 0
+
+
+def is_monthly(calendar: Calendar, stamps: np.ndarray) -> bool:
+    return 28 * DAY <= cadence_of(stamps) <= 31 * DAY and calendar.month(stamps[0]) != calendar.month(stamps[1])
 
 
 def interpret(
-    calendar: Calendar, stamps: np.ndarray, bounds: np.ndarray | None, stamp: str | None, methods: str, what: str
+    calendar: Calendar, stamps: np.ndarray, bounds: np.ndarray | None, stamp: str | None, method: str | None, what: str
 ) -> Timeline:
-    """Sorted stamps as instants or means. `methods` is the variable's `cell_methods`."""
-    records = np.arange(len(stamps))
-    cadence = int(np.sort(np.diff(stamps))[(len(stamps) - 2) // 2]) if len(stamps) > 1 else 0
-    method = (re.findall(r"time:(?:\s*\w+:)*\s*(\w+)", methods) or [None])[0]
-    if bounds is not None and method != "point" and (bounds[:, 1] > bounds[:, 0]).all():
+    """Sorted stamps as instants or means. `stamp` is the namelist's word for them, and `method` the file's."""
+    records, cadence, monthly = np.arange(len(stamps)), cadence_of(stamps), is_monthly(calendar, stamps)
+    instants = method == "point" or (stamp == "instant" and method is None)
+    if bounds is not None and not instants and (bounds[:, 1] > bounds[:, 0]).all():
         return _bounded(calendar, bounds, cadence, what)
-    monthly = 28 * DAY <= cadence <= 31 * DAY and calendar.month(stamps[0]) != calendar.month(stamps[1])
+
     if stamp == "instant" or (stamp is None and (method == "point" or not (method or monthly))):
         return Timeline(calendar, np.stack([stamps, stamps], 1), records, f"instants{_every(cadence)}", cadence=cadence)
     if monthly:

@@ -1,5 +1,6 @@
 """From a variable's units and sign to its field's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -29,7 +30,7 @@ def of(layout: Layout, field: Field, given: str | None) -> Meaning:
     unit = unit_of(units, what)
     downward = field.name == "olr" and names.known_as(variable, "net_longwave")
     accumulated = field.name == "olr" and unit.is_convertible("J m-2")
-    if accumulated and not downward and not (layout.time and layout.header.bounds(layout.time) is not None):
+    if accumulated and not downward and not (layout.time and layout.header.time_bounds(layout.time)):
         raise InputError(f"{what} is an accumulation, and has no time bounds to say over how long.")
     height = field.name == "z1000" and unit.is_convertible("m")
     if field.name == "so" and units == "1":  # Practical salinity has no dimension, and its values are near 35.
@@ -42,10 +43,12 @@ def of(layout: Layout, field: Field, given: str | None) -> Meaning:
     return Meaning(units, scale, offset, accumulated, tuple(notes))
 
 
-def plausible(values: Tensor, field: Field, meaning: Meaning, what: str) -> bool:
+def plausible(values: Tensor, field: Field, meaning: Meaning, what: str, date: Callable[[], str]) -> bool:
     """Raises if the units contradict the values. False if there are no values to judge by."""
     sample = values.flatten()[:: 1 + values.numel() // 100_000 | 1]
     sample = sample[sample.isfinite()]
+    if field.name == "sic":  # Its largest value tells its units, so a code for missing data must not count.
+        sample = sample[(sample >= 0) & (sample <= 101)]
     if not len(sample):
         return False
     low, high = field.typical
@@ -53,11 +56,10 @@ def plausible(values: Tensor, field: Field, meaning: Meaning, what: str) -> bool
     if not low <= typical <= high or (field.name == "sic" and meaning.scale < 1 and 0 < typical <= 0.0101):
         raise InputError(
             f"{what} is said to be in '{meaning.units}', which would make {field.name} "
-            f"{'reach only' if low <= typical <= high else 'about'} {typical:.4g} (in units of {field.units}). "
+            f"{'reach only' if low <= typical <= high else 'about'} {typical:.4g} (in units of {field.units}) "
+            f"at {date()}. "
             f"{_cure(field, what.split()[0])}"
         )
-    if field.standard_name and float(sample.abs().max()) > 100 * max(abs(low), high):
-        raise InputError(f"{what} holds values of {float(sample.abs().max()):.4g}. Declare them as its _FillValue.")
     return True
 
 

@@ -11,6 +11,7 @@ from esmdriver.errors import InputError
 from esmdriver.fields import Field
 from esmdriver.namelist.values import Location, Several
 from esmdriver.sources.archive import Archive
+from esmdriver.sources.dates import is_dated
 from esmdriver.sources.layout import Layout
 from esmdriver.sources.records import Times, dated_times
 from esmdriver.sources.settings import FileSettings
@@ -24,8 +25,8 @@ class Climatology:
         path: Several[Location] = Key(EMBEDDED, min_length=1, description="by default the embedded climatology")
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
-        self._setup, self._archive = setup, Archive(settings)
-        self.inputs = self._archive.inputs
+        self._setup, self._archive = setup, Archive(settings, fill=not setup.observed_only)
+        self.inputs, self.describe_mismatch = self._archive.inputs, self._archive.describe_mismatch
         if settings.path == EMBEDDED:
             self._archive.origin = "the embedded climatology"
 
@@ -58,7 +59,7 @@ class Climatology:
 def _times(layout: Layout) -> Times:
     """A climatology's axis may hold dates, or just number the months or days."""
     time = layout.time
-    if time is None or time.values is None or " since " in time.text("units"):
+    if time is None or time.values is None or is_dated(time):
         return dated_times(layout)
     numbers = np.rint(time.values.ravel()).astype(int)
     if len(numbers) == 12 or time.name == "month":

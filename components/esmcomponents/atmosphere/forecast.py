@@ -17,7 +17,7 @@ from esmdriver.fields import FIELDS, Field, conversion
 from esmdriver.grids.shapes import LatLon, named_grid
 from esmdriver.namelist import values
 from esmdriver.namelist.regions import Latitude, Longitude
-from esmdriver.sources import files, names, timeline
+from esmdriver.sources import dates, files, names, timeline
 from esmdriver.sources.archive import Archive
 from esmdriver.sources.header import Header, read_header
 from esmdriver.sources.settings import FileSettings
@@ -198,7 +198,7 @@ def _axes(header: Header) -> tuple[str, str]:
 
 def _labelled_issues(header: Header) -> Iterator[Issue]:
     start, lead = (header.variables[name] for name in _axes(header))
-    calendar, times = timeline.decode(start, start.flat, header.file.location)
+    calendar, times = dates.decode(start, start.flat, header.file.location)
     if not lead.text("units"):
         raise InputError(f"The lead axis {lead.name} in {header.file.location} has no units.")
     leads = np.rint(lead.flat * conversion(lead.text("units"), "s", lead.name)[0]).astype(np.int64)

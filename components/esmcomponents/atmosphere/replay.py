@@ -28,8 +28,8 @@ class Replay:
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         self._settings, self._setup = settings, setup
-        self._archive = Archive(settings)
-        self.inputs = self._archive.inputs
+        self._archive = Archive(settings, fill=not setup.observed_only)
+        self.inputs, self.describe_mismatch = self._archive.inputs, self._archive.describe_mismatch
 
     def series(self, field: Field) -> Series | None:
         if not field.standard_name and (constant := self._archive.constant(field)):
