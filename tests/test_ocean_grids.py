@@ -386,7 +386,7 @@ def test_a_hemisphere_is_the_truth_for_its_region_and_can_be_prepared():
     scores = esmdriver.score("run", truth, regions=arctic, measures=["rmse"], compute=HERE)
     np.testing.assert_allclose(scores.rmse.sel(forecast="model"), 1, rtol=1e-4)
 
-    model = {"type": "dlesym", "grid": "hpx8", "frame": "2d", "fields": ["sst"], "forcing": []}
+    model = {"type": "dlesym", "grid": "hpx8", "frame": "1d", "fields": ["sst"], "forcing": []}
     period = {"start": "2001-01-01", "stop": "2001-01-03"}
     esmdriver.prepare(
         {"model": model, "prepare": {"output": "set.zarr", "states": {"path": truth}, **period}, "compute": HERE}

@@ -9,6 +9,7 @@ from esmdriver.errors import InputError
 from esmdriver.grids.mesh import make_mesh
 from esmdriver.grids.shapes import Grid, digest
 from esmdriver.sources import projection
+from esmdriver.sources.files import LIBRARY_LOCK
 from esmdriver.sources.header import Header, Variable
 from esmdriver.sources.names import is_a
 from esmdriver.sources.regular import Arrange, from_points, taking
@@ -107,7 +108,7 @@ def _read_corners(header: Header, lat: Variable, lon: Variable) -> np.ndarray | 
         return None
 
     def read() -> np.ndarray:
-        with header.file.open() as dataset:
+        with LIBRARY_LOCK, header.file.open() as dataset:
             return np.stack([degrees(c, dataset[c.text("bounds")].values) for c in (lat, lon)])
 
     return header.file.attempt(read)

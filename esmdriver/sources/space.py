@@ -110,7 +110,8 @@ def _from_axes(header: Header, variable: Variable, lat: Variable, lon: Variable,
             f"{what} is on a curvilinear grid, and its axes {lat.name} and {lon.name} are only nominal. Name the file "
             "that holds geolat and geolon, such as ocean_static.nc, under 'grid_file'."
         )
-    grid, arrange = latlon(lat.flat, lon.flat, header.bounds(lat), what)
+    bounds = header.bounds(lat)
+    grid, arrange = latlon(degrees(lat), degrees(lon), None if bounds is None else degrees(lat, bounds), what)
     return Space((*lat.dims, *lon.dims), grid, arrange, lat.dims if lat.flat[0] > lat.flat[-1] else ())
 
 
