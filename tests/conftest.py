@@ -10,7 +10,13 @@ if not os.environ.get("TEST_ON_CARD"):  # Most tests ask for what only a CPU giv
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the many child processes would compile our source anew.
 torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.name != "test_stand_in.py")
 
 
 @pytest.fixture(scope="session", autouse=True)

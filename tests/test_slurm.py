@@ -155,9 +155,9 @@ def test_a_submitted_campaign(slurm):
     require_right(esmdriver.open_run("run"))
 
 
-def test_a_requeued_job_still_has_a_successor(slurm, monkeypatch):
-    monkeypatch.setenv("TOY", "slow@0.3")
-    cli("submit", save(bucket(length="24d", compute={"walltime": "6s", "device": "cpu"})), "--dry-run")
+def test_a_requeued_job_still_has_a_successor(slurm):
+    """Each job has time for one step."""
+    cli("submit", save(bucket(length="4d", compute={"walltime": "1s", "device": "cpu"})), "--dry-run")
     say("sbatch", "--chdir=run", "run/job.sh")
     wait_for(lambda: say("squeue", "-h", "-o", "%T") == "RUNNING")
     say("scontrol", "requeue", "1")
