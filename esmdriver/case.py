@@ -13,6 +13,7 @@ from esmdriver.branch import Control
 from esmdriver.clock import Calendar, Schedule
 from esmdriver.component import Model, Setup
 from esmdriver.coupler.edits import Change, require_effect
+from esmdriver.coupler.effects import Effect, measure_effects
 from esmdriver.coupler.initial import InitialState
 from esmdriver.coupler.links import intervals
 from esmdriver.coupler.reader import Reader
@@ -106,6 +107,7 @@ class Case:
             self.directory.provenance = {}
         self.models: dict[str, Model] = {}
         self.precisions: dict[str, str] = {}  # In use, which on another device may not be those that it started with.
+        self.effects: list[Effect] = []  # What each edit does, which `probe` measures.
         # A branch needs its control until it has a restart of its own.
         self.begun = existing and bool(restart.listed(self.directory.path / "restart"))
         new_branch = existing and settings.run.branch and not self.begun
@@ -161,7 +163,9 @@ class Case:
             if not self.begun
         }
         changes = forcing if self.begun else changes
-        require_effect(changes, setup.start, setup.stop if whole and not self.directory.provenance else None)
+        require_effect(
+            changes, setup.start, setup.stop if whole and not self.directory.provenance else None, self.begun
+        )
         for change in changes:
             change.require_sea(specs.values())
         if not self.begun:
@@ -201,6 +205,7 @@ class Case:
             for name, count in self.wiring.counts.items():
                 for link in self.wiring.source_links(name):
                     link.delivery.probe(*max(intervals(link.need, link.steps, count - 1)))
+            self.effects = measure_effects(self.wiring, self.initial)
 
     def try_kernels(self) -> None:
         """Finds the kernels that fail here before anything is written, unless the run has already settled that."""

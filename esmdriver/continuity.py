@@ -10,6 +10,8 @@ import torch
 from esmdriver import fingerprints, restart
 from esmdriver.case import Case, checked
 from esmdriver.component import Model, Setup
+from esmdriver.coupler import old_meaning
+from esmdriver.coupler.ledger import Ledger
 from esmdriver.coupler.links import SourceLink, intervals
 from esmdriver.errors import InputError
 from esmdriver.kernels import using_kernels
@@ -77,30 +79,55 @@ def changed_inputs(case: Case, before: Mapping[str, Any], facts: Mapping[str, An
 def changes_ahead(case: Case) -> list[str]:
     """The inputs that have changed only where the run has yet to read them. Any other change is refused."""
     with single_threaded(), torch.no_grad(), using_kernels(case.kernels):
+        _require_same_edits(case, case.directory)
         if case.control:
+            _require_same_edits(case, case.control.directory)
             _require_same_as_control(case)
         return changed_inputs(case, case.directory.provenance, forcing_read(case.directory))
 
 
 def initial_checksums(case: Case) -> dict[str, int]:
-    """Of each field that a model starts from."""
-    return {
-        f"{name}.{link.need.name}": zlib.crc32(link.checksum(0, link.gather(0)))
-        for name, state in case.initial.items()
-        for link in state.links
-    }
+    """Of each field that a model starts from, and of the other records that its edits use."""
+    checksums = {}
+    for name, state in case.initial.items():
+        for link in state.links:
+            key = f"{name}.{link.need.name}"
+            checksums[key] = zlib.crc32(link.checksum(0, link.gather(0)))
+            for entry in link.records_used(0) if link.feed.changes else ():
+                checksums[f"{key} ({entry.source}, {case.setup.calendar.text(entry.time)})"] = entry.checksum
+    return checksums
 
 
 def require_same_past(case: Case, directory: Path) -> None:
     """Refuses inputs from which the run in a directory would not have come, its initial state included."""
     found = RunDirectory(directory, case.settings.resolved())
+    _require_same_edits(case, found)
     before, facts = found.provenance, forcing_read(found) or {"forcing_until": case.setup.stop}
     with single_threaded(), torch.no_grad(), releasing_files(), using_kernels(case.kernels):
         changed = changed_inputs(case, before, facts)
         if (changed or fingerprints.touched(before["inputs"], case.inputs)) and _same_platform(case, before):
             now = initial_checksums(case)
-            if other := [key for key, checksum in before.get("initial_checksums", {}).items() if now[key] != checksum]:
+            if other := [
+                key for key, checksum in before.get("initial_checksums", {}).items() if now.get(key) != checksum
+            ]:
                 raise InputError(f"The initial {other[0]} of {directory} has changed since the run read it. {CURE}")
+
+
+def old_edits_until(case: Case, directory: RunDirectory) -> int | None:
+    """How far version 0.2 or earlier, in which edits acted on names, read the forcing of the run in a directory."""
+    if not directory.provenance or "old_edits_until" in directory.provenance:
+        return directory.provenance.get("old_edits_until")
+    return forcing_read(directory).get("forcing_until", case.setup.stop)
+
+
+def _require_same_edits(case: Case, directory: RunDirectory) -> None:
+    """Refuses to build on the run in a directory if an edit that it has applied now means something else."""
+    if (until := old_edits_until(case, directory)) is None:
+        return
+    if case.control:
+        until = min(until, case.setup.calendar.parse(case.control.at))
+    for effect in case.effects:
+        old_meaning.require_unapplied(effect.change, effect.link.feed, case.setup.start, until, directory.path)
 
 
 def _require_same_as_control(case: Case) -> None:
@@ -151,14 +178,21 @@ def _require_same_samples(case: Case, samples: Mapping[str, Any], consumed: int)
 def _require_same_forcing(case: Case, facts: Mapping[str, Any]) -> None:
     """Reads again all the forcing that has entered the state, and compares it with the restart's checksums."""
     links = _links(case)
+    ledger = Ledger(facts.get("forcing_records"))
     for key, expected in facts.get("forcing_checksums", {}).items():
         link, model = links[key]
+        steps = range(facts["steps"][model])
+        until = case.setup.calendar.text(facts["forcing_until"])
         total = 0
-        for index in range(facts["steps"][model]):
+        for index in steps:
             total = zlib.crc32(link.checksum(index, link.gather(index)), total)
         if total != expected:
-            until = case.setup.calendar.text(facts["forcing_until"])
             raise InputError(
                 f"{link.need.name} in {link.feed.series.origin}, at some date up to {until}, has changed since the "
                 f"run read it. {CURE}"
+            )
+        if origin := ledger.changed_source(key, (entry for index in steps for entry in link.records_used(index))):
+            raise InputError(
+                f"{origin} has changed since the run read it, in a record that has shaped {link.need.name} up to "
+                f"{until}. Monthly forcing also depends on the two months before and after. {CURE}"
             )

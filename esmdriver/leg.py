@@ -11,6 +11,7 @@ import torch
 from esmdriver import continuity, registry, resumption
 from esmdriver.case import Builder, Case
 from esmdriver.clock import DAY, YEAR
+from esmdriver.coupler.effects import describe_effects
 from esmdriver.errors import RunError, Stopped
 from esmdriver.kernels import close_choice, describe_kernels, log_failures, using_kernels
 from esmdriver.lifecycle import recording_the_end
@@ -95,6 +96,7 @@ def _begin(case: Case, simulation: Simulation, changed: list[str]) -> None:
         "fixed_inputs": case.fixed_inputs,
         "initial_inputs": starting,
         "fallbacks": case.fallbacks,
+        "old_edits_until": continuity.old_edits_until(case, directory),
     }
     if not case.begun:
         facts["initial_checksums"] = continuity.initial_checksums(case)
@@ -113,6 +115,8 @@ def _begin(case: Case, simulation: Simulation, changed: list[str]) -> None:
     for name, words in about.items():
         log.info("%s, in %s: %s", name, case.precisions[name], words)
     for line in describe_changes(case.fallbacks, case.settings.resolved()["edits"]):
+        log.info("%s", line)
+    for line in describe_effects(case.effects):
         log.info("%s", line)
     if changed:
         log.warning(

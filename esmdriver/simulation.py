@@ -131,7 +131,8 @@ class Simulation:
                 models[name] = describe_fields(self.case.wiring.specs[name], state, edges)
                 snapshot.tensors |= {f"state/{name}/{key}": tensor for key, tensor in state.items()}
             self.coupler.save(snapshot)
-            self.forcing_read = {key: snapshot.facts[key] for key in ("steps", "forcing_until", "forcing_checksums")}
+            about_forcing = "steps", "forcing_until", "forcing_checksums", "forcing_records"
+            self.forcing_read = {key: snapshot.facts[key] for key in about_forcing}
             self.history.save(snapshot)
             self.restarts.save(self.time, snapshot, self.history.commit(self.finished == self.case.setup.stop))
 

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 from esmdriver.campaign import Shelf, check_starts
 from esmdriver.case import checked
 from esmdriver.continuity import changes_ahead
+from esmdriver.coupler.effects import describe_effects
 from esmdriver.coupler.links import Link, SourceLink
 from esmdriver.history.layout import layout
 from esmdriver.kernels import describe_kernels
@@ -53,6 +54,7 @@ def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
         notes.append(f"{name}: {steps}, in {case.precisions[name]}. {spec.about}")
         wiring += [_row(f"{name}.{link.need.name}", link) for link in case.wiring.links[name]]
         wiring += [_row(f"{name}.{link.need.name}", link) for link in ([] if case.begun else case.initial[name].links)]
+    notes += describe_effects(case.effects)
     streams, output = [], 0
     for stream in case.streams:
         arrays = {name: array for name, array in layout(stream).items() if array.values is None}

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import h5py
 import numpy as np
 import pytest
@@ -5,9 +7,11 @@ import xarray as xr
 
 import esmdriver
 from esmdriver import InputError
+from esmdriver.coupler.reader import Reader
+from esmdriver.fields import FIELDS
 from helpers import LAT, LON, Probe, case, days, stream
 
-KEYS = {"starts": {"from": "2001-01-01", "every": "2d"}, "first_lead": "0h", "grid": "30deg"}
+KEYS = {"starts": {"from": "2001-01-01", "every": "2d"}, "grid": "30deg"}
 
 
 def predicted(channels, starts=3, leads=13):
@@ -47,11 +51,21 @@ def test_the_first_lead_decides_which_forecast_covers_the_start():
 
 @pytest.mark.parametrize(
     ("keys", "message"),
-    [({}, "'starts'.*'first_lead'.*'grid'"), (KEYS | {"starts": ["2001-01-01"]}, "must give 3 dates")],
+    [({}, "'starts'.*'grid'"), (KEYS | {"starts": ["2001-01-01"]}, "must give 3 dates")],
 )
 def test_what_a_file_cannot_say_is_asked_for(keys, message):
     with pytest.raises(InputError, match=message):
         Probe(predicted(69) | keys)
+
+
+def test_no_forecast_from_after_the_start_is_taken():
+    probe = Probe(predicted(69) | KEYS, start="2001-01-02")
+    later = probe.calendar.parse("2001-01-03T06")
+    reader = Reader(probe.reader.settings, replace(probe.reader.setup, first_need=later))
+    assert reader.feed(FIELDS["ws10"]).read(later, later).mean() == pytest.approx(9)  # Lead 9 of the first.
+    assert all("digest:" in mark for mark in reader.inputs.values())
+    with pytest.raises(InputError, match="issued by the run's start, 2001-01-02"):
+        Reader(probe.reader.settings, replace(probe.reader.setup, first_need=probe.calendar.parse("2001-01-05")))
 
 
 def test_past_the_last_lead():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from esmdriver.component import Tensors
+from esmdriver.coupler.ledger import Entry, Ledger
 from esmdriver.coupler.links import SourceLink
 from esmdriver.coupler.wiring import Wiring
 from esmdriver.fields import VECTORS
@@ -19,7 +20,7 @@ from esmkernels.transfer import to_device
 
 AHEAD = 3  # Steps of forcing that may wait for each model.
 
-Reading = tuple[Tensor, bytes]  # One import for one step, with its checksum.
+Reading = tuple[Tensor, bytes, list[Entry]]  # One import for one step, its checksum, and the monthly records used.
 
 
 class Coupler:
@@ -31,6 +32,7 @@ class Coupler:
         self._in_parallel = all(feed.independent for delivery in deliveries for feed in delivery.feeds)
         # Of all the forcing that has entered the state. Only the leader's are stored.
         self._checksums = {f"{name}.{link.need.name}": 0 for name in wiring.specs for link in wiring.source_links(name)}
+        self._ledger = Ledger()
         self._queues: dict[str, deque[dict[str, Future[Reading]]]] = {name: deque() for name in wiring.specs}
         self._links = {f"{name}/{link.need.name}": link for name in wiring.specs for link in wiring.model_links(name)}
 
@@ -50,10 +52,11 @@ class Coupler:
         self.prefetch(name, index)
         with self._team.together():
             readings = {field: read.result() for field, read in self._queues[name].popleft().items()}
-        forcing = {field: values for field, (values, _) in readings.items()}
-        for field, (_, checksum) in readings.items():
+        forcing = {field: values for field, (values, *_) in readings.items()}
+        for field, (_, checksum, records) in readings.items():
             if (key := f"{name}.{field}") in self._checksums:
                 self._checksums[key] = zlib.crc32(checksum, self._checksums[key])
+            self._ledger.enter(key, records)
         if self._team.size > 1 and (
             shared := [link.need.name for link in self._wiring.source_links(name) if link.shared]
         ):
@@ -76,17 +79,19 @@ class Coupler:
         def read() -> Reading:
             with self._timers("reading forcing", background=True):
                 values = link.gather(index)
-                return values, link.checksum(index, values)
+                return values, link.checksum(index, values), link.records_used(index)
 
         return self._readers[thread].submit(copy_context().run, read)
 
     def save(self, snapshot: Snapshot) -> None:
         snapshot.facts["forcing_checksums"] = dict(self._checksums)
+        snapshot.facts["forcing_records"] = self._ledger.stored()
         for key, link in self._links.items():
             snapshot.put_frames(f"coupler/{key}", link.frames)
 
     def restore(self, snapshot: Snapshot) -> None:
         self._checksums = dict(snapshot.facts.get("forcing_checksums", {}))
+        self._ledger = Ledger(snapshot.facts.get("forcing_records"))
         for key, link in self._links.items():
             link.frames = snapshot.frames(f"coupler/{key}")
 

@@ -10,6 +10,7 @@ from esmdriver.clock import Schedule
 from esmdriver.component import Import, Spec
 from esmdriver.coupler.delivery import Delivery
 from esmdriver.coupler.feed import Feed
+from esmdriver.coupler.ledger import Entry, RecordChecksums
 from esmdriver.coupler.outlet import Outlet
 from esmdriver.coupler.placement import Placement
 from esmdriver.coupler.timerule import Frame, resample
@@ -62,7 +63,9 @@ class SourceLink(Link):
             )
         members = ensemble.members
         self._members = slice(members.start, members.stop) if feed.series.members > 1 else slice(1)
-        self.delivery = Delivery(feed, spec.grid, spec.wet if need.wet is None else need.wet, need.depth, *first)
+        self.wet = spec.wet if need.wet is None else need.wet  # The model's cells that need the field.
+        self.delivery = Delivery(feed, spec.grid, self.wet, need.depth, *first)
+        self._checksums = RecordChecksums()
         self.notes += self.delivery.placement.notes + ["member by member"] * (feed.series.members > 1)
 
     def require_cached(self, count: int) -> None:
@@ -85,11 +88,23 @@ class SourceLink(Link):
         """Of what this process's first member gets in a step.
 
         For monthly data it is of the records, since the smooth path through them moves when later months are added.
+        `records_used` then covers all else that the step depends on.
         """
         parts = [gathered[0]]
-        if self.feed.series.monthly and self.feed.series.dated:
+        if self._is_monthly:
             parts = [self.feed.record(record)[0].nan_to_num(0) for record in self.feed.records(*self.extent(index))]
         return b"".join(zlib.crc32(part.contiguous().numpy().data).to_bytes(4) for part in parts)
+
+    def records_used(self, index: int) -> list[Entry]:
+        """For monthly data, every stored record of any source that has shaped what a step gets."""
+        if not self._is_monthly:
+            return []
+        times = intervals(self.need, self.steps, index)
+        return sorted({entry for t0, t1 in times for entry in self._checksums.used(self.delivery, t0, t1, self.smooth)})
+
+    @property
+    def _is_monthly(self) -> bool:
+        return self.feed.series.monthly and self.feed.series.dated
 
 
 class ModelLink(Link):

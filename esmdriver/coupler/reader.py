@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from esmdriver import registry
-from esmdriver.clock import DAY, Duration
+from esmdriver.clock import DAY
 from esmdriver.component import Series, Setup, Source
-from esmdriver.coupler.delivery import Delivery
+from esmdriver.coupler import old_meaning
+from esmdriver.coupler.editor import Editor, plan
 from esmdriver.coupler.edits import Change
-from esmdriver.coupler.feed import Feed, Hook
+from esmdriver.coupler.feed import Feed
+from esmdriver.coupler.resampled import Resampled
 from esmdriver.errors import InputError, suggest
 from esmdriver.fields import DERIVED, VECTORS, Field, field_of
 from esmdriver.namelist.schema import OtherYear
@@ -22,12 +24,15 @@ from esmdriver.namelist.values import SourceSettings
 class Reader:
     """A source, with the one that fills in the fields it lacks and the one that takes over where it ends."""
 
-    def __init__(self, settings: SourceSettings, setup: Setup) -> None:
+    def __init__(self, settings: SourceSettings, setup: Setup, continues: "Reader | None" = None) -> None:
+        """`continues` is the source that has this one under `beyond`."""
+        self._continues = continues
         self.settings, self.setup = settings, setup
         self.source: Source = registry.build(settings, setup)
         self.fallback = Reader(settings.fallback, setup) if settings.fallback else None
-        self.beyond = Reader(settings.beyond, setup) if settings.beyond else None
+        self.beyond = Reader(settings.beyond, setup, continues=self) if settings.beyond else None
         self._others: list[Reader] = [reader for reader in (self.fallback, self.beyond) if reader]
+        self._replacements: dict[Change, Reader] = {}
         self._feeds: dict[tuple[Field, tuple[Change, ...]], Feed | None] = {}
 
     @property
@@ -53,29 +58,17 @@ class Reader:
         return self._feeds[key]
 
     def _own(self, field: Field, changes: Sequence[Change]) -> Feed | None:
-        feed, names = None, []
-        if self.settings.fields is None or field.name in self.settings.fields:
-            if series := self.source.series(field):
-                feed = Feed(field, [series], None, self.setup.calendar)
-            elif derivation := DERIVED.get(field.name):
-                feed, names = self._derived(field), list(derivation.inputs)
+        offered = self.settings.fields is None or field.name in self.settings.fields
+        feed = self._unedited(field) if offered else None
         if feed is None:
             return None
         feed.bilinear = self.settings.regrid == "bilinear"
         if field.name in VECTORS:
             feed.partner = partial(self._partner, feed, changes)
-        for change in changes:
-            for name in change.edit.fields:
-                if feed.series.cache and (
-                    name == field.name or (field.name in DERIVED and name in DERIVED[field.name].inputs)
-                ):
-                    raise InputError(
-                        f"{change.label} cannot be applied to the cache {feed.series.origin}, whose {field.name} is "
-                        "already averaged and regridded. Put the edit in the namelist that `prepare` gets, or run "
-                        "from the source."
-                    )
-                if name in (field.name, *names):
-                    feed.hooks.append(self._hook(change, feed, name, names.index(name) if name in names else None))
+        if stages := plan(feed, changes):
+            feed.editor = Editor(feed, stages, self.setup, self._unedited, self._replacement)
+            feed.editor.reinterpreted = old_meaning.reinterpreted(feed, self.settings, bool(self._continues))
+            feed.notes += [change.label for change in feed.changes]
         if self.beyond:
             self._continue(feed, self.beyond, changes)
         return feed
@@ -93,21 +86,19 @@ class Reader:
         return partner if fits else None
 
     def _continue(self, feed: Feed, beyond: "Reader", changes: Sequence[Change]) -> None:
-        grid, end, name = feed.series.grid, int(feed.series.bounds[-1, 1]), feed.field.name
         if (sequel := beyond.feed(feed.field, changes)) is None:
-            raise InputError(f"The source under 'beyond' has no {name}, to follow {feed.series.origin}.")
-        if span := sequel.span(end):
-            feed.sequel = (
-                Delivery(
-                    sequel,
-                    grid,
-                    feed.record(len(feed.series.bounds) - 1).isfinite().reshape(-1, grid.cells)[0].numpy(),
-                    feed.depth,
-                    end,
-                ).read,
-                span[1],
-            )
-            feed.notes.append(f"after {self.setup.calendar.text(end)}, {sequel.series.origin}")
+            raise InputError(f"The source under 'beyond' has no {feed.field.name}, to follow {feed.series.origin}.")
+        if sequel.span(feed.end):
+            grid = feed.series.grid
+            wet = feed.record(len(feed.series.bounds) - 1).isfinite().reshape(-1, grid.cells)[0].numpy()
+            feed.sequel = Resampled(sequel, grid, wet, feed.depth, feed.end)
+            feed.notes.append(f"after {self.setup.calendar.text(feed.end)}, {sequel.series.origin}")
+
+    def _unedited(self, field: Field) -> Feed | None:
+        """The field as this source itself stores it, or as it derives from what the source stores."""
+        if series := self.source.series(field):
+            return Feed(field, {field.name: series}, None, self.setup.calendar)
+        return self._derived(field) if field.name in DERIVED else None
 
     def _derived(self, field: Field) -> Feed | None:
         derivation = DERIVED[field.name]
@@ -128,46 +119,34 @@ class Reader:
             if gustiness:
                 text += f", with {gustiness:g} m s-1 of gustiness"
                 compute = lambda u, v: derivation.compute(derivation.compute(u, v), torch.tensor(gustiness))  # noqa: E731
-        feed = Feed(field, ingredients, compute, self.setup.calendar)
+        feed = Feed(field, dict(zip(derivation.inputs, ingredients)), compute, self.setup.calendar)
         feed.notes.append(text)
         return feed
 
-    def _hook(self, change: Change, feed: Feed, name: str, ingredient: int | None) -> Hook:
-        grid, edit = feed.series.grid, change.edit
-        inside = change.footprint(grid).expand(grid.cells).numpy() > 0
-        if not inside.any():
-            raise InputError(f"{change.label}: the region holds no cell of {feed.series.origin}. Widen it.")
-        change.reached.add(name)
-        feed.notes.append(change.label)
-        if edit.replace is None:
-            return Hook(change, ingredient, None)
-        first, last = max(change.begin, self.setup.start), min(change.until, self.setup.stop)
-        source = self._moved(change, edit.replace.year) if isinstance(edit.replace, OtherYear) else edit.replace
-        self._others.append(Reader(source, replace(self.setup, stop=max(first, self.setup.stop))))
-        try:
-            other = self._others[-1].feed(field_of(name, feed.field.units))
-        except InputError as error:
-            raise InputError(f"{change.label}: {error}") from None
-        if other is None:
-            raise InputError(f"{change.label}: the source under 'replace' has no {name}.")
-        if problem := other.lack(first, max(first, last)):
-            moved = f" with the year {edit.replace.year} moved there" if isinstance(edit.replace, OtherYear) else ""
-            raise InputError(f"{change.label}: {problem}{moved}.")
-        if 1 < other.series.members != feed.series.members:
-            raise InputError(f"{change.label}: {other.series.origin} has several members. Pick one with 'member'.")
-        depth = feed.depth if ingredient is None else feed.series.depth
-        delivery = Delivery(other, grid, inside, depth, first)
-        low, high = other.span(first) or (first, last)
-        # A record that straddles the window's edge, or a neighbouring month, may lie beyond the replacement's data.
-        return Hook(change, ingredient, lambda t0, t1: delivery.read(min(max(t0, low), high), min(max(t1, low), high)))
+    def _replacement(self, change: Change, field: Field) -> Feed | None:
+        """A field of what an edit's `replace` names."""
+        if change not in self._replacements:
+            source = change.edit.replace
+            assert source is not None
+            setup = replace(self.setup, stop=max(change.begin, self.setup.stop))
+            if isinstance(source, OtherYear):
+                begin = change.begin if change.edit.begin else self.setup.start
+                reader = self._years_later(setup.calendar.date(begin).year - source.year, setup)
+            else:
+                reader = Reader(source, setup)
+            self._replacements[change] = reader
+            self._others.append(reader)
+        return self._replacements[change].feed(field)
 
-    def _moved(self, change: Change, year: int) -> SourceSettings:
-        """This source, with `year` in place of the one in which the edit begins."""
-        if "shift" not in type(self.settings).model_fields:
-            raise InputError(f"{change.label}: a source of type {self.settings.type} has no other years to take.")
-        own = self.setup.calendar.date(change.begin if change.edit.begin else self.setup.start).year
-        moved = {"shift": Duration(12 * (own - year)), "cycle": None, "fallback": None, "beyond": None}
-        return self.settings.model_copy(update=moved)
+    def _years_later(self, years: int, setup: Setup) -> "Reader":
+        """This source alone, with all that it gives the run appearing so many years later."""
+        if self._continues:
+            return self._continues._years_later(years, setup)
+        if not hasattr(self.source, "delay"):
+            raise InputError(f"a source of type {self.settings.type} has no other years to take.")
+        reader = Reader(self.settings.model_copy(update={"fields": None, "fallback": None, "beyond": None}), setup)
+        reader.source.delay(years)  # type: ignore[attr-defined]
+        return reader
 
 
 def _on_common_records(ingredients: list[Series], field: Field) -> list[Series]:

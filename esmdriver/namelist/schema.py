@@ -69,7 +69,9 @@ class EnsembleSettings(Settings):
 class OtherYear(Settings):
     """The edited source itself, at another time."""
 
-    year: int = Field(ge=1, le=9999, description="stands in for the year in which the edit begins")
+    year: int = Field(
+        ge=1, le=9999, description="of the run's clock; it stands in for the year in which the edit begins"
+    )
 
 
 def _replacement(given: Any) -> str:
@@ -84,7 +86,9 @@ Replacement = Annotated[
 class Edit(Settings):
     """A change to what sources supply. It takes one of `add`, `scale` and `replace`."""
 
-    fields: Several[str] = Field(min_length=1, description="an edit of `u10` or `v10` reaches the speed made from them")
+    fields: Several[str] = Field(
+        min_length=1, description="`u10`, `v10` and `ws10` are one wind, and `sst` is the top of `thetao`"
+    )
     add: float | None = Field(None, description="in the field's units")
     scale: float | None = Field(None, description="a factor")
     replace: Replacement | None = Field(None, description="a source, such as `climatology`, or another year")

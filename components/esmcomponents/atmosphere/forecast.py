@@ -1,13 +1,13 @@
 """`forecast`: one forecast out of many, from OneForecast, PnP-Corrector or a store with start and lead axes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
 import xarray as xr
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, model_validator
 from pydantic import Field as Key
 
 from esmdriver.clock import DAY, Calendar, Duration
@@ -68,35 +68,53 @@ class Issue:
     start: int
     leads: np.ndarray
 
+    def serves(self, start: str, first_need: str) -> bool:
+        """Whether it was issued by a run's start, and covers the date at which the run first needs forcing."""
+        try:
+            issued_in_time = self.start <= self.calendar.parse(start)
+            lead = self.calendar.parse(first_need) - self.start
+        except ValueError:  # Its calendar has no such date.
+            return False
+        return issued_in_time and self.leads[0] <= lead <= self.leads[-1]
+
 
 class Forecast:
     class Settings(FileSettings):
         starts: Annotated[Starts, BeforeValidator(_starts)] | None = Key(
             None, description="for files that have no times"
         )
-        first_lead: values.Offset | None = Key(None, description="likewise; `0h` if the first is the analysis")
+        first_lead: values.Offset | None = Key(
+            None, description="likewise; `0h` by default, as the first is the analysis"
+        )
         grid: Annotated[Corners, BeforeValidator(_corners)] | None = Key(
             None, description="for files with no coordinates"
         )
 
+        @model_validator(mode="before")
+        @classmethod
+        def _analysis_first(cls, given: Any) -> Any:
+            """Only files without times get the default, since the others give their own leads."""
+            if isinstance(given, Mapping) and given.get("starts") and given.get("first_lead") is None:
+                return {**given, "first_lead": "0h"}
+            return given
+
     def __init__(self, settings: Settings, setup: Setup) -> None:
         self._settings, self._setup = settings, setup
         headers = [read_header(file) for file in files.find(settings.path, settings.storage)]
-        self.inputs = {header.file.location: header.file.mark for header in headers}
+        self.inputs = {header.file.location: header.fingerprint for header in headers}
         bare = [header for header in headers if "predicted" in header.variables]
         issues = [
             *self._bare_issues(bare),
             *(issue for h in headers if "predicted" not in h.variables for issue in _labelled_issues(h)),
         ]
         date = setup.calendar.text(setup.start if setup.first_need is None else setup.first_need)
-        try:
-            covering = [x for x in issues if x.start + x.leads[0] <= x.calendar.parse(date) <= x.start + x.leads[-1]]
-        except ValueError:
-            covering = []
+        start = setup.calendar.text(setup.start)
+        covering = [issue for issue in issues if issue.serves(start, date)]
         if not covering:
             first, last = min(issues, key=lambda x: x.start), max(issues, key=lambda x: x.start)
             raise InputError(
-                f"No forecast in {settings.path[0]} covers {date}, when forcing is first needed. They start from "
+                f"No forecast in {settings.path[0]} covers {date}, when forcing is first needed, and was issued by "
+                f"the run's start, {start}. They start from "
                 f"{first.calendar.text(first.start)} to {last.calendar.text(last.start)}, with leads from "
                 f"{Duration(0, int(last.leads[0]))} to {Duration(0, int(last.leads[-1]))}."
             )
@@ -111,6 +129,7 @@ class Forecast:
             for issue in chosen
         ]
         self._archive = Archive(settings, views)
+        self.inputs = self._archive.inputs | self.inputs  # The archive adds any mask and regridding weights.
 
     def _bare_issues(self, headers: list[Header]) -> Iterator[Issue]:
         """`starts` runs through the files in the order of `path`, and of their names within a glob."""
@@ -120,8 +139,7 @@ class Forecast:
         if settings.starts is None or settings.first_lead is None or settings.grid is None:
             raise InputError(
                 f"{headers[0].file.location} holds no times or coordinates. "
-                "Give the source 'starts' (the forecasts' dates), "
-                "'first_lead' (0h if the first lead is the analysis) and 'grid' (such as {lat: [90, -88.5]}, or 1.5deg "
+                "Give the source 'starts' (the forecasts' dates) and 'grid' (such as {lat: [90, -88.5]}, or 1.5deg "
                 "for rows that are cell centres)."
             )
         for header in headers:

@@ -12,7 +12,7 @@ from esmdriver.fields import Field
 from esmdriver.namelist.values import Offset
 from esmdriver.sources.archive import Archive
 from esmdriver.sources.settings import FileSettings
-from esmdriver.sources.timeline import align
+from esmdriver.sources.timeline import Timeline, align
 
 
 class Replay:
@@ -30,6 +30,11 @@ class Replay:
         self._settings, self._setup = settings, setup
         self._archive = Archive(settings)
         self.inputs = self._archive.inputs
+        self._delay = Duration()
+
+    def delay(self, years: int) -> None:
+        """Makes each year of the run's clock, as `shift` and `cycle` fill it, appear so many years later."""
+        self._delay = Duration(12 * years)
 
     def series(self, field: Field) -> Series | None:
         if not field.standard_name and (constant := self._archive.constant(field)):
@@ -37,11 +42,25 @@ class Replay:
         if not (records := self._archive.records(field)):
             return None
         cycle, shift = self._settings.cycle, self._settings.shift
-        setup = replace(self._setup, start=self._setup.start - shift.seconds, stop=self._setup.stop - shift.seconds)
+        start, stop = (
+            self._setup.calendar.add(time, self._delay, -1) - shift.seconds
+            for time in (self._setup.start, self._setup.stop)
+        )
+        setup = replace(self._setup, start=start, stop=stop)
         line = align(records.timeline, setup, self._source_month if cycle or shift.months else None)
         note = line.note + (f", cycling {cycle[0]} to {cycle[1]}" if cycle else "")
         note += f", shifted by {shift}" if shift.nominal else ""
-        return records.series(replace(line, bounds=line.bounds + shift.seconds, note=note))
+        # Monthly means can be moved to another year only while they are still calendar months.
+        line = self._shifted(self._delayed(line)) if line.monthly else self._delayed(self._shifted(line))
+        return records.series(replace(line, note=note))
+
+    def _shifted(self, line: Timeline) -> Timeline:
+        return replace(line, bounds=line.bounds + self._settings.shift.seconds)
+
+    def _delayed(self, line: Timeline) -> Timeline:
+        if not self._delay.months or not len(line.bounds):
+            return line
+        return align(line, self._setup, lambda month: month - self._delay.months)
 
     def _source_month(self, month: int) -> int:
         month -= self._settings.shift.months

@@ -1,0 +1,127 @@
+"""Checksums of the stored records behind monthly forcing.
+
+The smooth path through monthly means moves when later months are appended to the files, which is allowed. So a run
+keeps track of which records it has used from each source, and only those must stay as they were.
+"""
+
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from esmdriver.coupler.delivery import Delivery
+from esmdriver.coupler.feed import Feed
+
+REMEMBERED = 4096  # Records: five months of an hourly replacement.
+
+
+class Entry(NamedTuple):
+    """A stored record that has been used."""
+
+    source: str  # Its part in the forcing, which stays the same when files are moved.
+    time: int
+    checksum: int
+    origin: str  # Names its files in messages.
+
+
+class Stretch(NamedTuple):
+    """The times of the first and last record used from one source, and the checksum of all of them."""
+
+    first: int
+    last: int
+    checksum: int
+
+
+class Ledger:
+    """For each import, the stretch of records that it has used from each source."""
+
+    def __init__(self, stored: Mapping[str, Mapping[str, list[int]]] | None = None) -> None:
+        self._stretches = {
+            key: {source: Stretch(*values) for source, values in own.items()} for key, own in (stored or {}).items()
+        }
+
+    def stored(self) -> dict[str, dict[str, list[int]]]:
+        """As a restart holds it."""
+        return {key: {source: list(values) for source, values in own.items()} for key, own in self._stretches.items()}
+
+    def enter(self, key: str, entries: Iterable[Entry]) -> None:
+        """Adds the records that an import has used, which must come in time order. Each counts once."""
+        for entry in entries:
+            own = self._stretches.setdefault(key, {})
+            stretch = own.get(entry.source, Stretch(entry.time, entry.time - 1, 0))
+            if entry.time > stretch.last:
+                checksum = zlib.crc32(entry.checksum.to_bytes(4), stretch.checksum)
+                own[entry.source] = Stretch(stretch.first, entry.time, checksum)
+
+    def changed_source(self, key: str, entries: Iterable[Entry]) -> str | None:
+        """Names a source whose stretch differs in today's `entries` for the same steps, if there is one."""
+        expected = self._stretches.get(key, {})
+        today = Ledger()
+        origins = {}
+        for entry in entries:
+            origins[entry.source] = entry.origin
+            stretch = expected.get(entry.source)
+            if stretch and stretch.first <= entry.time <= stretch.last:
+                today.enter(key, [entry])
+        found = today._stretches.get(key, {})
+        return next((origins.get(source, source) for source in expected if found.get(source) != expected[source]), None)
+
+
+class RecordChecksums:
+    """Finds the records that an interval of forcing depends on, and reads each only once for its checksum."""
+
+    def __init__(self) -> None:
+        self._summary = lru_cache(REMEMBERED)(_summarize)
+
+    def used(self, delivery: Delivery, t0: int, t1: int, smooth: bool = True, role: str = "") -> Iterator[Entry]:
+        for feed in delivery.feeds:
+            source = role + feed.field.name
+            if feed.sequel and t1 > feed.end:
+                yield from self.used(feed.sequel.delivery, max(t0, feed.end), t1, role=f"{source}/beyond/")
+                if t0 < feed.end:
+                    yield from self._used_of(feed, t0, feed.end, smooth, source)
+            else:
+                yield from self._used_of(feed, t0, t1, smooth, source)
+
+    def _used_of(self, feed: Feed, t0: int, t1: int, smooth: bool, source: str) -> Iterator[Entry]:
+        records = feed.records(t0, t1)
+        pieces = feed.pieces(t0, t1)
+        if smooth and any(feed.is_smoothed(*piece) for piece in pieces):
+            records = self._with_neighbours(feed, records)
+        bounds = feed.series.bounds[records].tolist()
+        for record, (time, _) in zip(records, bounds):
+            yield Entry(source, time, self._summary(feed, record).checksum, feed.series.origin)
+        active = [change for change in feed.changes if any(change.strength((a + b) / 2) for a, b in pieces)]
+        if not feed.editor or not active:
+            return
+        # Numbered in the order in which they begin, so that those of a control keep their numbers in its branch.
+        replacements = sorted(feed.editor.replacements.items(), key=lambda item: item[0][0].begin)
+        others = [(f"replace {k}/", other) for k, ((change, _), other) in enumerate(replacements) if change in active]
+        others += [("", other) for other in feed.editor.rest_of_wind.values()]
+        for (role, other), interval in itertools.product(others, bounds):
+            yield from self.used(other.delivery, *other.within(*interval), role=f"{source}/{role}")
+
+    def _with_neighbours(self, feed: Feed, months: list[int]) -> list[int]:
+        """A later month with missing values will stop the run. It is left out, so that it can then be repaired."""
+        last = months[-1]
+        later = range(last + 1, feed.neighbours(last)[-1] + 1)
+        valid = self._summary(feed, last).valid
+        whole = itertools.takewhile(lambda month: self._summary(feed, month).valid >= valid, later)
+        return [*range(feed.neighbours(months[0])[0], last + 1), *whole]
+
+
+class Summary(NamedTuple):
+    """A record's checksum, and the number of its values that are not missing."""
+
+    checksum: int
+    valid: int
+
+
+def _summarize(feed: Feed, record: int) -> Summary:
+    checksum = valid = 0
+    for series in feed.ingredients.values():
+        values = series.load(record)
+        checksum = zlib.crc32(values.nan_to_num(0).contiguous().numpy().data, checksum)
+        valid += int(values.isfinite().sum())
+    return Summary(checksum, valid)

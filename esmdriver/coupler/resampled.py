@@ -1,0 +1,27 @@
+"""One feed on the grid of another, which it replaces, completes or continues."""
+
+import numpy as np
+from torch import Tensor
+
+from esmdriver.component import Depth
+from esmdriver.coupler.delivery import Delivery
+from esmdriver.coupler.feed import Feed
+from esmdriver.grids.shapes import Grid
+
+
+class Resampled:
+    """The unbroken stretch of a feed that holds the time `first`, regridded so that it covers the `needed` cells."""
+
+    def __init__(self, feed: Feed, grid: Grid, needed: np.ndarray, depth: Depth, first: int) -> None:
+        self.delivery = Delivery(feed, grid, needed, depth, first)
+        self.begin, self.end = feed.span(first) or (first, first)
+
+    def within(self, t0: int, t1: int) -> tuple[int, int]:
+        """The part of an interval that has data, or else the nearest instant that has.
+
+        A record that straddles the edge of an edit's window, or a neighbouring month, may lie outside the stretch.
+        """
+        return min(max(t0, self.begin), self.end), min(max(t1, self.begin), self.end)
+
+    def read(self, t0: int, t1: int) -> Tensor:
+        return self.delivery.read(*self.within(t0, t1))
