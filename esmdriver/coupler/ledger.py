@@ -75,6 +75,7 @@ class RecordChecksums:
         self._summary = lru_cache(REMEMBERED)(_summarize)
 
     def used(self, delivery: Delivery, t0: int, t1: int, smooth: bool = True, role: str = "") -> Iterator[Entry]:
+        """The records behind what is delivered from t0 to t1. `role` says how a link comes to read that delivery."""
         for feed in delivery.feeds:
             source = role + feed.field.name
             if feed.sequel and t1 > feed.end:
@@ -85,6 +86,7 @@ class RecordChecksums:
                 yield from self._used_of(feed, t0, t1, smooth, source)
 
     def _used_of(self, feed: Feed, t0: int, t1: int, smooth: bool, source: str) -> Iterator[Entry]:
+        """A feed's own records, and those that its edits read for them."""
         records = feed.records(t0, t1)
         pieces = feed.pieces(t0, t1)
         if smooth and any(feed.is_smoothed(*piece) for piece in pieces):
@@ -100,7 +102,8 @@ class RecordChecksums:
         others = [(f"replace {k}/", other) for k, ((change, _), other) in enumerate(replacements) if change in active]
         others += [("", other) for other in feed.editor.rest_of_wind.values()]
         for (role, other), interval in itertools.product(others, bounds):
-            yield from self.used(other.delivery, *other.within(*interval), role=f"{source}/{role}")
+            begin, end = other.within(*interval)
+            yield from self.used(other.delivery, begin, end, role=f"{source}/{role}")
 
     def _with_neighbours(self, feed: Feed, months: list[int]) -> list[int]:
         """A later month with missing values will stop the run. It is left out, so that it can then be repaired."""
