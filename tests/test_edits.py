@@ -202,6 +202,12 @@ def test_an_edit_of_the_wind_with_no_meaning_is_refused():
         edited({"path": "speed.nc"}, [{"fields": "u10", "add": 1}], ["ws10"])
 
 
+def test_a_replacement_of_which_nothing_is_taken_is_refused():
+    edit = {"fields": "ws10", "replace": steady("air.nc", t2m=280) | {"fallback": "climatology"}}
+    with pytest.raises(InputError, match=r"edits\.0 takes nothing from .*air\.nc"):
+        esmdriver.check(case(BUCKET, steady(ws10=4), length="1d", edits=[edit]))
+
+
 def column(depth):
     data = dataset(days(3), thetao=[290] * 3).expand_dims(depth=depth, axis=1)
     data.depth.attrs = {"units": "m", "positive": "down"}

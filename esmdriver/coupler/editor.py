@@ -163,6 +163,8 @@ class Editor:
                 f"{other.series.origin} holds mean winds, so replacing {name} alone would lose its gusts and leave "
                 "the speed too low. Replace both u10 and v10."
             )
+        if change.edit.target == "initial" and other.series.question:
+            raise InputError(other.series.question)
         first = max(change.begin, self._setup.start)
         last = first if change.edit.target == "initial" else min(change.until, self._setup.stop)
         if problem := other.lack(first, max(first, last)):

@@ -54,6 +54,8 @@ class Reader:
         if own_files and not self._used:
             cure = getattr(self.source, "describe_mismatch", str)()
             raise InputError(f"{label} takes nothing from {own_files[0]}. {cure} Otherwise remove the source.")
+        for change, replacement in self._replacements.items():
+            replacement.require_used(change.label)
 
     def feed(self, field: Field, changes: Sequence[Change] = ()) -> Feed | None:
         """The field, stored or derived, with the edits that reach it."""

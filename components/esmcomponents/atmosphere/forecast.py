@@ -129,6 +129,7 @@ class Forecast:
             for issue in chosen
         ]
         self._archive = Archive(settings, views)
+        self.describe_mismatch = self._archive.describe_mismatch
         self.inputs = self._archive.inputs | self.inputs  # The archive adds any mask and regridding weights.
 
     def _bare_issues(self, headers: list[Header]) -> Iterator[Issue]:
