@@ -8,7 +8,7 @@ import numpy as np
 from esmdriver.clock import DAY, Calendar, Duration
 from esmdriver.component import Setup
 from esmdriver.errors import InputError
-from esmdriver.grids.overlap import expand_ranges
+from esmdriver.grids.intervals import expand_ranges
 
 MARGIN = 36  # Months around a run for which dates are mapped: enough for any model's last step.
 
