@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import sys
 import weakref
 from pathlib import Path
@@ -186,7 +187,7 @@ def test_the_headline_case_for_one_step():
 
     forcing = as_forcing(write_months(Path("era5"), "2019-01", 1, rows=181))
     short = ["run.directory=run", "run.start=2019-01-02", "run.length=8d"]
-    short += [] if os.environ.get("TEST_ON_CARD") else ["ensemble.members=13"]  # The stand-in has a CPU's speed.
+    short += ["ensemble.members=13"] if "STAND_IN" in os.environ else []  # The stand-in has a CPU's speed.
     result = esmdriver.run(example_path("benchmark"), [*short, *forcing])
     assert precision_of(result) == "float16" and result.provenance["reference_kernels"] == []
     assert esmdriver.status("run")["restarts"] == ["2019-01-02", "2019-01-10"]

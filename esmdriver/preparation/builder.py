@@ -73,7 +73,10 @@ def _fill(path: Path, product: Product, settings: AnySettings) -> None:
     if before and before["esmdriver_inputs"] != inputs:
         log.info("The inputs of %s have been copied or written since, so its records are compared with them.", path)
         if not all(_spread(_is_same, set(tasks) - set(missing), settings)):
-            raise InputError(f"The data that {path} is made from have changed. Remove it, or use a new output.")
+            raise InputError(
+                f"The data that {path} is made from have changed, or an earlier release read them differently. "
+                "Remove it, or use a new output."
+            )
 
     log.info("Preparing a %s in %s: %d of %d tasks are left.", product.kind, path, len(missing), len(tasks))
     attrs = {"comment": product.comment, "esmdriver_kind": product.kind, "esmdriver_inputs": inputs}
