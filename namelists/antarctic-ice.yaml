@@ -2,7 +2,7 @@
 extends: five-years.yaml
 run: {directory: runs/antarctic-ice, start: 2023-01-01, stop: 2023-10-01}
 diagnostics:
-  ice_anomaly: {field: sic, anomaly: {type: climatology, path: era5-climatology.zarr}}
+  ice_anomaly: {field: sic, anomaly: {type: climatology, path: ufs-climatology.zarr}}
 history:
   monthly: {variables: [sst, sic, ice_anomaly], region: southern_ocean, members: true}
   circle: {variables: [ice_anomaly], every: 4d, time: instant, region: {lat: [-75, -55]}, average: lat}

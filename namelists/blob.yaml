@@ -4,7 +4,7 @@ run: {directory: runs/blob, start: 2019-01-01, stop: 2019-10-01}
 diagnostics:
   blob:
     field: sst
-    anomaly: {type: climatology, path: era5-climatology.zarr}
+    anomaly: {type: climatology, path: ufs-climatology.zarr}
     region: &box {lat: [34, 47], lon: [-147, -128]}  # The paper only draws its box, so this one is ours.
     long_name: SST anomaly of the Blob
   column: {field: thetao, region: *box, long_name: temperature under the Blob}

@@ -1,5 +1,5 @@
 # DLESyM-Ocean's 5-year run of 50 members under ERA5. The paper's other experiments extend it. It needs your data.
-# Train the weights, and make the climatology with `esmdriver prepare era5-climatology.yaml`.
+# Train the weights, and `esmdriver prepare ufs-climatology.yaml`. The twins also need era5-climatology.yaml.
 run:
   directory: runs/five-years
   start: 2019-01-01
@@ -10,9 +10,11 @@ components:
   ocean:
     type: dlesym
     weights: dlesym-ocean.safetensors
-    initial: [{path: ufs.zarr}, {path: era5/*.nc}]
+    initial:  # UFS-Replay is two stores. The atmosphere's has the ice, which it gives as 0 on land.
+      - {path: ufs/mom6.zarr}
+      - {path: ufs/fv3.zarr, mask: {land: land}}
 diagnostics:
-  global_anomaly: {field: sst, anomaly: &normal {type: climatology, path: era5-climatology.zarr}}
+  global_anomaly: {field: sst, anomaly: &normal {type: climatology, path: ufs-climatology.zarr}}
   nino34_anomaly: {field: sst, anomaly: *normal, region: nino34, long_name: Nino 3.4 anomaly}
 history:
   monthly:

@@ -1,5 +1,6 @@
 # DLESyM-Ocean's weekly 90-day hindcasts of 2022, under ERA5. hindcasts-climatology.yaml has the other forcing.
-# Then: esmdriver score runs/hindcasts --truth ufs.zarr --climatology 1994 2018
+# Then: esmdriver score runs/hindcasts --climatology 1994 2018 \
+#         --truth '{path: ufs/mom6.zarr, fallback: {path: ufs/fv3.zarr, mask: {land: land}}}'
 extends: five-years.yaml
 run:
   directory: runs/hindcasts

@@ -7,7 +7,9 @@ prepare:
   output: dlesym.zarr
   start: 1994-01-01
   stop: 2022-01-01
-  states: {path: ufs.zarr}
+  states:  # UFS-Replay is two stores. The atmosphere's has the ice, which it gives as 0 on land.
+    - {path: ufs/mom6.zarr}
+    - {path: ufs/fv3.zarr, mask: {land: land}}
   forcing: {path: era5/*.nc}
 train:
   directory: runs/dlesym

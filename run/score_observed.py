@@ -29,7 +29,12 @@ YEARS = {
 MEMBERS = 100
 INFLATION = {"dlesym": 1.3, "oceanflow": 1.08, "phyoceancast": 1.1}  # For the right spread in 2001 to 2005.
 MEASURES = ["rmse", "crps", "spread_skill"]
-GAINS = [("rmse", "persistence"), ("rmse", "damped_persistence"), ("crps", "climatology")]
+GAINS = [
+    ("rmse", "persistence"),
+    ("rmse", "damped_persistence"),
+    ("crps", "climatology"),
+    ("crps", "damped_persistence"),
+]
 SHARED = {"fields": ["sst", "sic"], "forcing": [], "frame": "1mo", "seasons": 12, "local": True}
 TRAIN = {"batch": 4, "micro_batch": 4, "validation_samples": 60, "ema": 0.98, "clip": 0, "weight_decay": 0.1}
 STAGE = {"recompute": False, "average": True, "score": "all"}

@@ -130,3 +130,34 @@ def test_streams_without_members_give_no_interval():
         esmdriver.compare("control0", "twin0", event="sst > 290")
     with pytest.raises(InputError, match="share no complete record"):
         esmdriver.compare("control0", "twin0", begin="2002-01-01")
+
+
+def test_identical_members_are_one_sample():
+    ocean = {"type": "slab", "grid": "hpx2", "step": "5d", "weather": 0}
+    control, twin = twins(ocean, 2)
+    threshold = float(control["out"].global_sst[1:].mean()) - 1
+    tree = esmdriver.compare("control0", "twin0", event=f"global_sst > {threshold}")
+    for array in tree["out"].data_vars.values():
+        assert array.sel(statistic=["low", "high", "p", "significant"]).isnull().all() and array.samples == 1
+    change = (twin["out"].global_sst - control["out"].global_sst)[1:].mean()
+    assert float(tree["out"].global_sst_mean.sel(statistic="difference")) == pytest.approx(float(change), abs=1e-4)
+    assert tree.probability_ratio == 1 and tree.probability_ratio_low.isnull() and "identical" in tree.notes
+    twins(ocean, 2, seed=1)
+    assert esmdriver.compare("control0", "twin0", "control1", "twin1")["out"].samples == 1
+
+
+def test_lagged_members_that_repeat_count_once():
+    ocean = {"type": "slab", "grid": "hpx2", "step": "5d", "weather": 0}
+    ensemble = {"members": 7, "perturb": [{"type": "lagged", "every": "5d", "count": 3}]}
+    control, twin = (run["out"].global_sst[-1, :3].astype(float) for run in twins(ocean, ensemble=ensemble))
+    got = esmdriver.compare("control0", "twin0")["out"].global_sst_series
+    np.testing.assert_allclose(
+        got.sel(statistic=["low", "high"])[:, -1], stats.ttest_rel(twin, control).confidence_interval()
+    )
+
+
+def test_a_difference_with_no_spread_on_either_side_has_no_interval():
+    first = np.array([[0, 0, 1.0], [0, 0, 2], [0, 0, 4]])
+    second = np.array([[0, 0.1, 2.0], [0, 0.1, 2], [0, 0.1, 6]])
+    p = paired.differences(first, second, 0.95)[paired.STATISTICS.index("p")]
+    np.testing.assert_allclose(p, [1, np.nan, stats.ttest_rel(first[:, 2], second[:, 2]).pvalue])

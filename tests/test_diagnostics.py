@@ -73,6 +73,52 @@ def test_anomalies_and_the_probability_of_exceeding_a_threshold():
     assert_same("run", "legs")
 
 
+def test_a_run_has_no_anomaly_from_its_own_daily_climatology():
+    def run(directory, length, history, diagnostics):
+        ocean = {"type": "slab", "grid": "30deg", "step": "5d"}
+        return esmdriver.run(case(ocean, "climatology", directory, length, history=history, diagnostics=diagnostics))
+
+    sst = run("first", "60d", {"out": stream("sst")}, {})["out"].sst[:, 0]
+    dataset(days(365), sst=sst.values[np.arange(365) % 60]).to_netcdf("normal.nc")
+    own = {"field": "sst", "anomaly": {"type": "climatology", "path": "normal.nc", "stamp": "start"}}
+    history = {"maps": stream("own"), "months": {"indices": ["own"], "every": "1mo"}}
+    for length in ("17d", "60d"):
+        second = run("second", length, history, {"own": own})
+    assert abs(second["maps"].own).max() < 1e-4 and abs(second["months"].own).max() < 1e-4
+
+
+def echo(diagnostics, time="instant", length="3d", **fields):
+    """A run whose instants are these daily values."""
+    dataset(days(len(fields["sst"])), **fields).to_netcdf("ocean.nc")
+    ocean = {"type": "echo", "grid": "30deg", "imports": " ".join(fields)}
+    history = {"out": stream(*diagnostics, time=time)}
+    namelist = case(ocean, {"path": "ocean.nc"}, length=length, history=history, diagnostics=diagnostics)
+    return esmdriver.run(namelist)["out"].isel(member=0, lat=0, lon=0)
+
+
+def test_an_instant_meets_daily_means_at_their_middles():
+    dataset(days(6), sst=280.5 + np.arange(6)).to_netcdf("means.nc")
+    out = echo({"x": {"field": "sst", "anomaly": {"path": "means.nc", "stamp": "start"}}}, sst=280 + np.arange(6))
+    assert out.x.values.tolist() == [0, 0, 0]
+
+
+def test_a_marine_heatwave_leaves_out_ties_and_ice():
+    dataset(days(6), sst=[271.35] * 6).to_netcdf("p90.nc")
+    anomaly = {"field": "sst", "anomaly": {"path": "p90.nc"}}
+    diagnostics = {
+        "heatwave": anomaly | {"above": 0},
+        "anywhere": anomaly | {"above": 0, "open_water": False},
+        "reached": anomaly | {"at_least": 0},
+        "mild": {"field": "sst", "above": 271.35, "below": 272, "open_water": True},
+    }
+    rounded = np.nextafter(np.float32(271.35), np.float32(300))
+    out = echo(diagnostics, length="5d", sst=[280, 271.35, rounded, 271.5, 271.5, 273], sic=[0, 0, 0, 0.9, 0.1, 0])
+    assert out.heatwave.values.tolist() == [0, 0, 0, 1, 1]
+    assert out.anywhere.values.tolist() == [0, 0, 1, 1, 1]
+    assert out.reached.values.tolist() == [1, 1, 1, 1, 1]
+    assert out.mild.values.tolist() == [0, 1, 0, 1, 0]
+
+
 def test_zonal_means_sections_and_cuts():
     history = {
         "zonal": stream("thetao", every="2d", average="lon", region={"lat": [-40, 40], "lon": [-60, 20]}),
@@ -127,6 +173,10 @@ def test_a_quantile_climatology_for_marine_heatwaves():
         ({"field": "thetao", "depth": 900}, {}, "levels are at 25, 75"),
         ({"field": "thetao", "heat_content": 700}, {}, "reach 375 m"),
         ({"field": "sst", "at_least": 28}, {}, "threshold in K"),
+        ({"field": "sst", "at_least": 300, "above": 300}, {}, "either 'at_least' or 'above'"),
+        ({"field": "sst", "above": 300, "below": 290}, {}, "no value is both"),
+        ({"field": "sst", "open_water": True}, {}, "needs a threshold"),
+        ({"field": "t2m", "above": 300, "open_water": True}, {}, "exports both t2m and sic"),
         ({"field": "sst", "region": {"lat": [20, 30], "lon": [0, 20]}}, {}, "covers no sea"),
         ({"field": "sst"}, {"region": {"lat": [1, 2]}}, "holds no cell"),
         ({"field": "sst"}, {"depth": 5}, "nothing in the stream has a depth"),

@@ -24,6 +24,27 @@ def variables(dims, shape, spans):
     }
 
 
+def write_ufs_replay(folder):
+    """The ocean's store has no ice. The atmosphere's has, as 0 on land, and its `land` is 1 on land and 2 on ice."""
+    times = np.concatenate([[np.datetime64("1993-12-31T18")], *(pd.date_range(*period) for period in PERIODS)])
+    times = np.sort(times[times >= times[0]])
+    lat = np.degrees(np.arcsin(np.polynomial.legendre.leggauss(8)[0]))
+    lon = np.arange(16) * 22.5
+    depth = "z_l", [0.5, 30, 100, 250], {"units": "meters", "positive": "down"}
+    coords = {"time": times, "z_l": depth, "lat": lat, "lon": lon}
+    deep = {"temp": (2, 28, "degC"), "so": (33, 36, "psu"), "uo": (-1, 1, "m s-1"), "vo": (-1, 1, "m s-1")}
+    flat = variables(("time", "lat", "lon"), (len(times), 8, 16), {"SSH": (-1, 1, "m")})
+    ocean = xr.Dataset(variables(tuple(coords), (len(times), 4, 8, 16), deep) | flat, coords)
+    land = (ocean.lat > 0) & (ocean.lon == 90)
+    ocean.where(~land).to_zarr(folder / "mom6.zarr", zarr_format=2)
+    spans = {"icec": (0.2, 1, "fraction"), "icetk": (0.1, 2, "m")}
+    ice = xr.Dataset(variables(("time", "lat", "lon"), (len(times), 8, 16), spans), ocean.SSH.coords)
+    ice = ice.where(~land & (abs(ice.lat) > 60), 0)
+    ice["land"] = (land + 2 * (ice.icec > 0)).transpose(*ice.icec.dims).astype("f4")
+    air = ice.isel(lat=slice(None, None, -1)).rename(lat="grid_yt", lon="grid_xt")
+    air.to_zarr(folder / "fv3.zarr", zarr_format=2)
+
+
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
     home = tmp_path_factory.mktemp("papers")
@@ -33,8 +54,6 @@ def archive(tmp_path_factory):
         "u10": (-9, 9, "m s**-1"),
         "v10": (-9, 9, "m s**-1"),
         "ttr": (-1e6, -6e5, "J m**-2"),
-        "sst": (275, 300, "K"),
-        "siconc": (0, 1, "(0 - 1)"),
     }
     for first, last in PERIODS:
         times = pd.date_range(first, last, freq="12h")
@@ -46,23 +65,11 @@ def archive(tmp_path_factory):
         levels = levels.expand_dims(pressure_level=[1000.0], axis=1)
         levels.pressure_level.attrs["units"] = "hPa"
         levels.to_netcdf(home / f"era5/pressure-{first}.nc")
-    times = np.concatenate([pd.date_range(*period) for period in PERIODS])
-    gaussian = np.degrees(np.arcsin(np.polynomial.legendre.leggauss(8)[0]))[::-1]
-    coords = {
-        "time": times,
-        "z_l": ("z_l", [0.5, 30, 100, 250], {"units": "meters", "positive": "down"}),
-        "lat": gaussian,
-        "lon": np.arange(16) * 22.5,
-    }
-    deep = {"temp": (2, 28, "degC"), "so": (33, 36, "psu"), "uo": (-1, 1, "m s-1"), "vo": (-1, 1, "m s-1")}
-    flat = variables(("time", "lat", "lon"), (len(times), 8, 16), {"SSH": (-1, 1, "m"), "icetk": (0, 2, "m")})
-    xr.Dataset(variables(tuple(coords), (len(times), 4, 8, 16), deep) | flat, coords).to_zarr(
-        home / "ufs.zarr", zarr_format=2
-    )
+    write_ufs_replay(home / "ufs")
     catalogue.copy_example("five-years", home)
-    esmdriver.prepare(
-        home / "era5-climatology.yaml", ["prepare.stop=1995-01-01", "prepare.grid=15deg", "compute.processes=1"]
-    )
+    for name in ("era5", "ufs"):
+        small = ["prepare.stop=1995-01-01", "prepare.grid=15deg", "compute.processes=1"]
+        esmdriver.prepare(home / f"{name}-climatology.yaml", small)
     return home
 
 
@@ -75,14 +82,23 @@ def test_the_long_runs(archive, name):
     )
 
 
+def test_the_training_set(archive):
+    small = ["model.grid=hpx8", "model.widths=[4, 4]", "prepare.stop=1994-01-17", "compute.processes=1"]
+    esmdriver.prepare(catalogue.copy_example("train-paper-dlesym", archive)[0], small)
+    first = xr.open_zarr(archive / "dlesym.zarr").isel(time=0)
+    assert first.ssh.isnull().any() and first.sic.where(first.ssh.isnull()).isnull().all()
+
+
 def test_the_hindcasts(archive):
     scores = []
+    ice = {"path": str(archive / "ufs/fv3.zarr"), "mask": {"land": "land"}}
+    truth = {"path": str(archive / "ufs/mom6.zarr"), "fallback": ice}
     for name in ("hindcasts", "hindcasts-climatology"):
         campaign = esmdriver.run(
             catalogue.copy_example(name, archive)[0], [*TOY, "run.start.to=2022-01-08", "run.length=8d"]
         )
-        scores.append(esmdriver.score(campaign.directory, archive / "ufs.zarr", climatology=(1994, 2019)))
-    assert scores[0].field.values.tolist() == ["sst", "ssh", "thetao@50", "thetao@200", "so@50", "so@200"]
+        scores.append(esmdriver.score(campaign.directory, truth, climatology=(1994, 2019)))
+    assert scores[0].field.values.tolist() == ["sst", "sic", "ssh", "thetao@50", "thetao@200", "so@50", "so@200"]
     assert (
         (scores[0].starts == 2).all() and scores[0].crps.notnull().all() and not scores[0].rmse.equals(scores[1].rmse)
     )

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
+import torch
 import xarray as xr
 from scipy.stats import norm
 
 import esmdriver
 from esmdriver import InputError
 from esmdriver.analysis.scoring import score
+from esmdriver.analysis.terms import gaussian_crps
 from helpers import case, cli, dataset, days, stream
 
 
@@ -142,7 +144,8 @@ def test_against_scoringrules_and_xskillscore():
     np.testing.assert_allclose(
         nino.nino34_correlation, xs.pearson_r(index.mean("member"), observed, "init_time"), rtol=1e-3
     )
-    np.testing.assert_allclose(nino.nino34_crps, xs.crps_ensemble(observed, index, dim="init_time"), rtol=1e-3)
+    fair = rules.crps_ensemble(observed.values, index.values, 2, estimator="fair", backend="numpy")
+    np.testing.assert_allclose(nino.nino34_crps, fair.mean(0), rtol=1e-3)
 
 
 def test_a_reliable_ensemble_and_the_baselines_have_their_analytic_scores():
@@ -157,6 +160,10 @@ def test_a_reliable_ensemble_and_the_baselines_have_their_analytic_scores():
     }
     for name, rmse in expected.items():
         np.testing.assert_allclose(scores.rmse.sel(forecast=name), rmse, rtol=0.04, err_msg=name)
+    damped = scores.sel(forecast="damped_persistence")
+    np.testing.assert_allclose(damped.spread_skill, 1, atol=0.04)
+    # A reliable Gaussian's CRPS is its spread over the root of pi. A spread from 10 years adds a few percent.
+    np.testing.assert_allclose(damped.crps, 1.02 * expected["damped_persistence"] / np.pi**0.5, rtol=0.04)
     model = scores.sel(forecast="model")
     np.testing.assert_allclose(model.spread_skill, 1, atol=0.03)
     np.testing.assert_allclose(model.crps, 0.3 * 2**0.5 * norm.pdf(0), rtol=0.03)
@@ -166,6 +173,24 @@ def test_a_reliable_ensemble_and_the_baselines_have_their_analytic_scores():
     assert (scores.rmse_gain_interval.sel(forecast="damped_persistence", bound="low") > 0.5).all()
     on_workers = score("run", "truth.nc", climatology=(2001, 2010), compute={"processes": 2}).sel(field="sst")
     xr.testing.assert_identical(on_workers, scores)
+
+
+@pytest.mark.parametrize("bounds", [(-np.inf, np.inf), (0, np.inf), (0, 1)])
+def test_the_gaussian_crps_equals_its_integral(bounds):
+    mean, std, y = np.array([[0.5, 0.1, 0.6], [0, 0.3, 0], [0.9, 0.4, 0.2], [0.2, 0.2, -0.1], [0.3, 0, 0.7]]).T
+    x = np.arange(-3, 4, 1e-4)[:, None] + 5e-5
+    distribution = np.where(x < bounds[0], 0, np.where(x > bounds[1], 1, norm.cdf(x, mean, std + 1e-9)))
+    got = gaussian_crps(*(torch.tensor(part).float() for part in (mean, std, y)), bounds)
+    np.testing.assert_allclose(got, 1e-4 * ((distribution - (x >= y)) ** 2).sum(0), atol=1e-6)
+
+
+def test_the_nino_index_of_a_uniform_sea_has_the_crps_of_its_cells():
+    """So the index has the fair estimator too, and damped persistence's spread allows for errors that go together."""
+    truth, forecast = (data.assign(sst=0 * data.sst + data.sst[..., 0, 0].variable) for data in januaries(length=5))
+    hindcasts(*(data.assign(sst=data.sst.assign_attrs(units="K")) for data in (truth, forecast)))
+    scores = score("run", "truth.nc", measures=["crps", "nino34"]).sel(field="sst")
+    assert scores.crps.notnull().all()
+    np.testing.assert_allclose(scores.nino34_crps, scores.crps, atol=2e-4)
 
 
 def test_ties_are_split():

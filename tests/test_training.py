@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,11 @@ import xarray as xr
 
 import esmdriver
 from emulators import TOYS, random_ocean, slab_data, training
+from esmcomponents.ocean.emulation.calibration import calibrate
+from esmcomponents.ocean.emulation.channels import Channels, Variable
+from esmcomponents.ocean.emulation.recipe import EmulatorRecipe
 from esmdriver import InputError, Stopped, catalogue, weights
+from esmdriver.clock import DAY, Calendar
 from esmdriver.testing import check_component
 from esmdriver.training import schema
 from helpers import case, cli, command, dataset, days, save, stream, wait_for
@@ -216,3 +221,18 @@ def test_a_demo_swaps_for_the_slab_and_answers_warming_as_it_does(kind):
     slab, ours = ([mean(ocean, add) for add in (0, 2)] for ocean in oceans)
     assert ours[0] == pytest.approx(slab[0], abs=0.1)
     assert ours[1] - ours[0] == pytest.approx(slab[1] - slab[0], rel=0.3)
+
+
+@pytest.mark.parametrize("nodes", [365, 366])
+def test_a_year_fitted_without_a_leap_year_is_smooth_in_one(nodes):
+    calendar, random = Calendar(), np.random.default_rng(0)
+    ends = calendar.time(2001, 1, 1) + DAY * np.arange(1, 731)
+    values = 290 + 5 * np.cos(2 * np.pi * np.arange(1, 731) / 365)[:, None] + random.normal(0, 0.02, (730, 12))
+    records = [(int(end), {"sst": torch.tensor(x).float().view(1, 1, 12)}) for end, x in zip(ends, values)]
+    data = SimpleNamespace(calendar=calendar, records=lambda: iter(records))
+    recipe = EmulatorRecipe(type="any", grid="hpx1", fields=["sst"], forcing=[], seasons=nodes)
+    emulator = Channels(recipe, [Variable("sst", "K", True)], [])
+    calibrate(emulator, data)
+    phases = [emulator.phase(calendar, calendar.time(2004, 1, 1) + day * DAY) for day in range(366)]
+    leap_year = torch.cat([emulator.centre_at(phase) for phase in phases]).numpy()
+    assert abs(leap_year - (290 + 5 * np.cos(2 * np.pi * np.arange(366) / 366))[:, None]).max() < 0.05

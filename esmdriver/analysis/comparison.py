@@ -52,7 +52,12 @@ def compare(
         )
     if coupled:
         notes.append("This model's members are coupled, and so are not independent samples. The samples are seeds.")
-    if any(group.attrs["samples"] < 2 for group in groups.values()):
+    if any(stream.has_copies for stream in streams):
+        notes.append(
+            "Members that are identical count as one sample, and one sample gives no interval. "
+            "Members differ through a model's noise, or through 'ensemble.perturb'."
+        )
+    if any(stream.has_one_sample for stream in streams):
         cure = (
             "several pairs of runs with other seeds"
             if coupled
@@ -85,12 +90,13 @@ def _event(event: str, streams: list[Contrast], level: float, coupled: bool) -> 
     values, about = np.array(stream.means[name]), stream.about[name]
     if about["units"] == "K" and values.min() > 200 > threshold:
         raise InputError(f"{name} is in K and is not an anomaly. Give the event's threshold in K.")
-    happens = {">": np.greater, ">=": np.greater_equal, "<": np.less, "<=": np.less_equal}[match[2]](values, threshold)
-    first, second = happens[::2], happens[1::2]
+    test = {">": np.greater, ">=": np.greater_equal, "<": np.less, "<=": np.less_equal}[match[2]]
+    first, second = (test(side, threshold) for side in (values[::2], values[1::2]))
     if coupled:
         ratio = paired.ratio_of_seeds(first.mean(1), second.mean(1), level)
     else:
-        ratio = paired.ratio_of_members(first.ravel(), second.ravel(), level)
+        first, second = (test(side, threshold) for side in stream.samples(stream.means[name]))
+        ratio = paired.ratio_of_members(first, second, level)
     described = {"event": f"{name} {match[2]} {threshold:g}", "threshold": threshold, "period": stream.period}
     return xr.Dataset(
         {

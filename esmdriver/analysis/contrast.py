@@ -1,5 +1,6 @@
 """The paired differences of one stream."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -47,22 +48,32 @@ class Contrast:
         self.means: dict[str, list[np.ndarray]] = {}  # Each run's `(member,)`, over the period, for events.
         self.about: dict[str, dict] = {}
         self.reached: set[str] = set()  # The regions that hold some of its sea.
-        self._samples: int = 1 << 60  # The fewest that any result rests on.
+        self.has_copies = False  # Whether some result left out samples that were copies of others.
+        self.has_one_sample = False  # Whether some result had only one to begin with.
+        lags = [entry for run in pairs[0] for entry in run.namelist["ensemble"]["perturb"] if entry.get("every")]
+        self._cycle = math.lcm(*(entry.get("count", self._members) for entry in lags))
 
     def _listed(self, key: str) -> list[str]:
         return [
             name for name in self._stores[0].settings[key] if all(name in store.settings[key] for store in self._stores)
         ]
 
-    def _paired(self, values: Sequence[np.ndarray]) -> np.ndarray:
-        """From each run's `(member, ..., test)`."""
+    def samples(self, values: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """The first and the second side's independent samples, from each run's `(member, ...)`."""
         pooled = not self._coupled and all(len(x) >= self._members for x in values)
-        sides = [
-            np.concatenate([x[: self._members] if pooled else x.mean(0, keepdims=True) for x in values[k::2]])
-            for k in (0, 1)
-        ]
-        self._samples = min(self._samples, len(sides[0]))
-        return paired.differences(sides[0], sides[1], self._request.level)
+        runs = [x[: self._members] if pooled else x.mean(0, keepdims=True) for x in values]
+        pairs = [paired.without_copies(a, b, self._cycle) for a, b in zip(runs[::2], runs[1::2])]
+        firsts, seconds = zip(*pairs)
+        first, second = paired.without_copies(np.concatenate(firsts), np.concatenate(seconds), len(firsts[0]))
+        given = sum(map(len, runs[::2]))
+        self.has_copies |= len(first) < given
+        self.has_one_sample |= given < 2
+        return first, second
+
+    def _paired(self, values: Sequence[np.ndarray]) -> tuple[np.ndarray, int]:
+        """The statistics and the number of samples, from each run's `(member, ..., test)`."""
+        first, second = self.samples(values)
+        return paired.differences(first, second, self._request.level), len(first)
 
     def dataset(self) -> xr.Dataset:
         lead = self._stores[0]
@@ -96,8 +107,9 @@ class Contrast:
                     *(self._variable(store, name, own) for store, own in zip(self._stores, self._records))
                 )
                 space = cf.space_axes(lead.grid)
-                values = self._paired(maps).reshape(-1, *[len(depth or ())] * len(layers), *space.values())
-                out[f"{name}_map"] = ("statistic", *layers, *space), values.astype(np.float32), about
+                values, count = self._paired(maps)
+                values = values.reshape(-1, *[len(depth or ())] * len(layers), *space.values()).astype(np.float32)
+                out[f"{name}_map"] = ("statistic", *layers, *space), values, about | {"samples": count}
                 out.coords["region"] = list(self._request.regions) or ["all"]
                 axes, series = ["region", *layers], [x if depth else x[:, :, 0] for x in series]
             else:
@@ -106,14 +118,17 @@ class Contrast:
                     np.moveaxis(store.index(name)[own], 0, -1).astype(float)
                     for store, own in zip(self._stores, self._records)
                 ]
-            means = [x @ self._weights for x in series]
-            out[f"{name}_series"] = ("statistic", *axes, "time"), self._paired(series), about
-            out[f"{name}_mean"] = ("statistic", *axes), self._paired([x[..., None] for x in means])[..., 0], about
+            means = [(x * self._weights).sum(-1) for x in series]  # A matrix product can round equal rows differently.
+            values, count = self._paired(series)
+            out[f"{name}_series"] = ("statistic", *axes, "time"), values, about | {"samples": count}
+            values, count = self._paired([x[..., None] for x in means])
+            out[f"{name}_mean"] = ("statistic", *axes), values[..., 0], about | {"samples": count}
             if not depth and all(store.has(name) for store in self._stores):
                 self.means[name], self.about[name] = [x.reshape(len(x), -1)[: self._members, 0] for x in means], about
         within = self._bounds[self.inside]
         self.period = f"{calendar.text(within[0, 0])} to {calendar.text(within[-1, 1])}"
-        return out.assign_attrs(period=self.period, samples=self._samples if out.data_vars else 0)
+        fewest = min((array.attrs["samples"] for array in out.data_vars.values()), default=0)
+        return out.assign_attrs(period=self.period, samples=fewest)
 
     def _variable(self, store: Stored, name: str, records: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """The period's mean `(member, level, cell)`, and each record's area means `(member, region, level, time)`."""

@@ -6,12 +6,25 @@ from scipy.special import ndtri, stdtr, stdtrit
 STATISTICS = ("first", "second", "difference", "low", "high", "p", "significant", "pairing")
 
 
+def without_copies(first: np.ndarray, second: np.ndarray, cycle: int) -> tuple[np.ndarray, np.ndarray]:
+    """Two `(sample, ...)`, cut short if their samples are all the same, or repeat after `cycle`.
+
+    That is so for the members of a model with no noise, from one start or from a cycle of lagged ones.
+    """
+    for count in (1, cycle):
+        later = range(count, len(first))
+        if all(np.array_equal(x[k], x[k - count], equal_nan=True) for x in (first, second) for k in later):
+            return first[:count], second[:count]
+    return first, second
+
+
 @np.errstate(invalid="ignore", divide="ignore")
 def differences(first: np.ndarray, second: np.ndarray, level: float) -> np.ndarray:
     """`STATISTICS` along a new first axis, from two `(sample, ..., test)`.
 
     The interval is Student's. `significant` holds the false-discovery rate along the last axis to 1 - `level`.
-    `pairing` is how many unpaired samples each paired one is worth.
+    `pairing` is how many unpaired samples each paired one is worth. A difference has no interval where neither side
+    varies, since that shows no sampling noise to judge it by.
     """
     count, change = len(first), second - first
     mean = change.mean(0)
@@ -19,7 +32,8 @@ def differences(first: np.ndarray, second: np.ndarray, level: float) -> np.ndarr
     def variance(x: np.ndarray) -> np.ndarray:
         return np.square(x - x.mean(0)).sum(0) / (count - 1)
 
-    error = np.sqrt(variance(change) / count)
+    constant = (first == first[0]).all(0) & (second == second[0]).all(0)
+    error = np.where(constant & (mean != 0), np.nan, np.sqrt(variance(change) / count))
     half = stdtrit(count - 1, (1 + level) / 2) * error
     p = np.where((error == 0) & (mean == 0), 1, 2 * stdtr(count - 1, -abs(mean / error)))
     pairing = np.where(error > 0, (variance(first) + variance(second)) / variance(change), np.nan)
@@ -41,6 +55,8 @@ def ratio_of_members(first: np.ndarray, second: np.ndarray, level: float) -> tup
     The interval is Bonett and Price's (2006) hybrid of two Wilson intervals. It holds where a run has no event.
     """
     a, b, either = float(first.sum()), float(second.sum()), float((first | second).sum())
+    if len(first) < 2:
+        return float(np.divide(b, a)), np.nan, np.nan
     if not either:
         return np.nan, 0, np.inf
     spread = np.sqrt(((first != second).sum() + 2) / ((a + 1) * (b + 1)))

@@ -1,5 +1,6 @@
 """One record against its truth, reduced to area means. Means add over starts; roots and ratios are taken later."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -10,11 +11,14 @@ from torch import Tensor
 from esmdriver.analysis import structure
 from esmdriver.analysis.structure import Image
 from esmdriver.analysis.truth import Reference
+from esmdriver.fields import ANY
 from esmkernels.memory import empty
 from esmkernels.statistics import statistics
 
 FORECASTS = ("model", "persistence", "climatology", "damped_persistence")
+DAMPED = FORECASTS.index("damped_persistence")
 COVERAGES = torch.arange(1, 10) / 10
+FAR = 6.0  # Standard deviations, beyond which a tail is nothing in float32, and only slows the arithmetic down.
 _QUANTILES = [f"q{percent}" for percent in (*range(45, 0, -5), *range(55, 100, 5))]
 _BASIC = ["mean", "std", "crps", "fair_crps"]
 
@@ -45,11 +49,15 @@ def score_level(
     y, whole = truth.observed[level], len(members) == size
     ranked = whole and size > 1 and bool({"rank_histogram", "rank_deviation", "calibration_error"} & set(wanted))
     own = statistics(members, [*_BASIC, *["rank", "ties", *_QUANTILES] * ranked], y)
-    others = [truth.persistence, truth.climatology, truth.damped]
+    damped = truth.damped
+    others = [truth.persistence, truth.climatology, damped.mean if damped else None]
     ensembles = [members, *(None if x is None else x[..., level, :].view(-1, len(y)) for x in others)]
     moments = empty(4, len(FORECASTS), len(y))
     for k, ensemble in enumerate(ensembles):
         torch.stack(_moments(ensemble, y, own if k == 0 else None), out=moments[:, k])
+    if damped:
+        moments[1, DAMPED] = damped.std[level].square()
+        moments[2:, DAMPED] = gaussian_crps(damped.mean[level], damped.std[level], y, damped.bounds)
     if not whole:
         moments[1:, 0] = torch.nan
         moments[1, 0] = torch.nan if spread is None else spread.square() * (size + 1) / size
@@ -74,7 +82,11 @@ def score_level(
             ((departures.square_() @ weights.T - first * first).sqrt().mean(0) / deviation).log().abs()
         )
     if nino is not None and (box := (nino * valid).nonzero()[:, 0]).numel():
-        terms |= _nino(ensembles, y, normal, box, nino[box] / nino[box].sum(), whole)
+        shares = nino[box] / nino[box].sum()
+        terms |= _nino(ensembles, y, normal, box, shares, whole)
+        if damped:
+            std = damped.std_of_index(level, box, shares)
+            terms["nino34_crps"][DAMPED] = gaussian_crps(terms["nino_error"][DAMPED], std, torch.zeros(()))
     return Scored(terms, lambda: torch.cat([mean - normal, theirs[None]]).where(valid, torch.nan))
 
 
@@ -106,7 +118,10 @@ def _area_means(moments: Tensor, y: Tensor, normal: Tensor, weights: Tensor) -> 
 
 
 def _moments(ensemble: Tensor | None, y: Tensor, known: dict[str, Tensor] | None) -> list[Tensor]:
-    """The mean, the variance and both CRPS. The variance is widened by (M + 1) / M, as the mean's error is."""
+    """The mean, the variance, and the empirical and the fair CRPS.
+
+    The variance is widened by (M + 1) / M, as the mean's error is.
+    """
     if ensemble is None:
         return [y * torch.nan] * 4
     if (size := len(ensemble)) == 1:
@@ -114,6 +129,26 @@ def _moments(ensemble: Tensor | None, y: Tensor, known: dict[str, Tensor] | None
         return [ensemble[0], y * torch.nan, miss, miss]
     mean, std, crps, fair = ((known := known or statistics(ensemble, _BASIC, y))[name] for name in _BASIC)
     return [mean, std.square() * ((size + 1) / size), crps, fair]
+
+
+def gaussian_crps(mean: Tensor, std: Tensor, y: Tensor, bounds: tuple[float, float] = ANY) -> Tensor:
+    """The CRPS of a normal distribution whose tails beyond `bounds` are moved onto them. The mean lies within them."""
+    std = std.clamp(min=1e-20)
+    within = y.clamp(*bounds)
+    error = within - mean
+    z = (error / std).clamp(-FAR, FAR)
+    crps = error * torch.erf(z / math.sqrt(2)) + std * (2 * _density(z) - 1 / math.sqrt(math.pi))
+    for bound in filter(math.isfinite, bounds):
+        edge = (-(mean - bound).abs() / std).clamp(min=-FAR)
+        tail = torch.special.ndtr(edge)
+        # The integral of the squared distribution function over the tail, which is no longer there.
+        lost = tail * (edge * tail + 2 * _density(edge)) - torch.special.ndtr(edge * math.sqrt(2)) / math.sqrt(math.pi)
+        crps -= std * lost
+    return crps + (y - within).abs()
+
+
+def _density(z: Tensor) -> Tensor:
+    return torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
 
 
 def _calibration(own: dict[str, Tensor], y: Tensor, size: int, weights: Tensor, valid: Tensor) -> dict[str, Tensor]:
@@ -140,7 +175,7 @@ def _nino(
 ) -> dict[str, Tensor]:
     """Each forecast's index as a departure from the truth's, and the truth's as an anomaly."""
     errors = [torch.full((1,), torch.nan) if x is None else (x[:, box] - y[box]) @ weights for x in ensembles]
-    crps = torch.stack([statistics(error[:, None], ["crps"], torch.zeros(1))["crps"][0] for error in errors])
+    crps = torch.cat([_moments(error[:, None], torch.zeros(1), None)[-1] for error in errors])
     crps[0] = crps[0] if whole else torch.nan
     observed = (y[box] - normal[box]) @ weights
     return {

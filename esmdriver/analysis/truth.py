@@ -24,6 +24,21 @@ PRIOR = 20  # The years' worth of weight that the globe's damping gets, beside a
 
 
 @dataclass(frozen=True)
+class DampedPersistence:
+    """A Gaussian forecast, cut off at the field's bounds. Its maps are `(level, cell)`."""
+
+    mean: Tensor
+    std: Tensor
+    bounds: tuple[float, float]
+    residuals: Callable[[int, Tensor], Tensor]  # The fit's errors `(year, cell)`, at one level and some cells.
+
+    def std_of_index(self, level: int, cells: Tensor, weights: Tensor) -> Tensor:
+        """The spread of a weighted mean of cells, whose errors are not independent."""
+        errors = self.residuals(level, cells) @ weights
+        return _forecast_std(errors.square().sum(), len(errors))
+
+
+@dataclass(frozen=True)
 class Reference:
     """For one record, as `([year,] level, cell)`. What the truth cannot supply is None."""
 
@@ -31,7 +46,7 @@ class Reference:
     persistence: Tensor | None
     climatology: Tensor | None
     normal: Tensor | None  # The climatology's mean.
-    damped: Tensor | None
+    damped: DampedPersistence | None
 
 
 class Truth:
@@ -112,23 +127,46 @@ class Truth:
         values, normal = _with_mean(list(found.values()))
         return list(found), values.sub_(normal), torch.linalg.vecdot(values, values, dim=0), normal
 
-    def _damped(self, initial: Window, now: Tensor, shifts: list[int], past: Tensor, normal: Tensor) -> Tensor | None:
+    def _damped(
+        self, initial: Window, now: Tensor, shifts: list[int], past: Tensor, normal: Tensor
+    ) -> DampedPersistence | None:
         """The normal, plus the share of the initial anomaly that lasted between these dates in the other years.
 
-        A few decades make a cell's own share noisy, so it is drawn towards the globe's.
+        A few decades make a cell's own share noisy, so it is drawn towards the globe's. The spread is that of what
+        this leaves unexplained in the same years.
         """
         if (fitted := self._anomalies(initial, tuple(shifts))) is None:
             return None
         kept, anomalies, squares, before = fitted
         products = torch.zeros_like(normal)
+        final_squares = torch.zeros_like(normal)
         for k, anomaly in zip(kept, anomalies):
-            products.addcmul_(past[k] - normal, anomaly)
+            final = past[k] - normal
+            products.addcmul_(final, anomaly)
+            final_squares.addcmul_(final, final)
         overall = (products * self._area).nansum(-1, True) / ((squares + 0 * products) * self._area).nansum(-1, True)
         overall = overall.nan_to_num(0).clamp(0, 1)
         own = torch.where(squares > 0, (products / squares).clamp(0, 1), overall)
         share = (len(kept) * own + PRIOR * overall) / (len(kept) + PRIOR)
+        unexplained = (final_squares + share * (share * squares - 2 * products)).clamp(min=0)
         scale, offset = self._units
-        return (normal + share * (now - before)).clamp(*(bound * scale + offset for bound in self.feed.field.bounds))
+        low, high = (bound * scale + offset for bound in self.feed.field.bounds)
+        mean = (normal + share * (now - before)).clamp(low, high)
+
+        def residuals(level: int, cells: Tensor) -> Tensor:
+            final = past[:, level, cells][kept] - normal[level, cells]
+            return final - share[level, cells] * anomalies[:, level, cells]
+
+        return DampedPersistence(mean, _forecast_std(unexplained, len(kept)), (low, high), residuals)
+
+
+def _forecast_std(residual_squares: Tensor, years: int) -> Tensor:
+    """The spread of damped persistence's error in a new year, from its sum of squares in the years of the fit.
+
+    The normal takes one degree of freedom, and a cell's own share a part of one. The normal's own error adds 1 / years.
+    """
+    freedom = years - 1 - years / (years + PRIOR)
+    return (residual_squares * ((1 + 1 / years) / freedom)).sqrt()
 
 
 def _with_mean(years: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import torch
@@ -10,13 +11,13 @@ from torch import Tensor
 
 from esmdriver import regions
 from esmdriver.component import Depth, Setup
-from esmdriver.coupler.delivery import Delivery
 from esmdriver.coupler.reader import Reader
 from esmdriver.coupler.timerule import Frame
 from esmdriver.errors import InputError
-from esmdriver.fields import Field, conversion, convert, field_of
+from esmdriver.fields import Field
 from esmdriver.grids.levels import floor_of, linear_weights
 from esmdriver.grids.shapes import EARTH_RADIUS, Grid
+from esmdriver.history.baseline import Baseline
 from esmdriver.namelist.output import DepthRange, Diagnostic
 from esmdriver.namelist.regions import Region, named_region
 from esmdriver.namelist.values import SourceSettings
@@ -26,6 +27,7 @@ from esmkernels.transfer import to_device
 ICE_EDGE = 0.15
 HEAT_CAPACITY = 4.09e6  # Of sea water, J m-3 K-1.
 CELSIUS = 273.15
+TIE = 3e-7  # Values that differ by this share or less differ only by the rounding of float32.
 
 
 def _ice(kind: str, region: str, place: str) -> dict[str, object]:
@@ -54,20 +56,45 @@ class Quantity:
         self.label, self.field, self.grid, self.depth, self.wet = label, field, grid, depth, wet
         self.anomalous = False
         self.readers: list[Reader] = []
-        self._steps: list[Callable[[Tensor, Frame], Tensor]] = []
+        self.subtracts_from_records = False  # Whether `of_record` takes the anomaly, in place of `of_frame`.
+        self._baseline: Baseline | None = None
+        self._rounds_ties = False
+        self._steps: list[Callable[[Tensor, Tensor | None], Tensor]] = []  # Each also gets the ice cover.
 
-    def __call__(self, frame: Frame) -> Tensor:
+    def of_frame(self, frame: Frame, ice: Tensor | None = None) -> Tensor:
+        """The quantity in one frame. With that frame's `ice` cover, a threshold holds only in open water."""
         values = frame.values
+        if self._baseline and not self.subtracts_from_records:
+            normal = to_device(self._baseline.read(frame.start, frame.end), values.device)
+            values = values - normal
+            if self._rounds_ties:
+                values = values.masked_fill(values.abs() <= TIE * normal.abs(), 0)
+        return self._apply(values, ice)
+
+    def of_record(self, values: Tensor, start: int, end: int) -> Tensor:
+        """Finishes a record that was reduced from the frames between two times."""
+        if not (self._baseline and self.subtracts_from_records):
+            return values
+        return values - self._apply(to_device(self._baseline.read(start, end), values.device), None)
+
+    def _apply(self, values: Tensor, ice: Tensor | None) -> Tensor:
         for step in self._steps:
-            values = step(values, frame)
+            values = step(values, ice)
         return values
 
     def then(self, step: Callable[[Tensor], Tensor]) -> None:
         self._steps.append(lambda values, _: step(values))
 
-    def diagnose(self, name: str, diagnostic: Diagnostic, setup: Setup) -> None:
+    def diagnose(self, name: str, diagnostic: Diagnostic, setup: Setup, mean_of_instants: bool, ice: bool) -> None:
+        """Applies a diagnostic's keys. `ice` says whether each frame will come with its ice cover.
+
+        Daily or monthly means do not say what the instants were. So where the record is a `mean_of_instants`, the
+        source's mean is subtracted from that record, which is exact. All steps but a threshold are linear.
+        """
         if diagnostic.anomaly:
-            self._subtract(diagnostic.anomaly, setup)
+            self._take_anomaly(diagnostic.anomaly, setup)
+        if self._baseline and mean_of_instants and not diagnostic.has_threshold:
+            self.subtracts_from_records = self._baseline.holds_long_means
         if diagnostic.depth is not None:
             self.to_levels([diagnostic.depth])
             self.then(lambda x: x[..., 0, :])
@@ -75,32 +102,17 @@ class Quantity:
             self._rename(f"{self.field.long_name} at {diagnostic.depth:g} m")
         if diagnostic.heat_content:
             self._integrate(diagnostic.heat_content)
-        if (diagnostic.at_least, diagnostic.below) != (None, None):
-            self._threshold(diagnostic.at_least, diagnostic.below)
+        if diagnostic.has_threshold:
+            self._threshold(diagnostic, ice)
         self.field = replace(self.field, name=name, long_name=diagnostic.long_name or self.field.long_name)
 
     def _rename(self, long_name: str, units: str | None = None) -> None:
         self.field = replace(self.field, long_name=long_name, units=units or self.field.units, standard_name="")
 
-    def _subtract(self, source: SourceSettings, setup: Setup) -> None:
-        self.readers.append(reader := Reader(source, setup))
-        known = field_of(self.field.name, self.field.units)
-        if (feed := reader.feed(known)) is None:
-            raise InputError(f"{self.label}: the source under 'anomaly' has no {known.name}.")
-        if problem := feed.lack(setup.start, setup.stop):
-            raise InputError(f"{self.label}: {problem}. For one year that repeats, give it 'type: climatology'.")
-        if feed.series.members > 1:
-            raise InputError(f"{self.label}: {feed.series.origin} has several members. Pick one with 'member'.")
-        delivery = Delivery(feed, self.grid, self.wet.reshape(-1, self.grid.cells)[0], self.depth, setup.start)
-        units, span = conversion(known.units, self.field.units, known.name), feed.span(setup.start)
-        assert span
-
-        def subtract(values: Tensor, frame: Frame) -> Tensor:
-            # The initial frame, and one that overshoots the stop, may reach beyond the data.
-            start, end = (min(max(time, span[0]), span[1]) for time in (frame.start, frame.end))
-            return values - to_device(convert(delivery.read(start, end), *units), values.device)
-
-        self._steps.append(subtract)
+    def _take_anomaly(self, source: SourceSettings, setup: Setup) -> None:
+        sea = self.wet.reshape(-1, self.grid.cells)[0]
+        self._baseline = Baseline(self.label, source, self.field, self.grid, sea, self.depth, setup)
+        self.readers.append(self._baseline.reader)
         self.anomalous = True
         self._rename(f"{self.field.long_name} anomaly")
 
@@ -141,18 +153,28 @@ class Quantity:
         self.depth, self.wet = None, self.wet[0]
         self._rename(f"heat content{' anomaly' * self.anomalous} of the top {bottom:g} m", "J m-2")
 
-    def _threshold(self, low: float | None, high: float | None) -> None:
-        least, most = -torch.inf if low is None else low, torch.inf if high is None else high
-        typical = self.field.typical
-        if (
-            self.field.units == "K"
-            and not self.anomalous
-            and any(x is not None and x < typical[0] / 2 for x in (low, high))
-        ):
+    def _threshold(self, diagnostic: Diagnostic, open_water: bool) -> None:
+        tests = [
+            ("at least", torch.ge, diagnostic.at_least),
+            ("above", torch.gt, diagnostic.above),
+            ("below", torch.lt, diagnostic.below),
+        ]
+        given = [(words, test, limit) for words, test, limit in tests if limit is not None]
+        absolute = self.field.units == "K" and not self.anomalous
+        if absolute and any(limit < self.field.typical[0] / 2 for _, _, limit in given):
             raise InputError(f"{self.label}: {self.field.name} is in K. Give the threshold in K, or add an 'anomaly'.")
-        self.then(lambda x: ((x >= least) & (x < most)).float())
-        limits = [f"{word} {x:g}" for word, x in (("at least", low), ("below", high)) if x is not None]
-        self._rename(f"share of the time with {self.field.long_name} {' and '.join(limits)}", "1")
+        layered = bool(self.depth)
+
+        def passes(values: Tensor, ice: Tensor | None) -> Tensor:
+            passed = reduce(torch.logical_and, (test(values, limit) for _, test, limit in given))
+            if ice is not None:
+                passed = passed & ((ice[:, None] if layered else ice) < ICE_EDGE)
+            return passed.float()
+
+        self._steps.append(passes)
+        self._rounds_ties = diagnostic.above is not None
+        limits = " and ".join(f"{words} {limit:g}" for words, _, limit in given)
+        self._rename(f"share of the time with {self.field.long_name} {limits}{' in open water' * open_water}", "1")
         self.anomalous = False
 
     def confine(self, region: Region) -> None:

@@ -70,6 +70,7 @@ class History:
                 reach = end if exports[0].mean else steps.tick(steps.index(end) + 1) - 1
                 if stream.settings.time != "instant" or start == end or ticks.index(reach) > ticks.index(start):
                     names |= {export.name for export in exports}
+                    names |= {export.name for export in track.ice.exports} if track.ice else set()
         return names
 
     def open(self, attrs: Mapping[str, Any]) -> None:
@@ -103,7 +104,8 @@ class History:
             if stream.settings.component != model:
                 continue
             if isinstance(source, Outlet):
-                frames = source.frames(exported, edges) if all(x.name in wanted for x in source.exports) else []
+                needed = source.exports + (track.ice.exports if track.ice else ())
+                frames = source.frames(exported, edges) if all(x.name in wanted for x in needed) else []
             elif inputs:
                 parts = [inputs[name] for name in track.imports]
                 values = parts[0] if len(parts) == 1 else torch.stack(torch.broadcast_tensors(*parts), 2)
@@ -111,8 +113,9 @@ class History:
                 frames = [Frame(*times, values) for times, values in sorted(received, key=lambda pair: pair[0])]
             else:
                 continue
-            for frame in frames:
-                values = track.transform(frame)
+            for k, frame in enumerate(frames):
+                ice = track.ice.frames(exported, edges)[k].values if track.ice else None
+                values = track.transform.of_frame(frame, ice)
                 values = values.expand(len(stream.ensemble.members), *values.shape[1:])
                 track.reduction.add(Frame(frame.start, frame.end, values))
             self._write(stream, track, track.reduction.drain(stream.setup.stop))
@@ -125,7 +128,8 @@ class History:
     def _write(self, stream: Stream, track: Track, records: Iterable[tuple[int, Tensor]]) -> None:
         """The leader writes statistics and small records. The blocks of large ones go to each process in turn."""
         store, ensemble = self._stores[stream.name], stream.ensemble
-        for record, values in records:
+        for record, reduced in records:
+            values = track.transform.of_record(reduced, *stream.bounds[record].tolist())
             for name, array in stream.statistics(track, values):
                 if self._team.leads:
                     self._send(store, name, record, 0, array)
@@ -167,11 +171,17 @@ class History:
 
     def save(self, snapshot: Snapshot) -> None:
         for stream, track in self._tracks:
-            track.reduction.save(snapshot, f"history/{stream.name}/{track.field.name}")
+            key = f"history/{stream.name}/{track.field.name}"
+            track.reduction.save(snapshot, key)
+            if track.transform.subtracts_from_records:
+                snapshot.facts[key]["before_anomaly"] = True
 
     def restore(self, snapshot: Snapshot) -> None:
         for stream, track in self._tracks:
-            track.reduction.restore(snapshot, f"history/{stream.name}/{track.field.name}")
+            key = f"history/{stream.name}/{track.field.name}"
+            track.reduction.restore(snapshot, key)
+            # The sums in a restart of version 0.2 are of anomalies, so such a run goes on taking them from each frame.
+            track.transform.subtracts_from_records = snapshot.facts[key].get("before_anomaly", False)
 
     def close(self) -> None:
         self._writer.close()

@@ -41,6 +41,7 @@ class Track:
     statistics: tuple[str, ...]
     reduction: Reduction
     imports: tuple[str, ...]  # What it takes of a step's inputs, if its source is an import: one field, or a vector.
+    ice: Outlet | None  # The ice cover, for a threshold that holds only in open water.
 
     @property
     def arrays(self) -> dict[str, str | None]:
@@ -111,6 +112,19 @@ class Stream:
             raise InputError(f"diagnostics.{clash.pop()} has the name of a field of {model}. Give it another.")
         return choices[name]
 
+    def _ice(self, name: str, diagnostic: Diagnostic | None) -> Outlet | None:
+        """The model's ice cover, if a diagnostic leaves out the water under it."""
+        if diagnostic is None or diagnostic.open_water is False:
+            return None
+        outlets = self._wiring.outlets[self.settings.component]
+        possible = "sic" in outlets and diagnostic.field in outlets
+        if diagnostic.open_water and not possible:
+            raise InputError(
+                f"diagnostics.{name}: 'open_water' needs a model that exports both {diagnostic.field} and sic. "
+                "Leave it out, and give a 'region' that has no ice."
+            )
+        return outlets["sic"] if possible and (diagnostic.open_water or diagnostic.is_marine_heatwave) else None
+
     def _quantity(self, name: str, key: str, diagnostic: Diagnostic | None) -> tuple[Outlet | Link, Quantity]:
         label = f"diagnostics.{name}" if name in self._diagnostics else f"history.{self.name}.{key}"
         source = self._source(diagnostic.field if diagnostic else name, label)
@@ -122,7 +136,9 @@ class Stream:
             wet = np.broadcast_to(self.spec.wet | everywhere, (*([len(depth)] if depth else []), self.spec.grid.cells))
             quantity = Quantity(label, replace(source.field, units=source.need.units), self.spec.grid, depth, wet)
         if diagnostic:
-            quantity.diagnose(name, diagnostic, self.setup)
+            instants = isinstance(source, Outlet) and not source.exports[0].mean
+            with_ice = self._ice(name, diagnostic) is not None
+            quantity.diagnose(name, diagnostic, self.setup, instants and self.settings.time == "mean", with_ice)
         if self.settings.depth and quantity.depth:
             quantity.to_levels(self.settings.depth)
         self.readers += quantity.readers
@@ -141,8 +157,10 @@ class Stream:
         place, area = self._view.of(quantity.wet, component)
         quantity.then(place)
         wanted = tuple(settings.statistics or ())
+        reduction = self._reduction()
+        ice = self._ice(name, diagnostic)
         return Track(
-            quantity.field, source, quantity.depth, area, quantity, settings.members, wanted, self._reduction(), imports
+            quantity.field, source, quantity.depth, area, quantity, settings.members, wanted, reduction, imports, ice
         )
 
     def _index(self, name: str) -> Track:
@@ -154,7 +172,9 @@ class Stream:
         field = quantity.field
         if name not in self._diagnostics and diagnostic.total:
             field = replace(field, standard_name=f"sea_{name.rpartition('_')[0]}")
-        return Track(field, source, quantity.depth, None, quantity, True, (), self._reduction(), (diagnostic.field,))
+        reduction = self._reduction()
+        ice = self._ice(name, diagnostic)
+        return Track(field, source, quantity.depth, None, quantity, True, (), reduction, (diagnostic.field,), ice)
 
     def _reduction(self) -> Reduction:
         return Reduction(self.settings.time, self.windows, self.setup.start)

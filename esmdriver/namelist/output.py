@@ -29,7 +29,13 @@ class Diagnostic(Settings):
         None, description="the heat of `thetao` down to this depth, in J m-2 above 0 degrees Celsius"
     )
     at_least: float | None = Field(None, description="1 where the value reaches this, and 0 elsewhere")
+    above: float | None = Field(None, description="1 where the value is more than this; a tie is not")
     below: float | None = Field(None, description="1 where the value is less than this")
+    open_water: bool | None = Field(
+        None,
+        description="makes a threshold 0 under ice, where the model's `sic` is 0.15 or more. "
+        "By default it is on for a marine heatwave, which is `above` on an anomaly of `sst`",
+    )
     region: Region | None = Field(None, description="leaves out the rest of the globe")
     total: bool = Field(False, description="makes the index an integral over the area, in place of a mean")
     long_name: str | None = Field(None, description="its title in stores and reports")
@@ -38,7 +44,22 @@ class Diagnostic(Settings):
     def _consistent(self) -> Self:
         if self.heat_content and (self.field != "thetao" or self.depth is not None):
             raise ValueError("'heat_content' needs 'field: thetao', and takes no 'depth'")
+        if self.at_least is not None and self.above is not None:
+            raise ValueError("give either 'at_least' or 'above'")
+        lowest = self.at_least if self.above is None else self.above
+        if lowest is not None and self.below is not None and lowest >= self.below:
+            raise ValueError(f"no value is both over {lowest:g} and below {self.below:g}. Use two diagnostics")
+        if self.open_water and not self.has_threshold:
+            raise ValueError("'open_water' needs a threshold: 'at_least', 'above' or 'below'")
         return self
+
+    @property
+    def has_threshold(self) -> bool:
+        return (self.at_least, self.above, self.below) != (None, None, None)
+
+    @property
+    def is_marine_heatwave(self) -> bool:
+        return self.field == "sst" and self.anomaly is not None and self.above is not None
 
 
 class DepthRange(Settings):

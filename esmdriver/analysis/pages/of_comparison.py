@@ -80,7 +80,8 @@ def _pictures(group: xr.Dataset, about: dict) -> Iterator[Picture]:
                 region = (
                     f"The mean over the sea, in the region '{part.region.item()}'. " if "region" in array.dims else ""
                 )
-                yield Picture.of(title, f"{region}From {group.samples} paired samples.", figure)
+                count = array.attrs.get("samples", group.samples)
+                yield Picture.of(title, f"{region}From {count} paired {'samples' if count > 1 else 'sample'}.", figure)
 
 
 def _map(group: xr.Dataset, array: xr.DataArray, top: dict, title: str, about: dict, calendar: Calendar) -> Picture:
@@ -104,9 +105,10 @@ def _map(group: xr.Dataset, array: xr.DataArray, top: dict, title: str, about: d
             xlabel={"lat": "degrees north", "lon": "degrees east"}[along[0]], ylabel=change.label, title="difference"
         )
         return Picture.of(title, caption, figure)
-    doubtful = (stats["significant"] == 0) & (stats["difference"] != 0)
+    tested = np.isfinite(stats["high"]).any()
+    doubtful = tested & (stats["significant"] != 1) & (abs(stats["difference"]) > 0)
     panels = [Panel(about["title"], stats["difference"], change, doubtful)]
-    if group.samples > 1 and np.isfinite(stats["high"]).any():
+    if tested:
         half = (stats["high"] - stats["low"]) / 2
         panels.append(
             Panel(f"half the width of its {100 * about['level']:g}% interval", half, Scale(array.attrs, "spread"))

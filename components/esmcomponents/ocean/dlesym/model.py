@@ -9,6 +9,7 @@ from torch import Tensor
 from esmcomponents.ocean.dlesym.learner import Learner
 from esmcomponents.ocean.dlesym.recipe import Blocks, Dilations, Recipe
 from esmcomponents.ocean.emulation.component import RANDOM, EmulatedOcean, EmulatorSettings
+from esmcomponents.ocean.emulation.inflation import inflated, noise_for_draws
 from esmcomponents.ocean.emulation.recipe import Depths, Names, Widths
 from esmdriver.component import Tensors
 from esmdriver.namelist.values import GridName
@@ -87,7 +88,7 @@ class Dlesym(EmulatedOcean):
 
     def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         season = self.emulator.season(step.calendar, step.start)
-        noise = {"z": step.noise("z", self.emulator.recipe.noise)}
+        noise = noise_for_draws(step, self.emulator.inflation, "z", self.emulator.recipe.noise)
 
         def call(*batch: Tensors) -> Tensors:
             return self.graphs.call("step", self._call, *batch, season)
@@ -99,7 +100,5 @@ class Dlesym(EmulatedOcean):
         emulator = self.emulator
         frames = emulator.pack(state, emulator.fields)
         given = frames, emulator.pack(inputs, emulator.forcing, frames), season
-        ahead = emulator(*given, noise["z"])
-        if emulator.inflation != 1:  # The network saturates, so larger noise would not do.
-            ahead = emulator(*given, 0 * noise["z"]).lerp_(ahead, emulator.inflation).clamp_(*emulator.limits)
-        return emulator.unpack(ahead)
+        draws = [emulator(*given, z) for z in noise.values()]
+        return emulator.unpack(inflated(draws, emulator.inflation, *emulator.limits))

@@ -12,6 +12,8 @@ from esmdriver.errors import InputError
 from esmdriver.training.data import TrainingSet
 
 BESIDE, ELSEWHEN = 0.25, 0.03  # In `local`, the weights of the neighbouring parts of the year, and of every part.
+WELL_DETERMINED = 0.25  # The least eigenvalue of the year's scaled Gram matrix. Evenly spread dates give a third.
+SMOOTHING = 1 / 32  # The weight of a node's squared second difference, beside that of its data.
 
 
 def filled(emulator: Channels, values: Mapping[str, Tensor], calendar: Calendar, time: int) -> Tensor:
@@ -62,13 +64,29 @@ def _fit_centre(emulator: Channels, data: TrainingSet, wet: Tensor) -> None:
             moments[:, node].add_(values[rows], alpha=share)
         gram += torch.outer(hat, hat)
         total += values
-    if torch.linalg.matrix_rank(gram) < nodes:
+    if not gram.diagonal().all():
         raise InputError(f"model.seasons: the training years are too few to fit {nodes} parts of the year.")
+    penalised = gram + _roughness_penalty(gram)
     for k, row in enumerate(rows):
-        year = torch.linalg.solve(gram, moments[k])
+        year = torch.linalg.solve(penalised, moments[k])
         emulator.centre[:, k] = year if emulator.recipe.seasons else _mean(year, wet[row])
     if len(rows) < emulator.rows:
         emulator.level[:] = _mean(total, wet) / gram.sum()
+
+
+def _roughness_penalty(gram: Tensor) -> Tensor:
+    """A penalty on the year's second differences, or zero if the data determine every node well.
+
+    Records that fall midway between nodes, as daily ones do with 365, cannot see the nodes zigzag. A plain fit then
+    has a large zigzag, which shows at any other dates, such as those of a leap year.
+    """
+    counts = gram.sum(1)
+    scaled = gram / torch.outer(counts, counts).sqrt()
+    if torch.linalg.eigvalsh(scaled).min() >= WELL_DETERMINED:
+        return torch.zeros_like(gram)
+    identity = torch.eye(len(gram), dtype=gram.dtype)
+    second_difference = identity.roll(1, 0) - 2 * identity + identity.roll(-1, 0)
+    return SMOOTHING * counts.mean() * second_difference.T @ second_difference
 
 
 def _fit_spreads(emulator: Channels, data: TrainingSet, wet: Tensor) -> None:

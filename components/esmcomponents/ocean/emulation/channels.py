@@ -46,7 +46,7 @@ class Channels(nn.Module):
     """
 
     LAG = 1  # The frames that a call advances.
-    inflation = 1.0  # Of the noise, in a run.
+    inflation = 1.0  # Of the spread that a step adds, in a run.
 
     centre: Tensor
     level: Tensor

@@ -40,7 +40,7 @@ class EmulatorSettings(ComponentSettings):
     initial: Several[AnySource] | None = Field(
         None, description="sources of its fields; only built-in and random weights start without"
     )
-    inflation: float = Field(1, gt=0, le=10, description="scales the noise, for errors larger than those in training")
+    inflation: float = Field(1, gt=0, le=10, description="scales the spread that each step adds, and keeps its mean")
 
     @model_validator(mode="after")
     def _only_random(self) -> Self:

@@ -86,8 +86,9 @@ class Emulator(LatLonChannels):
         self, before: Tensor, after: Tensor, spread: Tensor, outer: Tensor, season: Tensors
     ) -> dict[str, Tensor]:
         """From the reference ensemble's means and spread: the anchor (equation 3), a spread map, and an embedding."""
-        unit = self.unit(season)
-        change, spread = in_units(after - before * season["damping"], season["pace"]), in_units(spread, unit)
+        change = in_units(after - before * season["damping"], season["pace"])
+        spread = in_units(spread, self.unit(season))
+        unit = season["pace"] * self.error.detach()  # The correction moves the mean, so it is not inflated.
         hidden = self.centre_near(self.centre_in(joined(self.with_hints(before, season), change, spread, outer)))
         correction, size = self.centre_out(hidden).float().chunk(2, -1)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from esmcomponents.ocean.emulation.channels import Variable
+from esmcomponents.ocean.emulation.inflation import inflated
 from esmcomponents.ocean.emulation.latlon import LatLonChannels, bounded, joined
 from esmcomponents.ocean.phyoceancast import diffusion
 from esmcomponents.ocean.phyoceancast.denoiser import UNet
@@ -81,7 +82,8 @@ class Emulator(LatLonChannels):
         made = self.network(given, features, iter(modulation))
         return (made * (sigma * inward * (1 + gain))).addcmul_(given, inward * (1 + sigma * direct))
 
-    def advance(self, frames: Tensor, season: Tensors, prepared: Tensor, normal: Tensor) -> Tensor:
+    def advance(self, frames: Tensor, season: Tensors, prepared: Tensor, *normal: Tensor) -> Tensor:
+        """The next frame, from the noise of one draw, or with inflation of two."""
         features, mean, spread = self.condition(frames, season, prepared)
         features, modulations = self.network.enter_features(features), self.network.modulations(self.sigmas)
 
@@ -89,6 +91,8 @@ class Emulator(LatLonChannels):
             clean = self.denoise(noisy, self.sigmas[k : k + 1], features, [x[k : k + 1] for x in modulations])
             return clean.clamp_(-RESIDUAL_BOUND, RESIDUAL_BOUND) if self.guess else clean
 
-        return torch.addcmul(
-            mean, diffusion.solve(denoise, normal, diffusion.levels(self.recipe.sampler)), spread, value=self.inflation
-        )
+        levels = diffusion.levels(self.recipe.sampler)
+        draws = [torch.addcmul(mean, diffusion.solve(denoise, noise, levels), spread) for noise in normal]
+        if len(draws) == 1:
+            return draws[0]
+        return inflated([bounded(draw, season) for draw in draws], self.inflation, season["low"], season["high"])

@@ -4,6 +4,7 @@ import torch
 from pydantic import Field
 
 from esmcomponents.ocean.emulation.component import GPU_CELLS, EmulatedOcean, EmulatorSettings
+from esmcomponents.ocean.emulation.inflation import noise_for_draws
 from esmcomponents.ocean.emulation.latlon import GLORYS_DEPTH
 from esmcomponents.ocean.phyoceancast.learner import Learner
 from esmcomponents.ocean.phyoceancast.recipe import Recipe
@@ -36,7 +37,7 @@ class PhyOceanCast(EmulatedOcean):
         season = emulator.season(step.calendar, step.start)
         if all(len(x) == 1 for x in inputs.values()):
             season, inputs = season | {"prepared": emulator.prepare(inputs, season)}, {}
-        noise = {"normal": step.noise("residual", *emulator.grid.shape, emulator.channels)}
+        noise = noise_for_draws(step, emulator.inflation, "residual", *emulator.grid.shape, emulator.channels)
         state = step.map(lambda *batch: self.graphs.call("step", self._call, *batch, season), state, inputs, noise)
         return state, {name: frames[:, 1:] for name, frames in state.items()}
 
@@ -44,5 +45,5 @@ class PhyOceanCast(EmulatedOcean):
         emulator = self.emulator
         prepared = emulator.prepare(inputs, season) if inputs else season["prepared"]
         frames = emulator.normal_state(state, season["centres"][:, :2])
-        ahead = emulator.physical(emulator.advance(frames, season, prepared, noise["normal"]), season)
+        ahead = emulator.physical(emulator.advance(frames, season, prepared, *noise.values()), season)
         return {name: torch.cat([state[name][:, 1:], frame], 1) for name, frame in ahead.items()}

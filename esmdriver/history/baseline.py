@@ -1,0 +1,47 @@
+"""The source that an anomaly is taken from, on a model's grid."""
+
+import numpy as np
+from torch import Tensor
+
+from esmdriver.clock import DAY
+from esmdriver.component import Depth, Setup
+from esmdriver.coupler.delivery import Delivery
+from esmdriver.coupler.reader import Reader
+from esmdriver.errors import InputError
+from esmdriver.fields import Field, conversion, convert, field_of
+from esmdriver.grids.shapes import Grid
+from esmdriver.namelist.values import SourceSettings
+
+
+class Baseline:
+    """A field's values in the source under a diagnostic's `anomaly`. `sea` marks the cells that need one."""
+
+    def __init__(
+        self, label: str, source: SourceSettings, field: Field, grid: Grid, sea: np.ndarray, depth: Depth, setup: Setup
+    ) -> None:
+        self.reader = Reader(source, setup)
+        known = field_of(field.name, field.units)
+        feed = self.reader.feed(known)
+        if feed is None:
+            raise InputError(f"{label}: the source under 'anomaly' has no {known.name}.")
+        if problem := feed.lack(setup.start, setup.stop):
+            raise InputError(f"{label}: {problem}. For one year that repeats, give it 'type: climatology'.")
+        if feed.series.members > 1:
+            raise InputError(f"{label}: {feed.series.origin} has several members. Pick one with 'member'.")
+        span = feed.span(setup.start)
+        assert span
+        self._span = span
+        self._delivery = Delivery(feed, grid, sea, depth, setup.start)
+        self._units = conversion(known.units, field.units, known.name)
+        record_length = int(np.median(np.diff(feed.series.bounds)))
+        self.holds_long_means = record_length >= DAY  # So it knows no time of day.
+        self._reach = 0 if feed.series.monthly else record_length // 2  # Months are read as a smooth path already.
+
+    def read(self, start: int, end: int) -> Tensor:
+        """The mean over an interval, or an instant, which is linear between the middles of the means around it."""
+        if start == end:
+            start, end = start - self._reach, end + self._reach
+        # The initial frame, and one that overshoots the stop, may reach beyond the data.
+        first, last = self._span
+        start, end = (min(max(time, first), last) for time in (start, end))
+        return convert(self._delivery.read(start, end), *self._units)
