@@ -1,8 +1,8 @@
 """What a stream makes of each frame of a field, on the model's own grid: levels, anomalies, heat, thresholds, means."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
 
 import numpy as np
 import torch
@@ -166,7 +166,7 @@ class Quantity:
         layered = bool(self.depth)
 
         def passes(values: Tensor, ice: Tensor | None) -> Tensor:
-            passed = reduce(torch.logical_and, (test(values, limit) for _, test, limit in given))
+            passed = functools.reduce(torch.logical_and, (test(values, limit) for _, test, limit in given))
             if ice is not None:
                 passed = passed & ((ice[:, None] if layered else ice) < ICE_EDGE)
             return passed.float()
