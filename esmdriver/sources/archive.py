@@ -4,25 +4,29 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from threading import get_ident
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import xarray as xr
+from torch import Tensor
 
 from esmdriver.clock import Calendar
 from esmdriver.component import Series
 from esmdriver.errors import InputError, require_format, suggest
 from esmdriver.fields import FIELDS, Field
 from esmdriver.history import FORMAT
+from esmdriver.history.completeness import Contents
 from esmdriver.sources import files, names
 from esmdriver.sources.header import read_header
+from esmdriver.sources.ice import MissingIce, is_floe_thickness
 from esmdriver.sources.layout import Layout
 from esmdriver.sources.records import Records, Times, dated_times
-from esmdriver.sources.settings import FileSettings, VariableSettings
-from esmdriver.sources.space import space_of
+from esmdriver.sources.settings import FileSettings, MaskSettings, VariableSettings
+from esmdriver.sources.space import space_of_mask
 from esmdriver.sources.timeline import Timeline
 
-_archives: "WeakKeyDictionary[Archive, int]" = WeakKeyDictionary()  # Each with the thread that made it.
+# The archives that have files open. The garbage collector must never be the one to close a file: it would do so on any
+# thread, while another is inside the netCDF library or holds one of xarray's locks.
+_holding: set["Archive"] = set()
 
 
 @contextmanager
@@ -31,24 +35,44 @@ def releasing_files() -> Iterator[None]:
     try:
         yield
     finally:
-        for archive in [archive for archive, thread in _archives.items() if thread == get_ident()]:
-            while archive.opened:
-                archive.opened.popitem()[1].close()
+        with files.LIBRARY_LOCK:
+            for archive in [archive for archive in _holding if archive.thread == get_ident()]:
+                _holding.remove(archive)
+                while archive.opened:
+                    archive.opened.popitem()[1].close()
+
+
+def _require_every_file(location: str, store: str) -> None:
+    """Of a store of ours. Zarr would read a lost chunk as missing data."""
+    if lost := Contents(store).missing_files():
+        raise InputError(
+            f"{location} has lost {len(lost)} of its files, such as {lost[0]}. "
+            "Put a copy back, or give the command that made it again."
+        )
+
+
+def _is_ice_code(land: np.ndarray) -> np.ndarray:
+    """The land masks of NOAA's models are 0 on open water, 1 on land and 2 on sea ice."""
+    return (land == 2) & (np.nanmax(land) == 2)
 
 
 class Archive:
-    def __init__(self, settings: FileSettings, found: Sequence[files.File] | None = None) -> None:
-        self.settings = settings
+    def __init__(self, settings: FileSettings, found: Sequence[files.File] | None = None, fill: bool = True) -> None:
+        """With `fill`, sea ice that was not observed takes the values beside it."""
+        self.settings, self._fill = settings, fill
+        self._asked: dict[Field, bool] = {}  # Each field that was looked for, and whether it is here.
         self.origin = settings.path[0] + (f" and {len(settings.path) - 1} more" if len(settings.path) > 1 else "")
         self.headers = [read_header(file) for file in found or files.find(settings.path, settings.storage)]
         self.inputs = {header.file.location: header.fingerprint for header in self.headers}
-        beside = [settings.mask and settings.mask.path, settings.weights]
+        beside = [settings.mask and settings.mask.path, settings.weights, settings.grid_file]
         for file in files.find([location for location in beside if location], settings.storage):
             self.inputs[file.location] = file.attempt(file.fingerprint)
         self.opened: dict[files.File, xr.Dataset] = {}
-        _archives[self] = get_ident()
+        self.thread = get_ident()  # The one that made it.
         for header in self.headers:
             require_format(header.attrs.get("esmdriver_format", 0), FORMAT, header.file.location)
+            if "esmdriver_format" in header.attrs and header.file.zarr:
+                _require_every_file(header.file.location, str(header.file.zarr))
         held = {name for header in self.headers for name in header.variables}
         for field, given in settings.variables.items():
             if (given.name or field) not in held and (given.name or field not in FIELDS):
@@ -58,10 +82,12 @@ class Archive:
 
     def dataset(self, file: files.File) -> xr.Dataset:
         """Keeps the latest few open."""
-        self.opened[file] = self.opened.pop(file) if file in self.opened else file.open()
-        if len(self.opened) > 8:
-            self.opened.pop(next(iter(self.opened))).close()
-        return self.opened[file]
+        with files.LIBRARY_LOCK:
+            _holding.add(self)
+            self.opened[file] = self.opened.pop(file) if file in self.opened else file.open()
+            if len(self.opened) > 8:
+                self.opened.pop(next(iter(self.opened))).close()
+            return self.opened[file]
 
     def layouts(self, field: Field) -> list[Layout]:
         """The field in each file that has it."""
@@ -69,9 +95,22 @@ class Archive:
         found = ((h, h.variables.get(name) if name else names.identify(h, field)) for h in self.headers)
         return [Layout(header, variable, field, self.settings) for header, variable in found if variable]
 
-    def sea(self, layout: Layout) -> np.ndarray | None:
+    def describe_mismatch(self) -> str:
+        """For a source of which nothing is used: what it holds, and which variable may be a field that it lacks."""
+        header = self.headers[0]
+        held = [name for name, variable in header.variables.items() if variable.values is None]
+        words = f"{header.file.location} holds {', '.join(held[:20]) or 'no maps'}{', ...' * (len(held) > 20)}."
+        matches = {field: names.likely_match(header, field) for field, here in self._asked.items() if not here}
+        taken: dict[str, str] = {}
+        for field, variable in matches.items():
+            if variable:
+                taken.setdefault(variable.name, field.name)
+        guesses = ", ".join(f"{field}: {name}" for name, field in taken.items())
+        return words + (f" If that is what they are, give the source 'variables: {{{guesses}}}'." if guesses else "")
+
+    def sea(self, layout: Layout, mask: MaskSettings | None = None) -> np.ndarray | None:
         """The cells that a separate mask calls sea: where a sea fraction is above half, or a land fraction is not."""
-        if not (mask := self.settings.mask):
+        if not (mask := mask or self.settings.mask):
             return None
         name = mask.sea or mask.land or ""
         headers = (
@@ -83,26 +122,51 @@ class Archive:
         if header is None:
             raise InputError(f"{mask.path or self.origin} has no variable '{name}' for the mask.")
         variable = header.variables[name]
-        space = space_of(header, variable, self.settings)
+        space = space_of_mask(header, variable, self.settings, layout.space)
         if space.grid != layout.space.grid:
             raise InputError(f"The mask {name} is not on the grid of {layout.what}.")
         first = {dim: 0 for dim in variable.dims if dim not in space.dims}
         stored = header.file.attempt(lambda: self.dataset(header.file).variables[name].isel(first).load())
         values = space.arrange(stored.transpose(*space.dims).values)
         marked = values > (50 if variable.text("units") in ("%", "percent") else 0.5)
-        return marked if mask.sea else ~marked
+        return marked if mask.sea else ~marked | _is_ice_code(values)
 
     def records(self, field: Field, times: Callable[[Layout], Times] = dated_times) -> Records | None:
         """The field across all the files that have it."""
-        if not (layouts := self.layouts(field)):
+        self._asked[field] = bool(layouts := self.layouts(field))
+        if not layouts:
             return None
-        sea = self.sea(layouts[0])
+        sea, ice = self.sea(layouts[0]), field.name in ("sic", "sit")
         ours = "complete_until" in layouts[0].header.attrs  # There, each field is missing just where it has no value.
-        if sea is None and field.name in ("sic", "sit") and not ours:
+        if sea is None and ice and not ours:
             sea = self._sea_of_others(layouts[0])
-        return Records(
-            self.origin, self.settings, field, layouts, [times(layout) for layout in layouts], self.dataset, sea
+        stamps = [times(layout) for layout in layouts]
+        records = Records(self.origin, self.settings, field, layouts, stamps, self.dataset, sea)
+        if ice:
+            settle = (lambda values: values) if sea is None else MissingIce(layouts[0].space.grid, sea, self._fill)
+            per_area = self._per_area(layouts[0], times) if field.name == "sit" else lambda values, _: values
+            records.finish = lambda values, stamp: settle(per_area(values, stamp))
+        return records
+
+    def _per_area(self, thickness: Layout, times: Callable[[Layout], Times]) -> Callable[[Tensor, int], Tensor]:
+        """From a file's thickness to `sit`, which is the ice's volume for each unit of the sea's area."""
+        if not is_floe_thickness(thickness.variable):
+            return lambda values, _: values
+        cover = self.records(FIELDS["sic"], times)
+        problem = (
+            f"{thickness.what} is the thickness of the floes. To make sit of it, the same source needs the ice's "
+            "concentration, on the same grid and at the same times. Add that to its 'path'."
         )
+        if cover is None or cover.layouts[0].space.grid != thickness.space.grid:
+            raise InputError(problem)
+
+        def volume(values: Tensor, stamp: int) -> Tensor:
+            if stamp not in cover.stamps:
+                raise InputError(problem)
+            share = cover.load(int(np.searchsorted(cover.stamps, stamp)))
+            return (values * share).where(share != 0, 0)
+
+        return volume
 
     def constant(self, field: Field) -> Series | None:
         """A field that has no time axis, such as the height of the land, from the first file that has it."""
@@ -121,4 +185,5 @@ class Archive:
                 first = layouts[0].reader(partial(self.dataset, layouts[0].header.file))(0, 0).values[0, 0, 0]
                 if (sea := np.isfinite(layouts[0].space.arrange(first))).any():
                     return sea
-        return None
+        coded = (name for name in ("land", "slmsk") if name in ice.header.variables)
+        return next((self.sea(ice, MaskSettings(land=name)) for name in coded), None)
