@@ -27,7 +27,7 @@ YEARS = {
     "test": {"train": [1981, 2005], "validate": [1979, 1980], "score": [2006, 2013]},
 }
 MEMBERS = 100
-INFLATION = {"dlesym": 1.3, "oceanflow": 1.08, "phyoceancast": 1.1}  # For the right spread in 2001 to 2005.
+INFLATION = {"dlesym": 1.3, "oceanflow": 1.08, "phyoceancast": 1.1}  # Chosen for their spread in 2001 to 2005.
 MEASURES = ["rmse", "crps", "spread_skill"]
 GAINS = [
     ("rmse", "persistence"),
@@ -122,6 +122,17 @@ def hindcasts(ocean: dict, data: list[str], years: dict, directory: Path) -> xr.
     return esmdriver.score(directory, {"path": data}, climatology=tuple(years["train"]), measures=MEASURES)
 
 
+def baseline_rows(label: str, scores: xr.Dataset) -> Iterator[str]:
+    """Damped persistence on a model's grid, with its own gains over the other baselines."""
+    for field, lead in itertools.product(SHARED["fields"], (1, 3)):
+        own = scores.sel(field=field, lead=lead)
+        damped = own.sel(forecast="damped_persistence")
+        cells = [label, field, str(lead), f"{damped.rmse:.3g}", f"{damped.crps:.3g}", f"{damped.spread_skill:.2f}"]
+        for measure, baseline in GAINS:
+            cells.append(f"{100 * (1 - damped[measure] / own[measure].sel(forecast=baseline)):+.1f}")
+        yield f"| {' | '.join(cells)} |"
+
+
 def rows(label: str, scores: xr.Dataset) -> Iterator[str]:
     """The gains are over each baseline, with their 95% intervals."""
     for field, lead in itertools.product(SHARED["fields"], (1, 3)):
@@ -157,5 +168,6 @@ if __name__ == "__main__":
             scores = hindcasts(ocean | variant, data, YEARS[purpose], root / purpose / f"{label}-hindcasts")
             scores.to_netcdf(root / purpose / f"{label}.nc")
             table += rows(label, scores)
+        table += baseline_rows(f"damped persistence, {MODELS[name][0]['grid']}", scores)
     heads = ["model", "field", "months", "RMSE", "CRPS", "spread/skill", *(f"% of {m} over {b}" for m, b in GAINS)]
     print(f"| {' | '.join(heads)} |", *table, sep="\n")
