@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from esmdriver.errors import InputError, RunError, Stopped
 
 if TYPE_CHECKING:
-    from esmdriver.analysis.comparison import compare
-    from esmdriver.analysis.exporting import export
-    from esmdriver.analysis.reporting import report
-    from esmdriver.analysis.scoring import score
+    from esmdriver.analysis.compare.comparison import compare
+    from esmdriver.analysis.export import export
+    from esmdriver.analysis.report.reporting import report
+    from esmdriver.analysis.score.scoring import score
+    from esmdriver.commands.check import check
+    from esmdriver.commands.run import run
+    from esmdriver.commands.status import status
     from esmdriver.preparation.builder import prepare
-    from esmdriver.results import Campaign, Run, open_run
-    from esmdriver.running import run
-    from esmdriver.standing import status
-    from esmdriver.summary import check
+    from esmdriver.rundir.results import Campaign, Run, open_run
     from esmdriver.training.loop import train
 
 __all__ = [
@@ -37,17 +37,17 @@ __all__ = [
 
 # Imported on first use, so that `esmdriver --help` does not wait for torch.
 _HOMES = {
-    "Run": "results",
-    "open_run": "results",
-    "run": "running",
-    "Campaign": "results",
-    "score": "analysis.scoring",
-    "compare": "analysis.comparison",
-    "export": "analysis.exporting",
-    "report": "analysis.reporting",
-    "check": "summary",
+    "Run": "rundir.results",
+    "open_run": "rundir.results",
+    "run": "commands.run",
+    "Campaign": "rundir.results",
+    "score": "analysis.score.scoring",
+    "compare": "analysis.compare.comparison",
+    "export": "analysis.export",
+    "report": "analysis.report.reporting",
+    "check": "commands.check",
     "prepare": "preparation.builder",
-    "status": "standing",
+    "status": "commands.status",
     "train": "training.loop",
 }
 

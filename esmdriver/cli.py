@@ -44,8 +44,8 @@ def demo(
     """Runs the embedded 50-member case, from nothing to a report."""
     import json
 
-    from esmdriver.catalogue import example_path
-    from esmdriver.ownership import require_ours
+    from esmdriver.commands.init import example_path
+    from esmdriver.rundir.ownership import require_ours
 
     require_ours(directory / "report.html", "report", "Move it away, or name another directory.")
     where = f"run.directory={json.dumps(str(directory), ensure_ascii=False)}"
@@ -58,12 +58,12 @@ def init(
     directory: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path(),
 ) -> None:
     """Copies an example to DIR/EXAMPLE.yaml, with the others that it names. With no name, lists the examples."""
-    from esmdriver import catalogue
+    from esmdriver.commands.init import copy_example, examples
 
     if example is None:
-        _table(("example", "what it is"), catalogue.examples().items())
+        _table(("example", "what it is"), examples().items())
     else:
-        print(*(f"Wrote {path}" for path in catalogue.copy_example(example, directory)), sep="\n")
+        print(*(f"Wrote {path}" for path in copy_example(example, directory)), sep="\n")
 
 
 @app.command()
@@ -90,7 +90,7 @@ def status(run: RunPath, as_json: Annotated[bool, typer.Option("--json", help="F
     """Shows progress, speed, restarts, time by part, and why the last leg ended."""
     import json
 
-    from esmdriver import standing
+    from esmdriver.commands import status as standing
 
     facts = standing.status(run)
     print(json.dumps(facts, indent=1) if as_json else "\n".join(standing.lines(facts)))
@@ -99,7 +99,7 @@ def status(run: RunPath, as_json: Annotated[bool, typer.Option("--json", help="F
 @app.command()
 def verify(namelist: Namelist, overrides: Overrides = None) -> None:
     """Tests on a short stretch that restarts and the number of processes change no bit of this case."""
-    from esmdriver import verification
+    from esmdriver.commands import verify as verification
 
     differences = []
     for test, difference in verification.verify(namelist, overrides or []):
@@ -117,7 +117,7 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Writes the job script and submits nothing.")] = False,
 ) -> None:
     """Runs a case or a training under Slurm, job after job, until it is done."""
-    from esmdriver import jobs
+    from esmdriver.commands import submit as jobs
 
     script, edited = jobs.write_job(namelist, overrides or [], options or [])
     print(f"Kept your edits to {script}" if edited else f"Wrote {script}")
@@ -177,7 +177,7 @@ def compare(
 ) -> None:
     """Gives the second run minus the first, member by member, with confidence intervals and a page of pictures."""
     from esmdriver.analysis import tables
-    from esmdriver.ownership import require_ours
+    from esmdriver.rundir.ownership import require_ours
 
     tree = esmdriver.compare(*runs, begin=begin, until=until, regions=regions or (), event=event, level=level)
     namelists = {run: esmdriver.open_run(run).namelist for run in (runs[1], runs[0])}

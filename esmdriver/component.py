@@ -134,3 +134,9 @@ class Model(Protocol):
 
     def advance(self, state: Tensors, inputs: Tensors, step: "Step") -> tuple[Tensors, Tensors]:
         """The state at `step.end`, and the frames of at least `step.wanted`."""
+
+
+def wet_of(export: Export, spec: Spec) -> np.ndarray:
+    """The cells in which an export has values, as `([depth,] cell)`."""
+    shape = (len(export.depth), spec.grid.cells) if export.depth else (spec.grid.cells,)
+    return np.broadcast_to(spec.wet if export.wet is None else export.wet, shape)

@@ -17,18 +17,18 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_expo
 from esmdriver.errors import InputError, RunError
 
 ATTEMPTS = 5
-PATIENCE = wait_exponential(0.25)  # Seconds, doubling.
+BACKOFF = wait_exponential(0.25)  # Seconds, doubling.
 
 T = TypeVar("T")
 
 
-def persist(location: str, action: Callable[[], T]) -> T:
+def retry(location: str, action: Callable[[], T]) -> T:
     """Tries again if `location` is a URL, since networks fail now and then."""
     passing = retry_if_exception(
         lambda error: isinstance(error, Exception) and not isinstance(error, InputError | ImportError)
     )
     return (
-        Retrying(stop=stop_after_attempt(ATTEMPTS), wait=PATIENCE, retry=passing, reraise=True)(action)
+        Retrying(stop=stop_after_attempt(ATTEMPTS), wait=BACKOFF, retry=passing, reraise=True)(action)
         if "://" in location
         else action()
     )
@@ -110,3 +110,18 @@ def checksum(path: Path) -> str:
 
 def checksum_of(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def attempt(location: str, read: Callable[[], T]) -> T:
+    """Turns any library's failure into one error. A remote read is tried again first."""
+    try:
+        return retry(location, read)
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or repr(error)
+        cure = "It must be a whole NetCDF, GRIB or ZIP file or a Zarr store; if it is a download, fetch it again."
+        cure = f"That was the last of {ATTEMPTS} attempts." if "://" in location else cure
+        raise InputError(
+            f"Cannot read {location}: {cause}. {'' if isinstance(error, ImportError) else cure}"
+        ) from error

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from esmdriver.clock import Calendar
 from esmdriver.component import Tensors
-from esmdriver.ensemble import Ensemble, even_shares
+from esmdriver.parallel.ensemble import Ensemble, even_shares
 from esmkernels import noise
 from esmkernels.memory import empty
 from esmkernels.threads import parallel

@@ -11,18 +11,18 @@ import torch
 
 from esmdriver import registry
 from esmdriver.clock import Calendar, Schedule
+from esmdriver.commands.verify import STEPS, first_difference
 from esmdriver.component import Model, Setup, Source, Tensors
 from esmdriver.errors import InputError, RunError
 from esmdriver.fields import FIELDS
-from esmdriver.leg import take_part
 from esmdriver.namelist.schema import load_case
 from esmdriver.namelist.values import ComponentSettings, SourceSettings
-from esmdriver.results import Run
+from esmdriver.parallel.communicator import Communicator
+from esmdriver.rundir.results import Run
+from esmdriver.runtime.leg import run_leg
+from esmdriver.runtime.stopping import Stopper
 from esmdriver.sources.archive import releasing_files
 from esmdriver.step import Step
-from esmdriver.stopping import Stopper
-from esmdriver.team import Team
-from esmdriver.verification import STEPS, first_difference
 
 Component = str | Mapping[str, Any]
 
@@ -99,7 +99,7 @@ def _check_model(namelist: dict[str, Any], model: Model, setup: Setup, folder: P
             namelist["run"] |= {"directory": str(folder / name), "stop": text(stop)}
             namelist["ensemble"]["members"] = size
             try:
-                take_part(load_case(namelist), Team(), Stopper(None, 0), build)
+                run_leg(load_case(namelist), Communicator(), Stopper(None, 0), build)
             except InputError:
                 raise
             except RunError as error:

@@ -34,7 +34,7 @@ if __name__ == "__main__":
         scores,
         whole_run,
     )
-    from esmdriver.rundir import describe_platform
+    from esmdriver.rundir.directory import describe_platform
     from esmkernels.threads import CORES
 
     sections = {

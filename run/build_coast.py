@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-TARGET = Path(__file__).parents[1] / "esmdriver/analysis/pages/land.npz"
+TARGET = Path(__file__).parents[1] / "esmdriver/analysis/report/land.npz"
 
 if __name__ == "__main__":
     with zipfile.ZipFile(sys.argv[1]).open("global_land_mask/globe_combined_mask_compressed.npz") as file:

@@ -22,9 +22,9 @@ from esmdriver.fields import FIELDS
 from esmdriver.grids.cf import space_arrays
 from esmdriver.grids.regrid import Regridder
 from esmdriver.grids.shapes import Grid, LatLon, named_grid
+from esmdriver.namelist.sources import FileSettings
 from esmdriver.sources.files import find
 from esmdriver.sources.header import read_header
-from esmdriver.sources.settings import FileSettings
 from esmdriver.sources.space import space_of
 
 DATA = Path(__file__).parents[1] / "components/esmcomponents/data"

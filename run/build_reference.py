@@ -11,8 +11,8 @@ from esmdriver.namelist import editors
 from esmdriver.namelist.period import CampaignRun
 from esmdriver.namelist.regions import Region
 from esmdriver.namelist.schema import CaseSettings
-from esmdriver.sources.settings import FileSettings
-from esmdriver.training.schema import TrainingSettings
+from esmdriver.namelist.sources import FileSettings
+from esmdriver.namelist.training import TrainingSettings
 
 HEAD = """\
 # Reference

@@ -18,8 +18,8 @@ from esmcomponents.ocean.slab.weather import Weather
 from esmcomponents.seasons import Sun, neighbours, seasonal
 from esmdriver.clock import DAY, Calendar
 from esmdriver.component import Setup
-from esmdriver.coupler.delivery import Delivery
 from esmdriver.coupler.reader import Reader
+from esmdriver.coupler.regridded_field import RegriddedField
 from esmdriver.fields import FIELDS
 from esmdriver.sources.files import find
 
@@ -39,8 +39,8 @@ def main() -> None:
     )
     daily = {}
     for name in ("t2m", "ws10", "sst"):
-        delivery = Delivery(reader.feed(FIELDS[name]), OCEAN, wet, None, 0)
-        daily[name] = torch.cat([delivery.read(day, day + DAY) for day in days])[:, wet]
+        regridded = RegriddedField(reader.source_field(FIELDS[name]), OCEAN, wet, None, 0)
+        daily[name] = torch.cat([regridded.read(day, day + DAY) for day in days])[:, wet]
     edge = torch.tensor(np.where(OCEAN.lat > 0, ICE_EDGE["north"], ICE_EDGE["south"])[wet]).float()
     cover = (1 - (daily["sst"] - physics.FREEZING) / edge).clamp(0, 1)
     target_ice = -physics.CLOSING * torch.log(1 - 0.92 * cover) + 1.2 * cover.amin(0) ** 2

@@ -25,7 +25,7 @@ NEEDED += ("esmdriver", "pytest", "xdist")
 
 DESCRIBE = """
 import sys, torch
-from esmdriver.rundir import describe_platform
+from esmdriver.rundir.directory import describe_platform
 from esmkernels.threads import CORES
 if not torch.cuda.is_available():
     sys.exit("gpu-check: torch sees no GPU.")
@@ -51,9 +51,9 @@ def parts(stand_in: bool) -> dict[str, Part]:
     tests = ["-m", "pytest", "-q", "-W", "ignore", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"]
     together = ["-n", "auto", "--maxprocesses", "6", "--dist", "worksteal"]
     bench = ["run/bench.py", "--device", "cuda", "--tiny" if stand_in else "--quick"]
-    on_card = [*tests, "tests/test_on_card.py"]
+    on_card = [*tests, "tests/gpu/test_on_card.py"]
     short = ["run.length=16d", "run.stop=null", "ensemble.members=10"] if stand_in else []
-    kernels = ["tests/test_kernels.py", "-k", "triton or reference"]
+    kernels = ["tests/kernels/test_kernels.py", "-k", "triton or reference"]
     return {
         "demo": Part("the demo, against the CPU", [*on_card, "-k", "demo"], 150),
         "headline": Part("50 members at paper size for 5 years", [*bench, "headline"], 180),

@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 
 import esmcomponents.ocean.slab.model  # noqa: F401
-from esmdriver import running
-from esmdriver.results import Run
-from esmdriver.verification import first_difference
+from esmdriver.commands import run as running
+from esmdriver.commands.verify import first_difference
+from esmdriver.rundir.results import Run
 
 FORK = multiprocessing.get_context("fork")
 

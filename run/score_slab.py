@@ -6,7 +6,7 @@ import numpy as np
 
 import esmdriver
 from esmcomponents import geography
-from esmdriver.catalogue import example_path
+from esmdriver.commands.init import example_path
 from esmdriver.grids.shapes import named_grid
 
 if __name__ == "__main__":

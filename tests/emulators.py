@@ -7,9 +7,9 @@ import esmdriver
 from esmdriver import registry
 from esmdriver.clock import DAY, Calendar
 from esmdriver.component import Setup
-from esmdriver.ensemble import Ensemble
+from esmdriver.parallel.communicator import Communicator
+from esmdriver.parallel.ensemble import Ensemble
 from esmdriver.step import Step
-from esmdriver.team import Team
 from helpers import case, stream
 
 COMMON = {"grid": "22.5deg", "fields": ["sic", "thetao", "uo", "vo"], "depth": [25, 75], "forcing": ["ws10", "t2m"]}
@@ -36,7 +36,7 @@ def built(ocean):
 
 def step_for(model, members, end=DAY):
     wanted = frozenset(export.name for export in model.spec.exports)
-    return Step(Calendar(), 0, end, wanted, Ensemble(members, 2, Team()), 2, torch.device("cpu"), (0,))
+    return Step(Calendar(), 0, end, wanted, Ensemble(members, 2, Communicator()), 2, torch.device("cpu"), (0,))
 
 
 def typical_forcing(model, members=1):

@@ -113,11 +113,11 @@ class Probe:
         setup = Setup(self.calendar, self.calendar.parse(start), self.calendar.parse(stop))
         self.reader = Reader(validate(_Source, text.from_mapping({"source": source}), calendar).source, setup)
 
-    def feed(self, field):
-        return self.reader.feed(FIELDS[field])
+    def source_field(self, field):
+        return self.reader.source_field(FIELDS[field])
 
     def read(self, field, t0, t1=None):
-        return self.feed(field).read(self.calendar.parse(t0), self.calendar.parse(t1 or t0))[0].numpy()
+        return self.source_field(field).read(self.calendar.parse(t0), self.calendar.parse(t1 or t0))[0].numpy()
 
     def value(self, field, t0, t1=None):
         values = self.read(field, t0, t1)

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from esmdriver.clock import DAY, Calendar, Duration, Schedule
-from esmdriver.coupler.timerule import Frame, weights
 from esmdriver.history.reduction import Reduction
-from esmdriver.snapshot import Snapshot
+from esmdriver.rundir.snapshot import Snapshot
+from esmdriver.timerule import Frame, weights
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from esmdriver.component import Depth
 from esmdriver.errors import InputError
-from esmdriver.files import persist
+from esmdriver.files import retry
 from esmdriver.grids import cf
 from esmdriver.grids.shapes import EARTH_RADIUS, Grid
-from esmdriver.history.completeness import record_bounds
-from esmdriver.results import NotWritten, Results, Run
+from esmdriver.rundir.completeness import record_bounds
+from esmdriver.rundir.results import NotWritten, Results, Run
 from esmdriver.sources import stores
 
 
@@ -51,7 +51,7 @@ class Stored:
         array, record = self._array(name), isinstance(where, int) and "://" not in self.location
         try:
             values = self._direct(name).read(where, array.nbytes // array.shape[0]) if record else None
-            return np.asarray(persist(self.location, partial(array.__getitem__, where)) if values is None else values)
+            return np.asarray(retry(self.location, partial(array.__getitem__, where)) if values is None else values)
         except (OSError, ValueError, RuntimeError) as error:
             what = f"{name} in {self.location}"
             if isinstance(where, int):

@@ -6,8 +6,9 @@ import netCDF4
 import numpy as np
 import xarray as xr
 
-from esmdriver import files, ownership
+from esmdriver import files
 from esmdriver.errors import InputError
+from esmdriver.rundir import ownership
 
 Table = tuple[list[str], list[list[str]]]
 

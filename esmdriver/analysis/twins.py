@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from esmdriver import fingerprints
 from esmdriver.errors import InputError
-from esmdriver.experiment import differences, experiment_of
 from esmdriver.namelist.schema import load
-from esmdriver.results import Results, Run, open_run
+from esmdriver.rundir import fingerprints
+from esmdriver.rundir.experiment import differences, experiment_of
+from esmdriver.rundir.results import Results, Run, open_run
 
 HARMLESS = ("platform", "perhaps")  # These changes are listed, but do not keep runs from being pooled.
 

@@ -12,8 +12,8 @@ from esmdriver.clock import DAY
 from esmdriver.component import Series, Setup
 from esmdriver.coupler import quantities
 from esmdriver.coupler.edits import Change
-from esmdriver.coupler.feed import Feed
 from esmdriver.coupler.resampled import Resampled
+from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
 from esmdriver.fields import ANY, Field, field_of
 from esmdriver.namelist.schema import OtherYear
@@ -31,12 +31,14 @@ class Stage:
     following: list[str]
 
 
-def plan(feed: Feed, changes: Sequence[Change]) -> list[Stage]:
+def plan(source_field: SourceField, changes: Sequence[Change]) -> list[Stage]:
     """The edits that reach a feed. It works backwards, since a later edit may need what an earlier one changes."""
-    needed = {feed.field.name}
+    needed = {source_field.field.name}
     stages: list[Stage] = []
     for change in reversed(changes):
-        if change.acts_on_top_level(feed.field.name) and (not feed.depth or feed.depth[0] > SURFACE):
+        if change.acts_on_top_level(source_field.field.name) and (
+            not source_field.depth or source_field.depth[0] > SURFACE
+        ):
             continue
         following = needed & change.following
         if following:
@@ -51,16 +53,16 @@ class Editor:
 
     def __init__(
         self,
-        feed: Feed,
+        source_field: SourceField,
         stages: Sequence[Stage],
         setup: Setup,
-        unedited: Callable[[Field], Feed | None],
-        replacement: Callable[[Change, Field], Feed | None],
+        unedited: Callable[[Field], SourceField | None],
+        replacement: Callable[[Change, Field], SourceField | None],
     ) -> None:
         """`unedited` gives another field of the feed's source, and `replacement` one of an edit's `replace`."""
         self.changes = [stage.change for stage in stages]
         self.reinterpreted: list[Change] = []  # Those that version 0.2 took to mean something else.
-        self._feed = feed
+        self._source_field = source_field
         self._stages = stages
         self._setup = setup
         self.rest_of_wind: dict[str, Resampled] = {}
@@ -68,8 +70,8 @@ class Editor:
         for stage in stages:
             change = stage.change
             self._require_editable(change)
-            change.reached |= quantities.quantity_of(feed.field.name)
-            change.grids.add(feed.series.grid)
+            change.reached |= quantities.quantity_of(source_field.field.name)
+            change.grids.add(source_field.series.grid)
             with _blaming(change):
                 if stage.following:
                     self._complete_wind(unedited)
@@ -86,14 +88,14 @@ class Editor:
             before = dict(fields)
             for name in stage.direct:
                 other = self.replacements[change, name].read(t0, t1) if change.edit.replace else None
-                edited = change.apply(name, before[name], self._feed.series.grid, strength, other)
+                edited = change.apply(name, before[name], self._source_field.series.grid, strength, other)
                 fields[name] = self._checked(change, name, before[name], edited, t0)
             for name in stage.following:
                 fields[name] = self._checked(change, name, before[name], quantities.follow(name, before, fields), t0)
         return fields
 
     def _field(self, name: str) -> Field:
-        return self._feed.field if name == self._feed.field.name else field_of(name)
+        return self._source_field.field if name == self._source_field.field.name else field_of(name)
 
     def _checked(self, change: Change, name: str, before: Tensor, after: Tensor, time: int) -> Tensor:
         """Holds edited values to their field's bounds, and refuses any that then lie outside its physical range."""
@@ -110,7 +112,7 @@ class Editor:
             return after
         excess = (after - after.clamp(low, high)).abs().nan_to_num(HUGE)
         worst = int(excess.where(wrong, 0).argmax())
-        grid = self._feed.series.grid
+        grid = self._source_field.series.grid
         raise InputError(
             f"{change.label} takes {name} from {before.flatten()[worst]:.6g} to {after.flatten()[worst]:.6g} "
             f"{field.units} at {self._setup.calendar.text(time)}, at {grid.place(worst % grid.cells)}, which is "
@@ -119,11 +121,11 @@ class Editor:
         )
 
     def _require_editable(self, change: Change) -> None:
-        series = self._feed.series
+        series = self._source_field.series
         if series.cache:
             raise InputError(
-                f"{change.label} cannot be applied to the cache {series.origin}, whose {self._feed.field.name} is "
-                "already averaged and regridded. Put the edit in the namelist that `prepare` gets, or run "
+                f"{change.label} cannot be applied to the cache {series.origin}, whose {self._source_field.field.name} "
+                "is already averaged and regridded. Put the edit in the namelist that `prepare` gets, or run "
                 "from the source."
             )
         if not self._inside(change).any():
@@ -131,26 +133,26 @@ class Editor:
 
     def _inside(self, change: Change) -> np.ndarray:
         """The source's cells that lie in an edit's region."""
-        grid = self._feed.series.grid
+        grid = self._source_field.series.grid
         return change.footprint(grid).expand(grid.cells).numpy() > 0
 
-    def _complete_wind(self, unedited: Callable[[Field], Feed | None]) -> None:
+    def _complete_wind(self, unedited: Callable[[Field], SourceField | None]) -> None:
         """Opens the parts of the wind that the feed does not read by itself."""
-        feed = self._feed
-        extent = int(feed.series.bounds[0, 0]), feed.end
+        source_field = self._source_field
+        extent = int(source_field.series.bounds[0, 0]), source_field.end
         first, last = np.clip([self._setup.start, self._setup.stop], *extent).tolist()
-        for name in sorted(quantities.WIND - {feed.field.name, *feed.ingredients, *self.rest_of_wind}):
+        for name in sorted(quantities.WIND - {source_field.field.name, *source_field.ingredients, *self.rest_of_wind}):
             if (part := unedited(field_of(name))) is None:
                 raise InputError(
-                    f"its effect on {feed.field.name} depends on {name}, which {feed.series.origin} does not have. "
-                    "Supply it, or use 'scale' or 'replace' on the whole wind."
+                    f"its effect on {source_field.field.name} depends on {name}, which {source_field.origin} does "
+                    "not have. Supply it, or use 'scale' or 'replace' on the whole wind."
                 )
             if problem := part.lack(first, last):
-                raise InputError(f"its effect on {feed.field.name} depends on {name}, and {problem}.")
+                raise InputError(f"its effect on {source_field.field.name} depends on {name}, and {problem}.")
             self.rest_of_wind[name] = self._resample(part, self._has_values(first), first)
 
     def _open_replacement(
-        self, stage: Stage, name: str, replacement: Callable[[Change, Field], Feed | None]
+        self, stage: Stage, name: str, replacement: Callable[[Change, Field], SourceField | None]
     ) -> Resampled:
         change = stage.change
         field = field_of("sst") if change.acts_on_top_level(name) else self._field(name)
@@ -158,7 +160,7 @@ class Editor:
             implied = field.name not in change.edit.fields
             cause = ", which is part of the same quantity and is needed too" * implied
             raise InputError(f"the source under 'replace' has no {field.name}{cause}.")
-        if stage.following and _resolves_weather(self._feed.series) and not _resolves_weather(other.series):
+        if stage.following and _resolves_weather(self._source_field.series) and not _resolves_weather(other.series):
             raise InputError(
                 f"{other.series.origin} holds mean winds, so replacing {name} alone would lose its gusts and leave "
                 "the speed too low. Replace both u10 and v10."
@@ -176,16 +178,16 @@ class Editor:
 
     def _has_values(self, time: int) -> np.ndarray:
         """The source's cells that are not land."""
-        feed = self._feed
-        record = feed.record(feed.records(time, time)[0])
-        return record.isfinite().reshape(-1, feed.series.grid.cells)[0].numpy()
+        source_field = self._source_field
+        record = source_field.record(source_field.records(time, time)[0])
+        return record.isfinite().reshape(-1, source_field.series.grid.cells)[0].numpy()
 
-    def _resample(self, other: Feed, needed: np.ndarray, first: int) -> Resampled:
-        feed = self._feed
-        if 1 < other.series.members != feed.series.members:
+    def _resample(self, other: SourceField, needed: np.ndarray, first: int) -> Resampled:
+        source_field = self._source_field
+        if 1 < other.series.members != source_field.series.members:
             raise InputError(f"{other.series.origin} has several members. Pick one with 'member'.")
-        depth = feed.depth if other.field == feed.field else None
-        return Resampled(other, feed.series.grid, needed, depth, first)
+        depth = source_field.depth if other.field == source_field.field else None
+        return Resampled(other, source_field.series.grid, needed, depth, first)
 
 
 def _resolves_weather(series: Series) -> bool:

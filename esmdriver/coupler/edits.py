@@ -7,7 +7,6 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from esmdriver import regions
 from esmdriver.clock import DAY, Calendar
 from esmdriver.component import Spec
 from esmdriver.coupler import quantities
@@ -16,6 +15,7 @@ from esmdriver.fields import field_of
 from esmdriver.grids.shapes import Grid
 from esmdriver.namelist.regions import Region
 from esmdriver.namelist.schema import Edit
+from esmdriver.sources import regions
 
 
 class Change:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from esmdriver.coupler.delivery import Delivery
 from esmdriver.coupler.edits import Change
 from esmdriver.coupler.initial import InitialState
 from esmdriver.coupler.links import SourceLink
+from esmdriver.coupler.regridded_field import RegriddedField
 from esmdriver.coupler.wiring import Wiring
 from esmdriver.errors import InputError
 from esmdriver.grids.shapes import EARTH_RADIUS
@@ -34,14 +34,14 @@ class Effect:
 
     def __str__(self) -> str:
         field = self.link.field
-        text = self.link.feed.calendar.text
+        text = self.link.source_field.calendar.text
         initial = self.change.edit.target == "initial"
         subject = f"{'the initial ' * initial}{self.model}.{field.name}"
         dates = f"at {text(self.until)}" if initial else f"from {text(self.begin)} to {text(self.until)}"
         if not self.area:
             return f"{self.change.label} does not change {subject} {dates}."
         units = "" if field.units == "1" else f" {field.units}"
-        share = self.area / self.link.delivery.grid.area[self.link.wet].sum()
+        share = self.area / self.link.regridded.grid.area[self.link.wet].sum()
         return (
             f"{self.change.label} changes {subject} by up to {self.largest:+.3g}{units}, "
             f"and by {self.mean:+.3g}{units} on average, "
@@ -75,7 +75,7 @@ def _of_model(model: str, links: Sequence[SourceLink], steps: int) -> list[Effec
     effects = []
     takes_sst = any(link.field.name == "sst" for link in links)
     for link in links:
-        for change in link.feed.changes:
+        for change in link.source_field.changes:
             if change.acts_on_top_level(link.field.name) and not takes_sst:
                 _require_same_top_level(change, model, link)
             begin = max(change.begin, link.extent(0)[0])
@@ -90,12 +90,12 @@ def _of_model(model: str, links: Sequence[SourceLink], steps: int) -> list[Effec
 
 def _measure(change: Change, model: str, link: SourceLink, begin: int, until: int) -> Effect:
     spread, extremes = _dates(change, begin, until)
-    area = torch.tensor(link.delivery.grid.area[link.wet])
+    area = torch.tensor(link.regridded.grid.area[link.wet])
     largest = 0.0
     total = torch.zeros(1, dtype=torch.float64)
     changed = torch.zeros(1, dtype=torch.bool)
     for time in sorted({*spread, *extremes}):
-        values = _effect_at(link.delivery, change, time)[..., link.wet].nan_to_num(0)
+        values = _effect_at(link.regridded, change, time)[..., link.wet].nan_to_num(0)
         largest = max(largest, float(values.min()), float(values.max()), key=abs)
         changed = changed | (values != 0).any(0)
         total = total + values.mean(0) * (spread.count(time) / len(spread))
@@ -115,24 +115,26 @@ def _dates(change: Change, begin: int, until: int) -> tuple[list[int], list[int]
     return spread, [min(max(time, begin + 1), until - 1) for time in change.full]
 
 
-def _effect_at(delivery: Delivery, change: Change, time: int) -> Tensor:
+def _effect_at(regridded: RegriddedField, change: Change, time: int) -> Tensor:
     """An edit's effect on the grid that is delivered. Regridding is linear, so it is enough to regrid the effect."""
     parts = [
-        _effect_at(feed.sequel.delivery, change, time) if feed.sequel and time > feed.end else feed.effect(change, time)
-        for feed in delivery.feeds
+        _effect_at(source_field.sequel.regridded, change, time)
+        if source_field.sequel and time > source_field.end
+        else source_field.effect(change, time)
+        for source_field in regridded.source_fields
     ]
-    return delivery.placement(parts[0] if len(parts) == 1 else torch.stack(parts, 1))
+    return regridded.remapping(parts[0] if len(parts) == 1 else torch.stack(parts, 1))
 
 
 def _require_same_top_level(change: Change, model: str, link: SourceLink) -> None:
     """An edit of `sst` changes the source's top level, so that must be what the model's top level is made from."""
-    levels = link.feed.depth
+    levels = link.source_field.depth
     assert levels and link.need.depth
-    top = torch.zeros(1, len(levels), link.feed.series.grid.cells)
+    top = torch.zeros(1, len(levels), link.source_field.series.grid.cells)
     top[:, 0] = 1
-    if (share := float(link.delivery.placement(top)[:, 0].max())) < 0.9:
+    if (share := float(link.regridded.remapping(top)[:, 0].max())) < 0.9:
         raise InputError(
-            f"{change.label} cannot reach its amount: sst is the top level of {link.feed.series.origin}, at "
+            f"{change.label} cannot reach its amount: sst is the top level of {link.source_field.origin}, at "
             f"{levels[0]:g} m, and that of {model}, at {link.need.depth[0]:g} m, takes {share:.0%} of it. "
             "Edit thetao, or supply it on the model's levels."
         )

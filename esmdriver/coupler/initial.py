@@ -12,10 +12,10 @@ from esmdriver.coupler import perturb
 from esmdriver.coupler.edits import Change
 from esmdriver.coupler.links import SourceLink, intervals
 from esmdriver.coupler.reader import Reader
-from esmdriver.ensemble import Ensemble
 from esmdriver.errors import InputError
 from esmdriver.fields import conversion, field_of
 from esmdriver.namelist.schema import EnsembleSettings
+from esmdriver.parallel.ensemble import Ensemble
 
 
 class InitialState:
@@ -41,25 +41,30 @@ class InitialState:
     def _link(self, need: Import) -> SourceLink:
         calendar, start = self._setup.calendar, self._setup.start
         field = field_of(need.name, need.units)
-        feed = next((feed for reader in self.readers if (feed := reader.feed(field, self._changes))), None)
-        if feed is None:
+        source_field = next(
+            (source_field for reader in self.readers if (source_field := reader.source_field(field, self._changes))),
+            None,
+        )
+        if source_field is None:
             cure = "none of the sources under 'initial' has it" if self.readers else "it has no key 'initial'"
             raise InputError(f"components.{self._name} needs {need.name} to start from, and {cure}.")
         schedules = [Schedule(calendar, time, self._spec.step) for time in self._starts]
         for interval in (interval for steps in schedules for interval in intervals(need, steps, 0)):
-            if problem := feed.lack(*interval):
-                raise InputError(feed.series.question or f"The initial state of {self._name} is incomplete: {problem}.")
-            ends = feed.series.bounds[:, 1]
-            if feed.series.dated and ends[feed.records(*interval)[-1]] > start:
+            if problem := source_field.lack(*interval):
+                raise InputError(
+                    source_field.series.question or f"The initial state of {self._name} is incomplete: {problem}."
+                )
+            ends = source_field.series.bounds[:, 1]
+            if source_field.series.dated and ends[source_field.records(*interval)[-1]] > start:
                 before = ends[ends <= start]
                 raise InputError(
-                    feed.series.question
-                    or f"The initial {need.name} of {self._name} would use data in {feed.series.origin} from after the "
-                    f"start, {calendar.text(start)}. Start where a record ends, such as "
+                    source_field.series.question
+                    or f"The initial {need.name} of {self._name} would use data in {source_field.origin} from "
+                    f"after the start, {calendar.text(start)}. Start where a record ends, such as "
                     f"{calendar.text(before[-1] if len(before) else ends[0])}."
                 )
-        link = SourceLink(need, self._spec, schedules[0], "initial", feed, self._ensemble)
-        link.smooth = not feed.series.dated
+        link = SourceLink(need, self._spec, schedules[0], "initial", source_field, self._ensemble)
+        link.smooth = not source_field.series.dated
         return link
 
     def require_used(self) -> None:
@@ -67,8 +72,8 @@ class InitialState:
         for reader in self.readers:
             reader.require_used(f"The initial state of {self._name}")
         for link in self.links:
-            if link.feed.series.question:
-                raise InputError(link.feed.series.question)
+            if link.source_field.series.question:
+                raise InputError(link.source_field.series.question)
 
     def read(self) -> dict[str, Tensor]:
         """Each field for each member of this process."""

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from esmdriver.coupler.delivery import Delivery
-from esmdriver.coupler.feed import Feed
+from esmdriver.coupler.regridded_field import RegriddedField
+from esmdriver.coupler.source_field import SourceField
 
 REMEMBERED = 4096  # Records: five months of an hourly replacement.
 
@@ -74,44 +74,46 @@ class RecordChecksums:
     def __init__(self) -> None:
         self._summary = lru_cache(REMEMBERED)(_summarize)
 
-    def used(self, delivery: Delivery, t0: int, t1: int, smooth: bool = True, role: str = "") -> Iterator[Entry]:
+    def used(self, regridded: RegriddedField, t0: int, t1: int, smooth: bool = True, role: str = "") -> Iterator[Entry]:
         """The records behind what is delivered from t0 to t1. `role` says how a link comes to read that delivery."""
-        for feed in delivery.feeds:
-            source = role + feed.field.name
-            if feed.sequel and t1 > feed.end:
-                yield from self.used(feed.sequel.delivery, max(t0, feed.end), t1, role=f"{source}/beyond/")
-                if t0 < feed.end:
-                    yield from self._used_of(feed, t0, feed.end, smooth, source)
+        for source_field in regridded.source_fields:
+            source = role + source_field.field.name
+            if source_field.sequel and t1 > source_field.end:
+                yield from self.used(
+                    source_field.sequel.regridded, max(t0, source_field.end), t1, role=f"{source}/beyond/"
+                )
+                if t0 < source_field.end:
+                    yield from self._used_of(source_field, t0, source_field.end, smooth, source)
             else:
-                yield from self._used_of(feed, t0, t1, smooth, source)
+                yield from self._used_of(source_field, t0, t1, smooth, source)
 
-    def _used_of(self, feed: Feed, t0: int, t1: int, smooth: bool, source: str) -> Iterator[Entry]:
+    def _used_of(self, source_field: SourceField, t0: int, t1: int, smooth: bool, source: str) -> Iterator[Entry]:
         """A feed's own records, and those that its edits read for them."""
-        records = feed.records(t0, t1)
-        pieces = feed.pieces(t0, t1)
-        if smooth and any(feed.is_smoothed(*piece) for piece in pieces):
-            records = self._with_neighbours(feed, records)
-        bounds = feed.series.bounds[records].tolist()
+        records = source_field.records(t0, t1)
+        pieces = source_field.pieces(t0, t1)
+        if smooth and any(source_field.is_smoothed(*piece) for piece in pieces):
+            records = self._with_neighbours(source_field, records)
+        bounds = source_field.series.bounds[records].tolist()
         for record, (time, _) in zip(records, bounds):
-            yield Entry(source, time, self._summary(feed, record).checksum, feed.series.origin)
-        active = [change for change in feed.changes if any(change.strength((a + b) / 2) for a, b in pieces)]
-        if not feed.editor or not active:
+            yield Entry(source, time, self._summary(source_field, record).checksum, source_field.origin)
+        active = [change for change in source_field.changes if any(change.strength((a + b) / 2) for a, b in pieces)]
+        if not source_field.editor or not active:
             return
         # Numbered in the order in which they begin, so that those of a control keep their numbers in its branch.
-        replacements = sorted(feed.editor.replacements.items(), key=lambda item: item[0][0].begin)
+        replacements = sorted(source_field.editor.replacements.items(), key=lambda item: item[0][0].begin)
         others = [(f"replace {k}/", other) for k, ((change, _), other) in enumerate(replacements) if change in active]
-        others += [("", other) for other in feed.editor.rest_of_wind.values()]
+        others += [("", other) for other in source_field.editor.rest_of_wind.values()]
         for (role, other), interval in itertools.product(others, bounds):
             begin, end = other.within(*interval)
-            yield from self.used(other.delivery, begin, end, role=f"{source}/{role}")
+            yield from self.used(other.regridded, begin, end, role=f"{source}/{role}")
 
-    def _with_neighbours(self, feed: Feed, months: list[int]) -> list[int]:
+    def _with_neighbours(self, source_field: SourceField, months: list[int]) -> list[int]:
         """A later month with missing values will stop the run. It is left out, so that it can then be repaired."""
         last = months[-1]
-        later = range(last + 1, feed.neighbours(last)[-1] + 1)
-        valid = self._summary(feed, last).valid
-        whole = itertools.takewhile(lambda month: self._summary(feed, month).valid >= valid, later)
-        return [*range(feed.neighbours(months[0])[0], last + 1), *whole]
+        later = range(last + 1, source_field.neighbours(last)[-1] + 1)
+        valid = self._summary(source_field, last).valid
+        whole = itertools.takewhile(lambda month: self._summary(source_field, month).valid >= valid, later)
+        return [*range(source_field.neighbours(months[0])[0], last + 1), *whole]
 
 
 class Summary(NamedTuple):
@@ -121,9 +123,9 @@ class Summary(NamedTuple):
     valid: int
 
 
-def _summarize(feed: Feed, record: int) -> Summary:
+def _summarize(source_field: SourceField, record: int) -> Summary:
     checksum = valid = 0
-    for series in feed.ingredients.values():
+    for series in source_field.ingredients.values():
         values = series.load(record)
         checksum = zlib.crc32(values.nan_to_num(0).contiguous().numpy().data, checksum)
         valid += int(values.isfinite().sum())

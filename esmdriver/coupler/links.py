@@ -8,15 +8,15 @@ from torch import Tensor
 
 from esmdriver.clock import Schedule
 from esmdriver.component import Import, Spec
-from esmdriver.coupler.delivery import Delivery
-from esmdriver.coupler.feed import Feed
+from esmdriver.coupler.exported_field import ExportedField
 from esmdriver.coupler.ledger import Entry, RecordChecksums
-from esmdriver.coupler.outlet import Outlet
-from esmdriver.coupler.placement import Placement
-from esmdriver.coupler.timerule import Frame, resample
-from esmdriver.ensemble import Ensemble
+from esmdriver.coupler.regridded_field import RegriddedField
+from esmdriver.coupler.remapping import Remapping
+from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
 from esmdriver.fields import Field, conversion, convert, field_of
+from esmdriver.parallel.ensemble import Ensemble
+from esmdriver.timerule import Frame, resample
 
 
 def intervals(need: Import, steps: Schedule, index: int) -> list[tuple[int, int]]:
@@ -45,32 +45,33 @@ class Link:
 
 class SourceLink(Link):
     def __init__(
-        self, need: Import, spec: Spec, steps: Schedule, provider: str, feed: Feed, ensemble: Ensemble
+        self, need: Import, spec: Spec, steps: Schedule, provider: str, source_field: SourceField, ensemble: Ensemble
     ) -> None:
-        super().__init__(need, feed.field, steps, provider, feed.notes)
-        self.feed, self.smooth, self.shared = feed, True, feed.series.members == 1
+        super().__init__(need, source_field.field, steps, provider, source_field.notes)
+        self.source_field, self.smooth, self.shared = source_field, True, source_field.series.members == 1
         first = min(intervals(need, steps, 0))
-        if problem := feed.lack(*first):
+        if problem := source_field.lack(*first):
             raise InputError(f"{problem}. Start the run within the data, or add the missing dates.")
-        if 1 < feed.series.members < ensemble.size:
+        if 1 < source_field.series.members < ensemble.size:
             raise InputError(
-                f"{feed.series.origin} has {feed.series.members} members, and the run has {ensemble.size}. "
+                f"{source_field.origin} has {source_field.series.members} members, and the run has {ensemble.size}. "
                 "Pick one for all with the source's key 'member', or run no more members than it has."
             )
-        if feed.series.cache and feed.series.grid != spec.grid:
+        if source_field.series.cache and source_field.series.grid != spec.grid:
             raise InputError(
-                f"The cache {feed.series.origin} is for the grid {feed.series.grid}, not {spec.grid}. Prepare another."
+                f"The cache {source_field.origin} is for the grid {source_field.series.grid}, not {spec.grid}. "
+                "Prepare another."
             )
         members = ensemble.members
-        self._members = slice(members.start, members.stop) if feed.series.members > 1 else slice(1)
+        self._members = slice(members.start, members.stop) if source_field.series.members > 1 else slice(1)
         self.wet = spec.wet if need.wet is None else need.wet  # The model's cells that need the field.
-        self.delivery = Delivery(feed, spec.grid, self.wet, need.depth, *first)
+        self.regridded = RegriddedField(source_field, spec.grid, self.wet, need.depth, *first)
         self._checksums = RecordChecksums()
-        self.notes += self.delivery.placement.notes + ["member by member"] * (feed.series.members > 1)
+        self.notes += self.regridded.remapping.notes + ["member by member"] * (source_field.series.members > 1)
 
     def require_cached(self, count: int) -> None:
         """A cache gives the source's bits only for the very intervals that it was made for."""
-        series, text = self.feed.series, self.feed.calendar.text
+        series, text = self.source_field.series, self.source_field.calendar.text
         if series.cache:
             stored = set(map(tuple, series.bounds.tolist()))
             for t0, t1 in (interval for index in range(count) for interval in intervals(self.need, self.steps, index)):
@@ -82,7 +83,7 @@ class SourceLink(Link):
                     )
 
     def read(self, t0: int, t1: int) -> Tensor:
-        return self.delivery.read(t0, t1, self.smooth)[self._members]
+        return self.regridded.read(t0, t1, self.smooth)[self._members]
 
     def checksum(self, index: int, gathered: Tensor) -> bytes:
         """Of what this process's first member gets in a step.
@@ -92,7 +93,10 @@ class SourceLink(Link):
         """
         parts = [gathered[0]]
         if self._is_monthly:
-            parts = [self.feed.record(record)[0].nan_to_num(0) for record in self.feed.records(*self.extent(index))]
+            parts = [
+                self.source_field.record(record)[0].nan_to_num(0)
+                for record in self.source_field.records(*self.extent(index))
+            ]
         return b"".join(zlib.crc32(part.contiguous().numpy().data).to_bytes(4) for part in parts)
 
     def records_used(self, index: int) -> list[Entry]:
@@ -100,11 +104,13 @@ class SourceLink(Link):
         if not self._is_monthly:
             return []
         times = intervals(self.need, self.steps, index)
-        return sorted({entry for t0, t1 in times for entry in self._checksums.used(self.delivery, t0, t1, self.smooth)})
+        return sorted(
+            {entry for t0, t1 in times for entry in self._checksums.used(self.regridded, t0, t1, self.smooth)}
+        )
 
     @property
     def _is_monthly(self) -> bool:
-        return self.feed.series.monthly and self.feed.series.dated
+        return self.source_field.series.monthly and self.source_field.series.dated
 
 
 class ModelLink(Link):
@@ -114,14 +120,24 @@ class ModelLink(Link):
     provider's current step.
     """
 
-    def __init__(self, need: Import, spec: Spec, steps: Schedule, provider: str, source: Spec, outlet: Outlet) -> None:
-        outlet = outlet if source.grid == spec.grid else outlet.for_regridding(source)
+    def __init__(
+        self, need: Import, spec: Spec, steps: Schedule, provider: str, source: Spec, exported_field: ExportedField
+    ) -> None:
+        exported_field = exported_field if source.grid == spec.grid else exported_field.for_regridding(source)
         what = f"{need.name} of {provider}"
-        self.placement = Placement(
-            source.grid, outlet.wet, outlet.depth, spec.grid, need.depth, what, component=outlet.component
+        self.remapping = Remapping(
+            source.grid,
+            exported_field.wet,
+            exported_field.depth,
+            spec.grid,
+            need.depth,
+            what,
+            component=exported_field.component,
         )
-        super().__init__(need, outlet.field, steps, provider, ["derived"] * outlet.derived + self.placement.notes)
-        self.outlet = outlet
+        super().__init__(
+            need, exported_field.field, steps, provider, ["derived"] * exported_field.derived + self.remapping.notes
+        )
+        self.exported_field = exported_field
         self.held: Schedule | None = None
         self.frames: list[Frame] = []
 
@@ -132,7 +148,7 @@ class ModelLink(Link):
         return time, time
 
     def read(self, t0: int, t1: int) -> Tensor:
-        return self.placement(resample(self.frames, t0, t1))
+        return self.remapping(resample(self.frames, t0, t1))
 
     def gather(self, index: int, steps: Schedule | None = None) -> Tensor:
         if self.held is None:
@@ -152,8 +168,8 @@ class CoverLink(Link):
     def __init__(self, need: Import, other: Link, device: torch.device) -> None:
         assert isinstance(other, SourceLink | ModelLink)
         super().__init__(need, field_of(need.name), other.steps, other.provider, [f"where it has {other.need.name}"])
-        placement = other.placement if isinstance(other, ModelLink) else other.delivery.placement
-        share = placement.wet_share
+        remapping = other.remapping if isinstance(other, ModelLink) else other.regridded.remapping
+        share = remapping.wet_share
         self._share = torch.tensor(share.reshape(-1, share.shape[-1])[:1], dtype=torch.float32, device=device)
 
     def read(self, t0: int, t1: int) -> Tensor:

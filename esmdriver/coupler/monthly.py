@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from esmdriver.coupler.timerule import weights
+from esmdriver.timerule import weights
 
 STEEP = 8  # The degree for a field with two bounds, such as ice cover, which can cross its whole range in a month.
 _NODES, _NODE_WEIGHTS = (part.tolist() for part in np.polynomial.legendre.leggauss(STEEP // 2 + 1))

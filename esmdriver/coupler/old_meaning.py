@@ -8,39 +8,39 @@ from pathlib import Path
 
 from esmdriver.clock import Duration
 from esmdriver.coupler.edits import Change
-from esmdriver.coupler.feed import Feed
+from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
 from esmdriver.namelist.schema import OtherYear
 from esmdriver.namelist.values import SourceSettings
 
 
-def reinterpreted(feed: Feed, source: SourceSettings, is_beyond: bool) -> list[Change]:
+def reinterpreted(source_field: SourceField, source: SourceSettings, is_beyond: bool) -> list[Change]:
     """The edits of a feed whose results differ from those of version 0.2 by more than rounding."""
-    return [change for change in feed.changes if not _means_the_same(change, feed, source, is_beyond)]
+    return [change for change in source_field.changes if not _means_the_same(change, source_field, source, is_beyond)]
 
 
-def _means_the_same(change: Change, feed: Feed, source: SourceSettings, is_beyond: bool) -> bool:
+def _means_the_same(change: Change, source_field: SourceField, source: SourceSettings, is_beyond: bool) -> bool:
     edit = change.edit
     shift = getattr(source, "shift", Duration())
     if isinstance(edit.replace, OtherYear) and (shift.nominal or getattr(source, "cycle", None) or is_beyond):
         return False
-    name = feed.field.name
-    names_ingredient = any(ingredient in edit.fields for ingredient in feed.ingredients if ingredient != name)
+    name = source_field.field.name
+    names_ingredient = any(ingredient in edit.fields for ingredient in source_field.ingredients if ingredient != name)
     if name in edit.fields:
         return not names_ingredient
-    reordered = any(name in other.edit.fields for other in feed.changes if other.number < change.number)
+    reordered = any(name in other.edit.fields for other in source_field.changes if other.number < change.number)
     scales_gusts = name == "ws10" and edit.scale is not None and getattr(source, "gustiness", None)
     return names_ingredient and edit.replace is None and not reordered and not scales_gusts
 
 
-def require_unapplied(change: Change, feed: Feed, start: int, until: int, directory: Path) -> None:
+def require_unapplied(change: Change, source_field: SourceField, start: int, until: int, directory: Path) -> None:
     """Refuses an edit with a new meaning, if version 0.2 applied it to a feed between `start` and `until`."""
-    if feed.sequel and until > feed.end:
-        require_unapplied(change, feed.sequel.delivery.feed, feed.end, until, directory)
+    if source_field.sequel and until > source_field.end:
+        require_unapplied(change, source_field.sequel.regridded.source_field, source_field.end, until, directory)
     applied = change.edit.target == "initial" or max(change.begin, start) < min(change.until, until)
-    if applied and feed.editor and change in feed.editor.reinterpreted:
+    if applied and source_field.editor and change in source_field.editor.reinterpreted:
         raise InputError(
             f"The run in {directory} was begun by esmdriver 0.2 or earlier, in which {change.label} had another "
-            f"effect on {feed.field.name}. Going on from it would mix the two. Its results can still be read. "
+            f"effect on {source_field.field.name}. Going on from it would mix the two. Its results can still be read. "
             "Run the namelist in a new directory, or finish this run with the version that began it."
         )

@@ -13,8 +13,8 @@ from esmdriver.component import Series, Setup, Source
 from esmdriver.coupler import old_meaning
 from esmdriver.coupler.editor import Editor, plan
 from esmdriver.coupler.edits import Change
-from esmdriver.coupler.feed import Feed
 from esmdriver.coupler.resampled import Resampled
+from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError, suggest
 from esmdriver.fields import DERIVED, VECTORS, Field, field_of
 from esmdriver.namelist.schema import OtherYear
@@ -34,7 +34,7 @@ class Reader:
         self.beyond = Reader(settings.beyond, setup, continues=self) if settings.beyond else None
         self._others: list[Reader] = [reader for reader in (self.fallback, self.beyond) if reader]
         self._replacements: dict[Change, Reader] = {}
-        self._feeds: dict[tuple[Field, tuple[Change, ...]], Feed | None] = {}
+        self._source_fields: dict[tuple[Field, tuple[Change, ...]], SourceField | None] = {}
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -57,61 +57,66 @@ class Reader:
         for change, replacement in self._replacements.items():
             replacement.require_used(change.label)
 
-    def feed(self, field: Field, changes: Sequence[Change] = ()) -> Feed | None:
+    def source_field(self, field: Field, changes: Sequence[Change] = ()) -> SourceField | None:
         """The field, stored or derived, with the edits that reach it."""
         key = field, tuple(changes)
-        if key not in self._feeds:
-            feed = self._own(field, changes)
-            self._used = self._used or feed is not None
-            if feed is None and self.fallback and (feed := self.fallback.feed(field, changes)):
-                feed.notes.insert(0, "fallback")
-            self._feeds[key] = feed
-        return self._feeds[key]
+        if key not in self._source_fields:
+            source_field = self._own(field, changes)
+            self._used = self._used or source_field is not None
+            if source_field is None and self.fallback and (source_field := self.fallback.source_field(field, changes)):
+                source_field.notes.insert(0, "fallback")
+            self._source_fields[key] = source_field
+        return self._source_fields[key]
 
-    def _own(self, field: Field, changes: Sequence[Change]) -> Feed | None:
+    def _own(self, field: Field, changes: Sequence[Change]) -> SourceField | None:
         offered = self.settings.fields is None or field.name in self.settings.fields
-        feed = self._unedited(field) if offered else None
-        if feed is None:
+        source_field = self._unedited(field) if offered else None
+        if source_field is None:
             return None
-        feed.bilinear = self.settings.regrid == "bilinear"
+        source_field.bilinear = self.settings.regrid == "bilinear"
         if field.name in VECTORS:
-            feed.partner = partial(self._partner, feed, changes)
-        if stages := plan(feed, changes):
-            feed.editor = Editor(feed, stages, self.setup, self._unedited, self._replacement)
-            feed.editor.reinterpreted = old_meaning.reinterpreted(feed, self.settings, bool(self._continues))
-            feed.notes += [change.label for change in feed.changes]
+            source_field.partner = partial(self._partner, source_field, changes)
+        if stages := plan(source_field, changes):
+            source_field.editor = Editor(source_field, stages, self.setup, self._unedited, self._replacement)
+            source_field.editor.reinterpreted = old_meaning.reinterpreted(
+                source_field, self.settings, bool(self._continues)
+            )
+            source_field.notes += [change.label for change in source_field.changes]
         if self.beyond:
-            self._continue(feed, self.beyond, changes)
-        return feed
+            self._continue(source_field, self.beyond, changes)
+        return source_field
 
-    def _partner(self, feed: Feed, changes: Sequence[Change]) -> Feed | None:
+    def _partner(self, source_field: SourceField, changes: Sequence[Change]) -> SourceField | None:
         """The vector's other component, if it is at hand on the same grid and levels."""
-        partner = self.feed(
-            field_of(next(name for name in VECTORS[feed.field.name] if name != feed.field.name)), changes
+        partner = self.source_field(
+            field_of(next(name for name in VECTORS[source_field.field.name] if name != source_field.field.name)),
+            changes,
         )
         fits = partner and (partner.series.grid, partner.depth, partner.series.members) == (
-            feed.series.grid,
-            feed.depth,
-            feed.series.members,
+            source_field.series.grid,
+            source_field.depth,
+            source_field.series.members,
         )
         return partner if fits else None
 
-    def _continue(self, feed: Feed, beyond: "Reader", changes: Sequence[Change]) -> None:
-        if (sequel := beyond.feed(feed.field, changes)) is None:
-            raise InputError(f"The source under 'beyond' has no {feed.field.name}, to follow {feed.series.origin}.")
-        if sequel.span(feed.end):
-            grid = feed.series.grid
-            wet = feed.record(len(feed.series.bounds) - 1).isfinite().reshape(-1, grid.cells)[0].numpy()
-            feed.sequel = Resampled(sequel, grid, wet, feed.depth, feed.end)
-            feed.notes.append(f"after {self.setup.calendar.text(feed.end)}, {sequel.series.origin}")
+    def _continue(self, source_field: SourceField, beyond: "Reader", changes: Sequence[Change]) -> None:
+        if (sequel := beyond.source_field(source_field.field, changes)) is None:
+            raise InputError(
+                f"The source under 'beyond' has no {source_field.field.name}, to follow {source_field.origin}."
+            )
+        if sequel.span(source_field.end):
+            grid = source_field.series.grid
+            wet = source_field.record(len(source_field.series.bounds) - 1).isfinite().reshape(-1, grid.cells)[0].numpy()
+            source_field.sequel = Resampled(sequel, grid, wet, source_field.depth, source_field.end)
+            source_field.notes.append(f"after {self.setup.calendar.text(source_field.end)}, {sequel.series.origin}")
 
-    def _unedited(self, field: Field) -> Feed | None:
+    def _unedited(self, field: Field) -> SourceField | None:
         """The field as this source itself stores it, or as it derives from what the source stores."""
         if series := self.source.series(field):
-            return Feed(field, {field.name: series}, None, self.setup.calendar)
+            return SourceField(field, {field.name: series}, None, self.setup.calendar)
         return self._derived(field) if field.name in DERIVED else None
 
-    def _derived(self, field: Field) -> Feed | None:
+    def _derived(self, field: Field) -> SourceField | None:
         derivation = DERIVED[field.name]
         found = [self.source.series(field_of(name)) for name in derivation.inputs]
         ingredients = [series for series in found if series]
@@ -130,11 +135,11 @@ class Reader:
             if gustiness:
                 text += f", with {gustiness:g} m s-1 of gustiness"
                 compute = lambda u, v: derivation.compute(derivation.compute(u, v), torch.tensor(gustiness))  # noqa: E731
-        feed = Feed(field, dict(zip(derivation.inputs, ingredients)), compute, self.setup.calendar)
-        feed.notes.append(text)
-        return feed
+        source_field = SourceField(field, dict(zip(derivation.inputs, ingredients)), compute, self.setup.calendar)
+        source_field.notes.append(text)
+        return source_field
 
-    def _replacement(self, change: Change, field: Field) -> Feed | None:
+    def _replacement(self, change: Change, field: Field) -> SourceField | None:
         """A field of what an edit's `replace` names."""
         if change not in self._replacements:
             source = change.edit.replace
@@ -147,7 +152,7 @@ class Reader:
                 reader = Reader(source, setup)
             self._replacements[change] = reader
             self._others.append(reader)
-        return self._replacements[change].feed(field)
+        return self._replacements[change].source_field(field)
 
     def _years_later(self, years: int, setup: Setup) -> "Reader":
         """This source alone, with all that it gives the run appearing so many years later."""

@@ -4,17 +4,17 @@ import numpy as np
 from torch import Tensor
 
 from esmdriver.component import Depth
-from esmdriver.coupler.delivery import Delivery
-from esmdriver.coupler.feed import Feed
+from esmdriver.coupler.regridded_field import RegriddedField
+from esmdriver.coupler.source_field import SourceField
 from esmdriver.grids.shapes import Grid
 
 
 class Resampled:
     """The unbroken stretch of a feed that holds the time `first`, regridded so that it covers the `needed` cells."""
 
-    def __init__(self, feed: Feed, grid: Grid, needed: np.ndarray, depth: Depth, first: int) -> None:
-        self.delivery = Delivery(feed, grid, needed, depth, first)
-        self.begin, self.end = feed.span(first) or (first, first)
+    def __init__(self, source_field: SourceField, grid: Grid, needed: np.ndarray, depth: Depth, first: int) -> None:
+        self.regridded = RegriddedField(source_field, grid, needed, depth, first)
+        self.begin, self.end = source_field.span(first) or (first, first)
 
     def within(self, t0: int, t1: int) -> tuple[int, int]:
         """The part of an interval that has data, or else the nearest instant that has.
@@ -24,4 +24,4 @@ class Resampled:
         return min(max(t0, self.begin), self.end), min(max(t1, self.begin), self.end)
 
     def read(self, t0: int, t1: int) -> Tensor:
-        return self.delivery.read(*self.within(t0, t1))
+        return self.regridded.read(*self.within(t0, t1))

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from esmdriver.clock import Schedule
 from esmdriver.component import Import, Setup, Spec
 from esmdriver.coupler.edits import Change
+from esmdriver.coupler.exported_field import exported_fields
 from esmdriver.coupler.links import CoverLink, Link, ModelLink, SourceLink
-from esmdriver.coupler.outlet import outlets
 from esmdriver.coupler.reader import Reader
-from esmdriver.ensemble import Ensemble
 from esmdriver.errors import InputError
 from esmdriver.fields import field_of
+from esmdriver.parallel.ensemble import Ensemble
 
 
 class Wiring:
@@ -26,7 +26,7 @@ class Wiring:
         self.specs, self._sources, self._changes = specs, sources, changes
         self._setup, self._ensemble = setup, ensemble
         self.steps = {name: Schedule(setup.calendar, setup.start, spec.step) for name, spec in specs.items()}
-        self.outlets = {name: outlets(spec) for name, spec in specs.items()}
+        self.exported_fields = {name: exported_fields(spec) for name, spec in specs.items()}
         self.links = {name: self._links(name) for name in specs}
         self._hold_cycles()
         self.counts = self._counts(setup.stop)
@@ -36,7 +36,7 @@ class Wiring:
                 link.require_cached(count)
 
     def _links(self, name: str) -> list[Link]:
-        exported = {field for other, fields in self.outlets.items() if other != name for field in fields}
+        exported = {field for other, fields in self.exported_fields.items() if other != name for field in fields}
         needs = [
             need for need in self.specs[name].imports if not need.optional or (need.cover_of or need.name) in exported
         ]
@@ -49,25 +49,31 @@ class Wiring:
     def _link(self, name: str, need: Import) -> Link:
         """A model's export beats a source's. Any other tie is an error."""
         spec, steps = self.specs[name], self.steps[name]
-        providers = [other for other in self.specs if other != name and need.name in self.outlets[other]]
-        feeds = {}
+        providers = [other for other in self.specs if other != name and need.name in self.exported_fields[other]]
+        source_fields = {}
         if not providers:
             field = field_of(need.name, need.units)
-            feeds = {key: feed for key, source in self._sources.items() if (feed := source.feed(field, self._changes))}
-        if len(rivals := providers or list(feeds)) > 1:
+            source_fields = {
+                key: source_field
+                for key, source in self._sources.items()
+                if (source_field := source.source_field(field, self._changes))
+            }
+        if len(rivals := providers or list(source_fields)) > 1:
             raise InputError(
                 f"{name} imports {need.name}, and both {rivals[0]} and {rivals[1]} provide it. "
                 + ("Keep one of them." if providers else "Say what each source provides with its key 'fields'.")
             )
         if providers:
-            return ModelLink(need, spec, steps, rivals[0], self.specs[rivals[0]], self.outlets[rivals[0]][need.name])
-        if not feeds:
+            return ModelLink(
+                need, spec, steps, rivals[0], self.specs[rivals[0]], self.exported_fields[rivals[0]][need.name]
+            )
+        if not source_fields:
             raise InputError(
                 f"{name} imports {need.name}, and no component provides it (looked in: "
                 f"{', '.join(self._sources) or 'none'}). If a file holds it under another name, give the source "
                 f"'variables: {{{need.name}: NAME}}'; to take it from elsewhere, give the source a 'fallback'."
             )
-        return SourceLink(need, spec, steps, rivals[0], feeds[rivals[0]], self._ensemble)
+        return SourceLink(need, spec, steps, rivals[0], source_fields[rivals[0]], self._ensemble)
 
     def model_links(self, name: str) -> list[ModelLink]:
         return [link for link in self.links[name] if isinstance(link, ModelLink)]
@@ -114,7 +120,7 @@ class Wiring:
     def _lack(self, stop: int) -> str | None:
         for name, count in self._counts(stop).items():
             for link in self.source_links(name):
-                if problem := link.feed.lack(link.extent(0)[0], link.extent(count - 1)[1]):
+                if problem := link.source_field.lack(link.extent(0)[0], link.extent(count - 1)[1]):
                     return (
                         f"{problem}, and {name} needs it until {self._setup.calendar.text(link.extent(count - 1)[1])}"
                     )

@@ -5,8 +5,8 @@
 
 import numpy as np
 
-from esmdriver.cache import Arrays
 from esmdriver.grids.shapes import unit_vectors
+from esmdriver.utils.cache import Arrays
 
 SAME_PLACE = 2e-6  # Radians. Coordinates in single precision are this uncertain.
 MAX_MISPLACED = 0.05  # If a larger share of the cells do not lie within their corners, no corners are believed.

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from esmdriver.cache import Arrays, cached
 from esmdriver.errors import InputError
 from esmdriver.grids.cells import SAME_PLACE, estimate_sizes, is_place, repaired, survey_polygons
 from esmdriver.grids.shapes import Mesh, digest, unit_vectors
+from esmdriver.utils.cache import Arrays, cached
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from functools import lru_cache
 import numpy as np
 from scipy.sparse import csr_array, diags_array, hstack, kron
 
-from esmdriver.cache import Arrays, cached
 from esmdriver.grids.intervals import SLIVER, mean_above_zero, meeting
 from esmdriver.grids.neighbours import centre_overlap, neighbour_overlap
 from esmdriver.grids.polygons import polygon_overlap
 from esmdriver.grids.shapes import Grid, Healpix, LatLon, Mapped, Mesh, Reduced
+from esmdriver.utils.cache import Arrays, cached
 from esmkernels import healpix
 
 

@@ -1,3 +1,1 @@
 """Output: streams reduce frames over time and members, and stores keep the records."""
-
-FORMAT = 1

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from esmdriver.clock import DAY
 from esmdriver.component import Depth, Setup
-from esmdriver.coupler.delivery import Delivery
 from esmdriver.coupler.reader import Reader
+from esmdriver.coupler.regridded_field import RegriddedField
 from esmdriver.errors import InputError
 from esmdriver.fields import Field, conversion, convert, field_of
 from esmdriver.grids.shapes import Grid
@@ -21,21 +21,23 @@ class Baseline:
     ) -> None:
         self.reader = Reader(source, setup)
         known = field_of(field.name, field.units)
-        feed = self.reader.feed(known)
-        if feed is None:
+        source_field = self.reader.source_field(known)
+        if source_field is None:
             raise InputError(f"{label}: the source under 'anomaly' has no {known.name}.")
-        if problem := feed.lack(setup.start, setup.stop):
+        if problem := source_field.lack(setup.start, setup.stop):
             raise InputError(f"{label}: {problem}. For one year that repeats, give it 'type: climatology'.")
-        if feed.series.members > 1:
-            raise InputError(f"{label}: {feed.series.origin} has several members. Pick one with 'member'.")
-        span = feed.span(setup.start)
+        if source_field.series.members > 1:
+            raise InputError(f"{label}: {source_field.origin} has several members. Pick one with 'member'.")
+        span = source_field.span(setup.start)
         assert span
         self._span = span
-        self._delivery = Delivery(feed, grid, sea, depth, setup.start)
+        self._regridded = RegriddedField(source_field, grid, sea, depth, setup.start)
         self._units = conversion(known.units, field.units, known.name)
-        record_length = int(np.median(np.diff(feed.series.bounds)))
+        record_length = int(np.median(np.diff(source_field.series.bounds)))
         self.holds_long_means = record_length >= DAY  # So it knows no time of day.
-        self._reach = 0 if feed.series.monthly else record_length // 2  # Months are read as a smooth path already.
+        self._reach = (
+            0 if source_field.series.monthly else record_length // 2
+        )  # Months are read as a smooth path already.
 
     def read(self, start: int, end: int) -> Tensor:
         """The mean over an interval, or an instant, which is linear between the middles of the means around it."""
@@ -44,4 +46,4 @@ class Baseline:
         # The initial frame, and one that overshoots the stop, may reach beyond the data.
         first, last = self._span
         start, end = (min(max(time, first), last) for time in (start, end))
-        return convert(self._delivery.read(start, end), *self._units)
+        return convert(self._regridded.read(start, end), *self._units)

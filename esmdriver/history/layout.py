@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from esmdriver.coupler.outlet import Outlet
+from esmdriver.coupler.exported_field import ExportedField
 from esmdriver.grids import cf
 from esmdriver.grids.cf import Array
 from esmdriver.grids.shapes import EARTH_RADIUS
@@ -29,7 +29,7 @@ def layout(stream: Stream) -> dict[str, Array]:
     depths = cf.axis_names("depth", (track.depth for track in stream.tracks if track.depth))
     arrays |= {name: cf.depth_array(name, depth) for depth, name in depths.items()}
     maps = [(track, track.wet_area) for track in stream.tracks if track.wet_area is not None]
-    marine = [area for track, area in maps if isinstance(track.source, Outlet) or track.field.marine]
+    marine = [area for track, area in maps if isinstance(track.source, ExportedField) or track.field.marine]
     if areas := [area.reshape(-1, stream.grid.cells)[0] for area in marine or [area for _, area in maps]]:
         sea = np.max(areas, 0).reshape(stream.grid.shape) * EARTH_RADIUS**2
         arrays |= cf.space_arrays(stream.grid)

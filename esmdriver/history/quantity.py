@@ -9,10 +9,8 @@ import torch
 from scipy.sparse import csr_array, eye_array, kron
 from torch import Tensor
 
-from esmdriver import regions
 from esmdriver.component import Depth, Setup
 from esmdriver.coupler.reader import Reader
-from esmdriver.coupler.timerule import Frame
 from esmdriver.errors import InputError
 from esmdriver.fields import Field
 from esmdriver.grids.levels import floor_of, linear_weights
@@ -21,6 +19,8 @@ from esmdriver.history.baseline import Baseline
 from esmdriver.namelist.output import DepthRange, Diagnostic
 from esmdriver.namelist.regions import Region, named_region
 from esmdriver.namelist.values import SourceSettings
+from esmdriver.sources import regions
+from esmdriver.timerule import Frame
 from esmkernels.sparse import Sparse
 from esmkernels.transfer import to_device
 

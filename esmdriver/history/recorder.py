@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from esmdriver.background import Background, reported
 from esmdriver.clock import Schedule
 from esmdriver.component import Tensors
+from esmdriver.coupler.exported_field import ExportedField
 from esmdriver.coupler.links import intervals
-from esmdriver.coupler.outlet import Outlet
-from esmdriver.coupler.timerule import Frame
 from esmdriver.errors import RunError
 from esmdriver.history.layout import layout
 from esmdriver.history.store import Store
 from esmdriver.history.stream import Stream, Track
-from esmdriver.snapshot import Snapshot
-from esmdriver.team import Team
-from esmdriver.timing import Timers
+from esmdriver.parallel.communicator import Communicator
+from esmdriver.rundir.snapshot import Snapshot
+from esmdriver.timerule import Frame
+from esmdriver.utils.background import Background, reported
+from esmdriver.utils.timing import Timers
 from esmkernels.transfer import to_host
 
 PART = "writing history"
@@ -38,8 +38,10 @@ class History:
     A writer that fails holds its error back until the next commit, where all processes learn of it together.
     """
 
-    def __init__(self, streams: Sequence[Stream], locations: Mapping[str, str], team: Team, timers: Timers) -> None:
-        self._streams, self._team = streams, team
+    def __init__(
+        self, streams: Sequence[Stream], locations: Mapping[str, str], communicator: Communicator, timers: Timers
+    ) -> None:
+        self._streams, self._communicator = streams, communicator
         self._tracks = [(stream, track) for stream in streams for track in stream.tracks]
         self._stores = {stream.name: Store(locations[stream.name], layout(stream)) for stream in streams}
         self._writer = Background(PART, timers, QUEUE_BYTES)
@@ -47,10 +49,10 @@ class History:
 
     def _jointly(self, leader: Callable[[], None], others: Callable[[], None] | None) -> Future[None]:
         def job() -> None:
-            with self._team.together(), reported(PART):
+            with self._communicator.together(), reported(PART):
                 if self._failure:
                     raise self._failure
-                if action := leader if self._team.leads else others:
+                if action := leader if self._communicator.is_root else others:
                     action()
 
         return self._writer.submit(job)
@@ -63,7 +65,7 @@ class History:
         """The exports that a stream reads of a model's step. A stream of instants reads only the steps beside them."""
         names: set[str] = set()
         for stream, track in self._tracks:
-            if stream.settings.component == model and isinstance(track.source, Outlet):
+            if stream.settings.component == model and isinstance(track.source, ExportedField):
                 exports, ticks = track.source.exports, stream.windows
                 # An instant that falls within the next step may lie between its first frame and this step's last.
                 steps = Schedule(ticks.calendar, stream.setup.start, stream.spec.step)
@@ -103,7 +105,7 @@ class History:
             source = track.source
             if stream.settings.component != model:
                 continue
-            if isinstance(source, Outlet):
+            if isinstance(source, ExportedField):
                 needed = source.exports + (track.ice.exports if track.ice else ())
                 frames = source.frames(exported, edges) if all(x.name in wanted for x in needed) else []
             elif inputs:
@@ -131,14 +133,14 @@ class History:
         for record, reduced in records:
             values = track.transform.of_record(reduced, *stream.bounds[record].tolist())
             for name, array in stream.statistics(track, values):
-                if self._team.leads:
+                if self._communicator.is_root:
                     self._send(store, name, record, 0, array)
             if not track.members:
                 continue
             name, block = track.field.name, store.block(track.field.name)
             size = block or ensemble.size
             for k, first in enumerate(range(0, ensemble.size, size)):
-                owner = (record + k) % self._team.size if block else 0
+                owner = (record + k) % self._communicator.size if block else 0
                 if (part := ensemble.collect(values, range(first, first + size), owner)) is not None:
                     self._send(store, name, record, first, track.masked(part))
 

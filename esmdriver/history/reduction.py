@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from esmdriver.clock import Schedule
-from esmdriver.coupler.timerule import Frame, bounds_of, exact, resample, weights
-from esmdriver.snapshot import Snapshot
+from esmdriver.rundir.snapshot import Snapshot
+from esmdriver.timerule import Frame, bounds_of, exact, resample, weights
 from esmkernels.elementwise import accumulate
 from esmkernels.memory import empty
 from esmkernels.threads import rowwise

@@ -13,8 +13,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 from esmdriver import files
 from esmdriver.errors import RunError, require_format
 from esmdriver.grids.cf import Array
-from esmdriver.history import FORMAT
-from esmdriver.history.completeness import INVENTORY, Contents, files_of
+from esmdriver.rundir.completeness import INVENTORY, STORE_FORMAT, Contents, files_of
 
 CODECS = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), Crc32cCodec()
 
@@ -42,25 +41,23 @@ class Store:
 
         Readers go by the consolidated metadata, which changes in one step, at the end.
         """
-        persist: Callable[[Callable[[], Any]], Any] = partial(files.persist, self.location)
+        retry: Callable[[Callable[[], Any]], Any] = partial(files.retry, self.location)
         if "://" not in self.location:
             for leftover in Path(self.location).glob("*.partial"):  # Zarr's, from a kill.
                 leftover.unlink()
-        root = persist(partial(zarr.open_group, files.zarr_store(self.location), mode="a", zarr_format=3))
-        require_format(root.attrs.get("esmdriver_format", 0), FORMAT, self.location)
-        persist(partial(root.update_attributes, {**attrs, "Conventions": "CF-1.13", "esmdriver_format": FORMAT}))
-        self._group = persist(
+        root = retry(partial(zarr.open_group, files.zarr_store(self.location), mode="a", zarr_format=3))
+        require_format(root.attrs.get("esmdriver_format", 0), STORE_FORMAT, self.location)
+        retry(partial(root.update_attributes, {**attrs, "Conventions": "CF-1.13", "esmdriver_format": STORE_FORMAT}))
+        self._group = retry(
             partial(zarr.open_group, files.zarr_store(self.location), mode="r+", use_consolidated=False)
         )
         if kept is not None:  # What follows these records is about to change.
             self._take_inventory(Contents(self.location, self._group), kept, finished=False)
         for name, plan in self._layout.items():
-            self._arrays[name] = persist(
-                partial(self._lay_out, name, plan, None if kept is None else kept.get(name, 0))
-            )
+            self._arrays[name] = retry(partial(self._lay_out, name, plan, None if kept is None else kept.get(name, 0)))
             self._dirty.add(f"{name}/zarr.json")
         warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
-        self._group = persist(partial(zarr.consolidate_metadata, self._group.store))
+        self._group = retry(partial(zarr.consolidate_metadata, self._group.store))
 
     def _lay_out(self, name: str, plan: Array, kept: int | None) -> zarr.Array:
         array = self._group.get(name)
@@ -89,7 +86,7 @@ class Store:
     def attach(self) -> None:
         """For a process that writes shards of a store that another has opened."""
         for name in filter(self.block, self._layout):
-            self._arrays[name] = files.persist(
+            self._arrays[name] = files.retry(
                 self.location, partial(zarr.open_array, files.zarr_store(self.location), path=name, mode="r+")
             )
 
@@ -128,10 +125,10 @@ class Store:
         """Takes the first records of some arrays from a store of the same layout."""
         for name, count in counts.items():
             step, block = self._arrays[name].chunks[0], self.block(name)
-            source = files.persist(location, partial(zarr.open_array, files.zarr_store(location), path=name, mode="r"))
+            source = files.retry(location, partial(zarr.open_array, files.zarr_store(location), path=name, mode="r"))
             for first in range(0, count, step):
                 where = slice(first, min(first + step, count))
-                for k, values in enumerate(np.asarray(files.persist(location, partial(source.__getitem__, where)))):
+                for k, values in enumerate(np.asarray(files.retry(location, partial(source.__getitem__, where)))):
                     for member in range(0, len(values), block) if block else [0]:
                         self.write(name, first + k, member, values[member : member + block] if block else values)
 
@@ -144,7 +141,7 @@ class Store:
     def _put(self, name: str, record: int, where: Any, values: np.ndarray) -> None:
         # Without this Zarr would compare every value with the fill value, to see whether it can skip the chunk.
         array = self._arrays[name].with_config({"write_empty_chunks": True})
-        files.persist(self.location, partial(array.__setitem__, where, values))
+        files.retry(self.location, partial(array.__setitem__, where, values))
         self._touch(name, array, record)
 
     def _touch(self, name: str, array: zarr.Array, record: int) -> None:
@@ -177,7 +174,7 @@ class Store:
         self._sync()
 
     def _describe(self, attrs: dict[str, Any]) -> None:
-        files.persist(self.location, partial(self._group.update_attributes, attrs))
+        files.retry(self.location, partial(self._group.update_attributes, attrs))
         self._dirty.add("zarr.json")
         self._sync()
 

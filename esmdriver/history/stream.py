@@ -10,17 +10,17 @@ from torch import Tensor
 
 from esmdriver.clock import Schedule
 from esmdriver.component import Depth, Setup
+from esmdriver.coupler.exported_field import ExportedField
 from esmdriver.coupler.links import Link
-from esmdriver.coupler.outlet import Outlet
 from esmdriver.coupler.reader import Reader
 from esmdriver.coupler.wiring import Wiring
-from esmdriver.ensemble import Ensemble
 from esmdriver.errors import InputError, suggest
 from esmdriver.fields import VECTORS, Field
 from esmdriver.history.quantity import INDICES, Quantity
 from esmdriver.history.reduction import Reduction
 from esmdriver.history.view import View
 from esmdriver.namelist.output import Diagnostic, StreamSettings
+from esmdriver.parallel.ensemble import Ensemble
 from esmkernels.memory import empty
 from esmkernels.threads import rowwise
 
@@ -33,7 +33,7 @@ class Track:
     """One variable or index of a stream."""
 
     field: Field
-    source: Outlet | Link  # An export, or an import as the model received it.
+    source: ExportedField | Link  # An export, or an import as the model received it.
     depth: Depth
     wet_area: np.ndarray | None  # On the stream's grid. None for an index.
     transform: Quantity  # Applied to each frame.
@@ -41,7 +41,7 @@ class Track:
     statistics: tuple[str, ...]
     reduction: Reduction
     imports: tuple[str, ...]  # What it takes of a step's inputs, if its source is an import: one field, or a vector.
-    ice: Outlet | None  # The ice cover, for a threshold that holds only in open water.
+    ice: ExportedField | None  # The ice cover, for a threshold that holds only in open water.
 
     @property
     def arrays(self) -> dict[str, str | None]:
@@ -100,11 +100,11 @@ class Stream:
         if taken := [array for array in arrays if arrays.count(array) > 1]:
             raise InputError(f"history.{name} would have two arrays named {taken[0]}. Rename the diagnostic.")
 
-    def _source(self, name: str, label: str) -> Outlet | Link:
+    def _source(self, name: str, label: str) -> ExportedField | Link:
         model = self.settings.component
-        choices: dict[str, Outlet | Link] = {
+        choices: dict[str, ExportedField | Link] = {
             **{link.need.name: link for link in self._wiring.links[model]},
-            **self._wiring.outlets[model],
+            **self._wiring.exported_fields[model],
         }
         if name not in choices:
             raise InputError(f"{label}: {model} has no field '{name}'. {suggest(name, [*choices, *self._diagnostics])}")
@@ -112,23 +112,23 @@ class Stream:
             raise InputError(f"diagnostics.{clash.pop()} has the name of a field of {model}. Give it another.")
         return choices[name]
 
-    def _ice(self, name: str, diagnostic: Diagnostic | None) -> Outlet | None:
+    def _ice(self, name: str, diagnostic: Diagnostic | None) -> ExportedField | None:
         """The model's ice cover, if a diagnostic leaves out the water under it."""
         if diagnostic is None or diagnostic.open_water is False:
             return None
-        outlets = self._wiring.outlets[self.settings.component]
-        possible = "sic" in outlets and diagnostic.field in outlets
+        exported_fields = self._wiring.exported_fields[self.settings.component]
+        possible = "sic" in exported_fields and diagnostic.field in exported_fields
         if diagnostic.open_water and not possible:
             raise InputError(
                 f"diagnostics.{name}: 'open_water' needs a model that exports both {diagnostic.field} and sic. "
                 "Leave it out, and give a 'region' that has no ice."
             )
-        return outlets["sic"] if possible and (diagnostic.open_water or diagnostic.is_marine_heatwave) else None
+        return exported_fields["sic"] if possible and (diagnostic.open_water or diagnostic.is_marine_heatwave) else None
 
-    def _quantity(self, name: str, key: str, diagnostic: Diagnostic | None) -> tuple[Outlet | Link, Quantity]:
+    def _quantity(self, name: str, key: str, diagnostic: Diagnostic | None) -> tuple[ExportedField | Link, Quantity]:
         label = f"diagnostics.{name}" if name in self._diagnostics else f"history.{self.name}.{key}"
         source = self._source(diagnostic.field if diagnostic else name, label)
-        if isinstance(source, Outlet):
+        if isinstance(source, ExportedField):
             source = source.for_regridding(self.spec) if self._view.turns_vectors and not diagnostic else source
             quantity = Quantity(label, source.field, self.spec.grid, source.depth, source.wet)
         else:
@@ -136,7 +136,7 @@ class Stream:
             wet = np.broadcast_to(self.spec.wet | everywhere, (*([len(depth)] if depth else []), self.spec.grid.cells))
             quantity = Quantity(label, replace(source.field, units=source.need.units), self.spec.grid, depth, wet)
         if diagnostic:
-            instants = isinstance(source, Outlet) and not source.exports[0].mean
+            instants = isinstance(source, ExportedField) and not source.exports[0].mean
             with_ice = self._ice(name, diagnostic) is not None
             quantity.diagnose(name, diagnostic, self.setup, instants and self.settings.time == "mean", with_ice)
         if self.settings.depth and quantity.depth:
@@ -148,7 +148,7 @@ class Stream:
         settings, diagnostic = self.settings, self._diagnostics.get(name)
         source, quantity = self._quantity(name, "variables", diagnostic)
         imports: tuple[str, ...] = (source.field.name,)
-        component = source.component if isinstance(source, Outlet) else None
+        component = source.component if isinstance(source, ExportedField) else None
         paired = name in VECTORS and set(VECTORS[name]) <= {need.name for need in self.spec.imports}
         if isinstance(source, Link) and self._view.turns_vectors and paired:
             imports, component = VECTORS[name], VECTORS[name].index(name)

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from esmdriver import regions
 from esmdriver.errors import InputError
 from esmdriver.grids.regrid import Regridder
 from esmdriver.grids.shapes import Axis, Grid, Healpix, LatLon, Patch, named_grid
 from esmdriver.namelist.output import StreamSettings
 from esmdriver.namelist.regions import Region
+from esmdriver.sources import regions
 from esmkernels.transfer import to_device
 
 

@@ -8,8 +8,8 @@ from pydantic.json_schema import models_json_schema
 
 from esmdriver import registry
 from esmdriver.namelist.schema import CampaignSettings, CaseSettings
+from esmdriver.namelist.training import TrainingSettings
 from esmdriver.namelist.values import SourceSettings
-from esmdriver.training.schema import TrainingSettings
 
 Schema = dict[str, Any]
 

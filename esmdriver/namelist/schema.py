@@ -11,6 +11,7 @@ from esmdriver.namelist import text
 from esmdriver.namelist.output import Diagnostic, StreamSettings
 from esmdriver.namelist.period import BranchSettings, CampaignRun, RunSettings, folder_of
 from esmdriver.namelist.regions import Region
+from esmdriver.namelist.stored import stored_namelist
 from esmdriver.namelist.values import (
     AnyComponent,
     AnySource,
@@ -25,7 +26,6 @@ from esmdriver.namelist.values import (
     Span,
     validate,
 )
-from esmdriver.rundir import stored_namelist
 
 MAX_MEMBERS = 10_000
 

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from esmdriver.errors import InputError
-from esmdriver.relocation import directory_in, relocated
+from esmdriver.namelist.relocation import directory_in, relocated
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

@@ -13,24 +13,26 @@ import numpy as np
 import torch
 import zarr
 
-from esmdriver import cluster, files, fingerprints, ownership
+from esmdriver import files
 from esmdriver.errors import InputError
-from esmdriver.experiment import require_same
-from esmdriver.history.completeness import Contents, files_of
 from esmdriver.history.store import Store
-from esmdriver.kernels import choice_for, giving_way
-from esmdriver.lock import locked
 from esmdriver.namelist import schema, text
+from esmdriver.namelist.relocation import relocated, texts_in
 from esmdriver.namelist.schema import CaseSettings
+from esmdriver.namelist.training import TrainingSettings
 from esmdriver.namelist.values import validate
 from esmdriver.preparation.layout import layout
 from esmdriver.preparation.products import Product, build
-from esmdriver.progress import progress
-from esmdriver.relocation import relocated, texts_in
+from esmdriver.rundir import fingerprints, ownership
+from esmdriver.rundir.completeness import Contents, files_of
+from esmdriver.rundir.experiment import require_same
+from esmdriver.rundir.lock import locked
+from esmdriver.runtime.kernels import choice_for, giving_way
+from esmdriver.runtime.tasks import run_tasks
 from esmdriver.sources.archive import releasing_files
 from esmdriver.sources.files import find
 from esmdriver.training.calibration import store_calibration
-from esmdriver.training.schema import TrainingSettings
+from esmdriver.utils.progress import progress
 from esmkernels.threads import single_threaded
 
 FREE = ("compute", "train", "history", "restart", "run.directory", "run.description", "ensemble", "prepare.output")
@@ -95,7 +97,7 @@ def _spread(work: Callable[..., T], tasks: Collection[tuple[int, range]], settin
     shared = json.dumps(settings.resolved()), uuid.uuid4().hex  # A lasting worker must not reuse earlier readers.
     ordered = [(*shared, *task) for task in sorted(tasks, key=lambda task: (task[1].start, task[0]))]
     with progress(0, len(ordered), lambda done, _: f"task {done} of {len(ordered)}") as bar:
-        for done, result in enumerate(cluster.spread(work, ordered, settings.compute), 1):
+        for done, result in enumerate(run_tasks(work, ordered, settings.compute), 1):
             bar(done)
             yield result
 

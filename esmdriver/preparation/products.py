@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from esmdriver.case import Case
 from esmdriver.clock import DAY, Calendar, Schedule
 from esmdriver.component import Depth, Setup
-from esmdriver.coupler.delivery import Delivery
 from esmdriver.coupler.edits import Change, require_effect
-from esmdriver.coupler.feed import Feed
 from esmdriver.coupler.links import intervals
 from esmdriver.coupler.reader import Reader
+from esmdriver.coupler.regridded_field import RegriddedField
+from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
 from esmdriver.fields import FIELDS, Field, field_of
 from esmdriver.grids.shapes import Grid, Healpix, LatLon, named_grid
+from esmdriver.namelist.prepare import PrepareSettings
 from esmdriver.namelist.schema import CaseSettings
-from esmdriver.preparation.schema import PrepareSettings
-from esmdriver.team import Team
-from esmdriver.training.schema import TrainingSettings
+from esmdriver.namelist.training import TrainingSettings
+from esmdriver.parallel.communicator import Communicator
+from esmdriver.runtime.case import Case
 from esmkernels.statistics import statistics
 
 BLOCK = 16  # Records in a task.
@@ -66,28 +66,28 @@ def build(settings: CaseSettings | TrainingSettings) -> Product:
 
 
 def _column(
-    delivery: Delivery, depth: Depth, bounds: Sequence[Sequence[int]], mean: bool, masked: bool = False
+    regridded: RegriddedField, depth: Depth, bounds: Sequence[Sequence[int]], mean: bool, masked: bool = False
 ) -> Column:
-    feed, times = delivery.feed, np.array(bounds)
-    if problem := feed.lack(times[0, 0 if mean else 1], times[-1, 1]):
+    source_field, times = regridded.source_field, np.array(bounds)
+    if problem := source_field.lack(times[0, 0 if mean else 1], times[-1, 1]):
         raise InputError(f"{problem}. Prepare only the dates that the data cover.")
-    delivery.probe(times[-1, 0 if mean else 1], times[-1, 1])
-    land = torch.tensor(delivery.placement.wet_share < 0.5 if masked else False)
+    regridded.probe(times[-1, 0 if mean else 1], times[-1, 1])
+    land = torch.tensor(regridded.remapping.wet_share < 0.5 if masked else False)
 
     def make(records: range) -> Iterator[Tensor]:
         # A state is read as an initial state is, with nothing from later months.
-        smooth = not (masked and feed.series.dated)
+        smooth = not (masked and source_field.series.dated)
         return (
-            delivery.read(t0 if mean else t1, t1, smooth).masked_fill(land, torch.nan)
+            regridded.read(t0 if mean else t1, t1, smooth).masked_fill(land, torch.nan)
             for t0, t1 in times[records].tolist()
         )
 
     blocks = [range(first, min(first + BLOCK, len(times))) for first in range(0, len(times), BLOCK)]
-    return Column(feed.field, depth, feed.series.members, times, mean, make, blocks)
+    return Column(source_field.field, depth, source_field.series.members, times, mean, make, blocks)
 
 
 def _cache_of_run(settings: CaseSettings) -> Product:
-    case = Case(settings, Team(), existing=False, whole=False)
+    case = Case(settings, Communicator(), existing=False, whole=False)
     links = {name: found for name in case.models if (found := case.wiring.source_links(name))}
     if len(links) != 1:
         raise InputError(f"A cache serves one model, and {len(links)} of this run's take forcing from a source.")
@@ -100,14 +100,14 @@ def _cache_of_run(settings: CaseSettings) -> Product:
                 for interval in intervals(link.need, link.steps, index)
             }
         )
-        columns.append(_column(link.delivery, link.need.depth, times, times[0][0] < times[0][1]))
+        columns.append(_column(link.regridded, link.need.depth, times, times[0][0] < times[0][1]))
     inputs = {path: mark for reader in case.sources.values() for path, mark in reader.inputs.items()}
     return Product(
         "cache", f"Forcing as {name} receives it.", case.setup.calendar, case.wiring.specs[name].grid, columns, inputs
     )
 
 
-def _forcing(prepare: PrepareSettings, setup: Setup, names: Sequence[str] | None) -> tuple[Reader, list[Feed]]:
+def _forcing(prepare: PrepareSettings, setup: Setup, names: Sequence[str] | None) -> tuple[Reader, list[SourceField]]:
     """With no names, every atmospheric field that the source has."""
     if prepare.forcing is None:
         raise InputError("prepare.forcing: this key is required.")
@@ -116,19 +116,19 @@ def _forcing(prepare: PrepareSettings, setup: Setup, names: Sequence[str] | None
         [Change(k, edit, setup.calendar) for k, edit in enumerate(prepare.edits)],
     )
     forcing = [change for change in changes if change.edit.target == "forcing"]
-    feeds = {
-        name: reader.feed(field_of(name), forcing)
+    source_fields = {
+        name: reader.source_field(field_of(name), forcing)
         for name in names or [f.name for f in FIELDS.values() if not f.marine]
     }
-    if (names and (missing := [name for name in names if not feeds[name]])) or not any(feeds.values()):
+    if (names and (missing := [name for name in names if not source_fields[name]])) or not any(source_fields.values()):
         raise InputError(
             f"prepare.forcing has no {missing[0] if names else 'known field'}. "
             "Name it under 'variables', or give a 'fallback'."
         )
     require_effect(changes, setup.start, setup.stop)
-    reader.require_known({*FIELDS, *feeds})
+    reader.require_known({*FIELDS, *source_fields})
     reader.require_used("prepare.forcing")
-    return reader, [feed for feed in feeds.values() if feed]
+    return reader, [source_field for source_field in source_fields.values() if source_field]
 
 
 def _for_model(prepare: PrepareSettings, model: Any) -> Product:
@@ -140,23 +140,36 @@ def _for_model(prepare: PrepareSettings, model: Any) -> Product:
         raise InputError(f"prepare: there is no whole frame of {model.frame} between start and stop.")
     readers, columns, mean = [Reader(source, setup) for source in prepare.states], [], prepare.time == "mean"
     for name in model.fields if readers else []:
-        if not (feed := next((feed for reader in readers if (feed := reader.feed(field_of(name)))), None)):
+        if not (
+            source_field := next(
+                (source_field for reader in readers if (source_field := reader.source_field(field_of(name)))), None
+            )
+        ):
             raise InputError(f"None of the sources under prepare.states has {name}.")
-        if feed.series.question and not mean:
-            raise InputError(feed.series.question)
-        depth = feed.depth and tuple(model.depth or feed.depth)
-        delivery = Delivery(feed, grid, np.zeros(grid.cells, bool), depth, bounds[0][not mean], bounds[0][1])
-        columns.append(_column(delivery, depth, bounds, mean, masked=feed.field.marine))
+        if source_field.series.question and not mean:
+            raise InputError(source_field.series.question)
+        depth = source_field.depth and tuple(model.depth or source_field.depth)
+        regridded = RegriddedField(
+            source_field, grid, np.zeros(grid.cells, bool), depth, bounds[0][not mean], bounds[0][1]
+        )
+        columns.append(_column(regridded, depth, bounds, mean, masked=source_field.field.marine))
     for reader in readers:
         reader.require_used("prepare.states")
     sea = np.any([next(column.make(range(1))).isfinite().reshape(-1, grid.cells)[0].numpy() for column in columns], 0)
     kind, needed = ("training", sea) if readers else ("cache", np.ones(grid.cells, bool))
     if model.forcing or not readers:
-        reader, feeds = _forcing(prepare, setup, model.forcing)
+        reader, source_fields = _forcing(prepare, setup, model.forcing)
         middle = model.forcing_time == "middle"
         times = [((t0 + t1) // 2,) * 2 if middle else (t0, t1) for t0, t1 in bounds]
-        for feed in feeds:
-            columns.append(_column(Delivery(feed, grid, needed, feed.depth, *times[0]), feed.depth, times, not middle))
+        for source_field in source_fields:
+            columns.append(
+                _column(
+                    RegriddedField(source_field, grid, needed, source_field.depth, *times[0]),
+                    source_field.depth,
+                    times,
+                    not middle,
+                )
+            )
         readers.append(reader)
     origins = ", ".join(
         dict.fromkeys(reader.settings.resolved().get("path", ["?"])[0].rpartition("/")[2] for reader in readers)
@@ -168,9 +181,12 @@ def _for_model(prepare: PrepareSettings, model: Any) -> Product:
 def _climatology(prepare: PrepareSettings) -> Product:
     """Each day or month is the mean over the years that hold all of it. A daily one has no 29 February."""
     setup = Setup(calendar := Calendar(prepare.calendar), *prepare.times)
-    reader, feeds = _forcing(prepare, setup, prepare.fields)
-    grid = named_grid(prepare.grid) if prepare.grid else feeds[0].series.grid
-    if not prepare.grid and (not isinstance(grid, LatLon | Healpix) or any(feed.series.grid != grid for feed in feeds)):
+    reader, source_fields = _forcing(prepare, setup, prepare.fields)
+    grid = named_grid(prepare.grid) if prepare.grid else source_fields[0].series.grid
+    if not prepare.grid and (
+        not isinstance(grid, LatLon | Healpix)
+        or any(source_field.series.grid != grid for source_field in source_fields)
+    ):
         raise InputError("prepare.grid is needed, because the fields are not all on one lat-lon or HEALPix grid.")
     own, daily = Calendar("360_day" if calendar.name == "360_day" else "noleap"), prepare.climatology == "daily"
     edges = [own.month_start(month) for month in range(12 * 2001, 12 * 2002 + 1)]
@@ -191,20 +207,20 @@ def _climatology(prepare: PrepareSettings) -> Product:
     if any(len({k for k, *_ in occurrences(block)}) < len(block) for block in blocks):
         raise InputError(f"prepare: a climatology needs a whole year, and {prepare.start} to {prepare.stop} is less.")
 
-    def column(feed: Feed) -> Column:
-        delivery = Delivery(feed, grid, np.zeros(grid.cells, bool), feed.depth, setup.start)
-        base = _column(delivery, feed.depth, [(setup.start, setup.stop)], True)
-        outside = torch.tensor(delivery.placement.wet_share <= 0)
+    def column(source_field: SourceField) -> Column:
+        regridded = RegriddedField(source_field, grid, np.zeros(grid.cells, bool), source_field.depth, setup.start)
+        base = _column(regridded, source_field.depth, [(setup.start, setup.stop)], True)
+        outside = torch.tensor(regridded.remapping.wet_share <= 0)
 
         def make(block: range) -> Iterator[Tensor]:
             sums: dict[int, Tensor] = {}
             counts = [0] * len(block)
             for k, t0, t1 in occurrences(block):
-                sums[k], counts[k] = delivery.read(t0, t1).double() + sums.get(k, 0), counts[k] + 1
+                sums[k], counts[k] = regridded.read(t0, t1).double() + sums.get(k, 0), counts[k] + 1
             return ((sums[k] / count).float().masked_fill(outside, torch.nan) for k, count in enumerate(counts))
 
         def make_quantile(block: range) -> Iterator[Tensor]:
-            read, name = cache(delivery.read), f"q{100 * (prepare.quantile or 0):.6f}"
+            read, name = cache(regridded.read), f"q{100 * (prepare.quantile or 0):.6f}"
             around = range(-NEIGHBOURS * DAY * daily, NEIGHBOURS * DAY * daily + 1, DAY)
             for slot in range(len(block)):
                 times = [(t0 + n, t1 + n) for k, t0, t1 in occurrences(block) if k == slot for n in around]
@@ -215,5 +231,9 @@ def _climatology(prepare: PrepareSettings) -> Product:
         return replace(base, bounds=np.concatenate(slots), make=maker, blocks=list(blocks))
 
     kind = f"{prepare.quantile:g} quantile" if prepare.quantile else "climatology"
-    comment = f"The {prepare.climatology} {kind} of {feeds[0].series.origin}, {prepare.start} to {prepare.stop}."
-    return Product("climatology", comment, own, grid, [column(feed) for feed in feeds], reader.inputs)
+    comment = (
+        f"The {prepare.climatology} {kind} of {source_fields[0].series.origin}, {prepare.start} to {prepare.stop}."
+    )
+    return Product(
+        "climatology", comment, own, grid, [column(source_field) for source_field in source_fields], reader.inputs
+    )

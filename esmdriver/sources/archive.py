@@ -13,14 +13,13 @@ from esmdriver.clock import Calendar
 from esmdriver.component import Series
 from esmdriver.errors import InputError, require_format, suggest
 from esmdriver.fields import FIELDS, Field
-from esmdriver.history import FORMAT
-from esmdriver.history.completeness import Contents
+from esmdriver.namelist.sources import FileSettings, MaskSettings, VariableSettings
+from esmdriver.rundir.completeness import STORE_FORMAT, Contents
 from esmdriver.sources import files, names
 from esmdriver.sources.header import read_header
 from esmdriver.sources.ice import MissingIce, is_floe_thickness
 from esmdriver.sources.layout import Layout
 from esmdriver.sources.records import Records, Times, dated_times
-from esmdriver.sources.settings import FileSettings, MaskSettings, VariableSettings
 from esmdriver.sources.space import space_of_mask
 from esmdriver.sources.timeline import Timeline
 
@@ -70,7 +69,7 @@ class Archive:
         self.opened: dict[files.File, xr.Dataset] = {}
         self.thread = get_ident()  # The one that made it.
         for header in self.headers:
-            require_format(header.attrs.get("esmdriver_format", 0), FORMAT, header.file.location)
+            require_format(header.attrs.get("esmdriver_format", 0), STORE_FORMAT, header.file.location)
             if "esmdriver_format" in header.attrs and header.file.zarr:
                 _require_every_file(header.file.location, str(header.file.zarr))
         held = {name for header in self.headers for name in header.variables}

@@ -15,10 +15,11 @@ from typing import IO, Any, TypeVar
 import fsspec
 import xarray as xr
 
-from esmdriver import fingerprints, registry
-from esmdriver.cache import keep_within_limit, place
+from esmdriver import registry
 from esmdriver.errors import InputError
-from esmdriver.files import ATTEMPTS, persist, replacing, zarr_store
+from esmdriver.files import attempt, replacing, zarr_store
+from esmdriver.rundir import fingerprints
+from esmdriver.utils.cache import keep_within_limit, place
 
 # Packing and fill values are decoded, and times stay numbers.
 _LAZILY: dict[str, Any] = {"decode_times": False, "decode_timedelta": False, "cache": False}
@@ -51,21 +52,6 @@ class File:
         return attempt(self.location, read)
 
 
-def attempt(location: str, read: Callable[[], T]) -> T:
-    """Turns any library's failure into one error. A remote read is tried again first."""
-    try:
-        return persist(location, read)
-    except InputError:
-        raise
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or repr(error)
-        cure = "It must be a whole NetCDF, GRIB or ZIP file or a Zarr store; if it is a download, fetch it again."
-        cure = f"That was the last of {ATTEMPTS} attempts." if "://" in location else cure
-        raise InputError(
-            f"Cannot read {location}: {cause}. {'' if isinstance(error, ImportError) else cure}"
-        ) from error
-
-
 def find(locations: Sequence[str], options: Mapping[str, Any] | None = None) -> list[File]:
     """`options` are fsspec's, for URLs."""
     files = []
@@ -93,7 +79,7 @@ def _at(path: Path) -> list[File]:
     if any((path / name).exists() for name in _STORE_MARKERS):
         opener = partial(xr.open_dataset, zarr_store(str(path)), engine="zarr", consolidated=False, **_LAZILY)
         return [File(str(path), "", opener, of_store, zarr=path)]
-    from esmdriver import restart
+    from esmdriver.rundir import restart
     from esmdriver.sources.restarts import open_restart
 
     if (path / restart.MANIFEST).exists():

@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 import xarray as xr
 
-from esmdriver.cache import Arrays, cached
 from esmdriver.grids.shapes import digest
 from esmdriver.sources.files import LIBRARY_LOCK, File
+from esmdriver.utils.cache import Arrays, cached
 
 BOUNDS = ("bnds", "bounds", "bound")
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from esmdriver.cache import Arrays, cached
 from esmdriver.errors import InputError
 from esmdriver.grids.mesh import make_mesh
 from esmdriver.grids.shapes import Grid, digest
@@ -13,6 +12,7 @@ from esmdriver.sources.files import LIBRARY_LOCK
 from esmdriver.sources.header import Header, Variable
 from esmdriver.sources.names import is_a
 from esmdriver.sources.regular import Arrange, from_points, taking
+from esmdriver.utils.cache import Arrays, cached
 
 KEPT = 4  # Grids that stay in memory, so that an archive's files share theirs.
 

@@ -14,10 +14,10 @@ from esmdriver.component import Depth
 from esmdriver.errors import InputError
 from esmdriver.fields import VECTORS, Field, conversion, measures
 from esmdriver.grids.shapes import Mapped, Mesh
+from esmdriver.namelist.sources import FileSettings, VariableSettings
 from esmdriver.sources import dates, names, stores, validity
 from esmdriver.sources.files import LIBRARY_LOCK
 from esmdriver.sources.header import Header, Variable
-from esmdriver.sources.settings import FileSettings, VariableSettings
 from esmdriver.sources.space import space_of
 from esmkernels.backends import current_choice
 

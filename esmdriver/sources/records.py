@@ -13,11 +13,11 @@ from esmdriver.clock import DAY, Calendar, Duration
 from esmdriver.component import Series
 from esmdriver.errors import InputError
 from esmdriver.fields import Field, convert
+from esmdriver.namelist.sources import FileSettings, VariableSettings
 from esmdriver.sources import dates, names, timeline, units, validity
 from esmdriver.sources.files import File
 from esmdriver.sources.header import Header
 from esmdriver.sources.layout import Layout, Slab
-from esmdriver.sources.settings import FileSettings, VariableSettings
 from esmdriver.sources.stamps import evidence_of, implied_bounds, is_open, may_be_of_the_month_before
 from esmdriver.sources.timeline import Timeline
 

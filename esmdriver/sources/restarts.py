@@ -12,12 +12,11 @@ import numpy as np
 import torch
 import xarray as xr
 
-from esmdriver import restart
-from esmdriver.component import Spec, Tensors
-from esmdriver.coupler.outlet import wet_of
+from esmdriver.component import Spec, Tensors, wet_of
 from esmdriver.errors import InputError
 from esmdriver.grids.cf import space_arrays
 from esmdriver.grids.shapes import named_grid
+from esmdriver.rundir import restart
 
 
 def describe_fields(spec: Spec, state: Tensors, edges: list[int]) -> dict[str, Any]:

@@ -7,14 +7,14 @@ import numpy as np
 
 from esmdriver.errors import InputError
 from esmdriver.grids.shapes import MAX_CELLS, Grid, Healpix, LatLon, Mesh
+from esmdriver.namelist.sources import FileSettings
 from esmdriver.sources import files
 from esmdriver.sources.header import Header, Variable, read_header
 from esmdriver.sources.irregular import degrees, irregular_grid, is_position, latitudes_and_longitudes
 from esmdriver.sources.names import coordinate
 from esmdriver.sources.projection import projected_axes
 from esmdriver.sources.regular import Arrange, latlon, nside_of, same_places, taking
-from esmdriver.sources.remapping import read_weights
-from esmdriver.sources.settings import FileSettings
+from esmdriver.sources.weights_file import read_weights
 from esmkernels import healpix
 
 

@@ -9,8 +9,8 @@ import torch
 import zarr
 
 from esmdriver import registry
+from esmdriver.namelist.training import TrainingSettings
 from esmdriver.training.data import TrainingSet
-from esmdriver.training.schema import TrainingSettings
 
 GROUP = "normalisation"
 

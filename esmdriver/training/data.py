@@ -15,9 +15,9 @@ from esmdriver.component import Depth
 from esmdriver.errors import InputError
 from esmdriver.fields import field_of
 from esmdriver.grids.shapes import named_grid
+from esmdriver.namelist.sources import FileSettings
 from esmdriver.sources.archive import Archive
 from esmdriver.sources.files import find
-from esmdriver.sources.settings import FileSettings
 
 CACHE_BYTES = 4 << 30  # Of records that stay in memory.
 READERS = 8  # Threads, each of which reads one variable of a large record.

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from esmdriver.namelist.training import Stage
 from esmdriver.training.data import Batch
-from esmdriver.training.schema import Stage
 from esmdriver.weights import Weights
 
 

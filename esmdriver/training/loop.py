@@ -10,24 +10,25 @@ from typing import Any
 
 import torch
 
-from esmdriver import files, fingerprints, registry, weights
-from esmdriver.case import pick_device
+from esmdriver import files, registry, weights
 from esmdriver.component import Setup
 from esmdriver.errors import InputError, Stopped
-from esmdriver.kernels import choice_for, describe_kernels, log_failures, using_kernels
-from esmdriver.launch import team_for
-from esmdriver.lifecycle import earlier_settings, recording_the_end
+from esmdriver.namelist import training as schema
 from esmdriver.namelist.schema import Namelist
-from esmdriver.progress import progress
-from esmdriver.rundir import RunDirectory
+from esmdriver.parallel.communicator import Communicator
+from esmdriver.parallel.devices import pick_device
+from esmdriver.parallel.launch import communicator_for
+from esmdriver.rundir import fingerprints
+from esmdriver.rundir.directory import RunDirectory
+from esmdriver.rundir.lifecycle import earlier_settings, recording_the_end
+from esmdriver.runtime.kernels import choice_for, describe_kernels, log_failures, using_kernels
+from esmdriver.runtime.stopping import Stopper
 from esmdriver.sources.archive import releasing_files
-from esmdriver.stopping import Stopper
-from esmdriver.team import Team
-from esmdriver.training import schema
 from esmdriver.training.calibration import calibrate
 from esmdriver.training.data import TrainingSet
 from esmdriver.training.learner import Learner
 from esmdriver.training.trainer import Trainer
+from esmdriver.utils.progress import progress
 from esmkernels.backends import current_choice
 from esmkernels.precision import torch_precision
 from esmkernels.threads import single_threaded
@@ -46,15 +47,15 @@ def train(namelist: Namelist, overrides: Iterable[str] = ()) -> Path:
     gpus = 0 if settings.compute.device == "cpu" else torch.cuda.device_count()
     size = min(settings.compute.processes or 1, settings.train.batch, gpus or settings.train.batch)
     stopper = Stopper(settings.compute.walltime, began)
-    with stopper.listening(), team_for(settings, size, _assist) as team:
-        return _take_part(settings, team, stopper)
+    with stopper.listening(), communicator_for(settings, size, _assist) as communicator:
+        return _train_leg(settings, communicator, stopper)
 
 
-def _assist(namelist: Namelist, team: Team, stopper: Stopper) -> None:
-    _take_part(schema.load(namelist), team, stopper)
+def _assist(namelist: Namelist, communicator: Communicator, stopper: Stopper) -> None:
+    _train_leg(schema.load(namelist), communicator, stopper)
 
 
-def _take_part(settings: schema.TrainingSettings, team: Team, stopper: Stopper) -> Path:
+def _train_leg(settings: schema.TrainingSettings, communicator: Communicator, stopper: Stopper) -> Path:
     """What each process does. Only the leader writes."""
     assert settings.model and settings.train
     kernels = choice_for(settings.compute.kernels)
@@ -66,20 +67,22 @@ def _take_part(settings: schema.TrainingSettings, team: Team, stopper: Stopper) 
         releasing_files(),
         ExitStack() as stack,
     ):
-        with team.together():
+        with communicator.together():
             directory, device = (
                 RunDirectory(settings.train.directory, settings.resolved()),
-                pick_device(settings.compute.device, team),
+                pick_device(settings.compute.device, communicator),
             )
             checkpoint = directory.path / "checkpoint.safetensors"
             start = _require_same_training(directory, settings)
-            if team.size > settings.train.batch:
-                raise InputError(f"{team.size} processes cannot share a batch of {settings.train.batch}.")
+            if communicator.size > settings.train.batch:
+                raise InputError(f"{communicator.size} processes cannot share a batch of {settings.train.batch}.")
             torch.default_generator.manual_seed(settings.train.seed)
             data = TrainingSet(settings.train.data, settings.train.years.train)
             inputs = {path: mark for archive in data.archives for path, mark in archive.inputs.items()}
-            inputs = fingerprints.in_full(inputs) if team.leads else {}
-            if team.leads and (changed := fingerprints.changed(directory.provenance.get("inputs", {}), inputs)):
+            inputs = fingerprints.in_full(inputs) if communicator.is_root else {}
+            if communicator.is_root and (
+                changed := fingerprints.changed(directory.provenance.get("inputs", {}), inputs)
+            ):
                 raise InputError(
                     f"{changed[0]} has changed since the training began. Put it back, or use a new directory."
                 )
@@ -93,13 +96,13 @@ def _take_part(settings: schema.TrainingSettings, team: Team, stopper: Stopper) 
             precision = directory.provenance.get("precision") or _precision(settings.compute.precision, device)
             stack.enter_context(torch_precision(precision, device))
             setup = Setup(data.calendar, 0, 0, device, precision)
-            trainer = Trainer(learner, component.around, data, settings.train, setup, team)
+            trainer = Trainer(learner, component.around, data, settings.train, setup, communicator)
             stack.callback(trainer.loader.close)
             trainer.start(
                 checkpoint, partial(_adopt, learner, start) if start else partial(calibrate, learner, data, settings)
             )
-        with team.together():
-            if team.leads:
+        with communicator.together():
+            if communicator.is_root:
                 stack.enter_context(directory.claimed())
                 facts: dict[str, Any] = {
                     "precision": precision,
@@ -107,15 +110,15 @@ def _take_part(settings: schema.TrainingSettings, team: Team, stopper: Stopper) 
                 }
                 facts["inputs"] = inputs
                 legs = directory.provenance.get("legs", [])
-                directory.begin_leg(settings.resolved(), device, {"processes": team.size}, **facts)
-                if legs and legs[-1].get("processes", 1) != team.size:
+                directory.begin_leg(settings.resolved(), device, {"processes": communicator.size}, **facts)
+                if legs and legs[-1].get("processes", 1) != communicator.size:
                     log.warning("The number of processes has changed, so the training will not match an unbroken one.")
                 log.info("Training on %s, in %s, with %s.", device, precision, describe_kernels(kernels.avoided))
                 stopper.mind_slurm()
-        with recording_the_end(directory, team.leads, lambda: {"reference_kernels": sorted(kernels.avoided)}):
-            _epochs(trainer, checkpoint, stopper, team)
-            with team.together(), trainer.optimiser.averaged():
-                if team.leads:
+        with recording_the_end(directory, communicator.is_root, lambda: {"reference_kernels": sorted(kernels.avoided)}):
+            _epochs(trainer, checkpoint, stopper, communicator)
+            with communicator.together(), trainer.optimiser.averaged():
+                if communicator.is_root:
                     _require_own_weights(path, learner)
                     files.write_json(checkpoint.with_name("losses.json"), trainer.curve)
                     card = _card(settings, data, trainer, start)
@@ -162,13 +165,13 @@ def _precision(asked: str, device: torch.device) -> str:
     return "bfloat16" if asked == "bfloat16" else "float32"
 
 
-def _epochs(trainer: Trainer, checkpoint: Path, stopper: Stopper, team: Team) -> None:
+def _epochs(trainer: Trainer, checkpoint: Path, stopper: Stopper, communicator: Communicator) -> None:
     saved, cost = time.monotonic(), 0.0
 
     def save() -> None:
         nonlocal saved, cost
         began = time.monotonic()
-        if team.leads:
+        if communicator.is_root:
             trainer.save(checkpoint)
             files.write_json(checkpoint.with_name("losses.json"), trainer.curve)
         saved, cost = time.monotonic(), time.monotonic() - began
@@ -177,12 +180,12 @@ def _epochs(trainer: Trainer, checkpoint: Path, stopper: Stopper, team: Team) ->
         return f"step {step} of {trainer.total}, {rate:.2g} a second"
 
     stopper.start()
-    with progress(trainer.done, trainer.total, describe, team.leads) as bar:
+    with progress(trainer.done, trainer.total, describe, communicator.is_root) as bar:
         for epoch in trainer.epochs[len(trainer.curve) :]:
             for _ in trainer.steps(epoch):
                 bar(trainer.done)
                 log_failures(current_choice())
-                reason = team.first(stopper.reason(2 * cost + 1))
+                reason = communicator.first_not_none(stopper.reason(2 * cost + 1))
                 if reason or time.monotonic() > saved + SAVE_EVERY:
                     save()
                 if reason:
@@ -192,7 +195,7 @@ def _epochs(trainer: Trainer, checkpoint: Path, stopper: Stopper, team: Team) ->
             entry = trainer.close(epoch)
             log_failures(current_choice())
             save()
-            if team.leads:
+            if communicator.is_root:
                 log.info(
                     "Epoch %(epoch)d, %(calls)d calls: loss %(train).4g in training, %(validate).4g in validation.",
                     entry,

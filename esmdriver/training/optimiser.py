@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from esmdriver.training.schema import TrainSettings
+from esmdriver.namelist.training import TrainSettings
 
 CLIP_FLOOR = 1e-3
 

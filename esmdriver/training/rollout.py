@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from esmdriver.clock import DAY, Schedule
-from esmdriver.component import Import, Model, Setup
-from esmdriver.coupler.outlet import wet_of
-from esmdriver.ensemble import Ensemble
+from esmdriver.component import Import, Model, Setup, wet_of
+from esmdriver.namelist.training import Rollout
+from esmdriver.parallel.communicator import Communicator
+from esmdriver.parallel.ensemble import Ensemble
 from esmdriver.step import Step
-from esmdriver.team import Team
 from esmdriver.training.data import Batch
-from esmdriver.training.schema import Rollout
 from esmkernels.statistics import statistics
 
 
@@ -38,7 +37,7 @@ class Rollouts:
     def _scores(self, batch: Batch) -> Tensor:
         model, spec, calendar, device = self._model, self._model.spec, self._setup.calendar, self._setup.device
         steps, names = Schedule(calendar, batch.times[0], spec.step), [export.name for export in spec.exports]
-        ensemble = Ensemble(self._settings.members, spec.batch, Team())
+        ensemble = Ensemble(self._settings.members, spec.batch, Communicator())
 
         def step(first: int, last: int) -> Step:
             start, end = (steps.between(k, self._first / spec.frames) for k in (first, last))

@@ -15,14 +15,14 @@ from torch import Tensor
 from esmdriver import weights
 from esmdriver.component import Model, Setup
 from esmdriver.errors import InputError, RunError
-from esmdriver.snapshot import Snapshot
-from esmdriver.team import Team
+from esmdriver.namelist.training import Stage, TrainSettings
+from esmdriver.parallel.communicator import Communicator
+from esmdriver.rundir.snapshot import Snapshot
 from esmdriver.training.data import Batch, TrainingSet
 from esmdriver.training.learner import Learner
 from esmdriver.training.loader import Loader
 from esmdriver.training.optimiser import Optimiser
 from esmdriver.training.rollout import Rollouts
-from esmdriver.training.schema import Stage, TrainSettings
 from esmkernels import noise
 from esmkernels.threads import parallel
 
@@ -62,9 +62,15 @@ class Trainer:
         data: TrainingSet,
         settings: TrainSettings,
         setup: Setup,
-        team: Team,
+        communicator: Communicator,
     ) -> None:
-        self.learner, self._around, self._settings, self._setup, self._team = learner, around, settings, setup, team
+        self.learner, self._around, self._settings, self._setup, self._communicator = (
+            learner,
+            around,
+            settings,
+            setup,
+            communicator,
+        )
         self._windows, self.loader = lru_cache(2)(data.windows), Loader(data, setup.device)
         self._size = settings.micro_batch or (settings.batch if setup.device.type == "cuda" else 1)
         self.epochs: list[Epoch] = []
@@ -128,9 +134,9 @@ class Trainer:
 
         stream = self.loader.stream(groups, length)
         for _ in places:
-            with self._team.together():
+            with self._communicator.together():
                 total = self._sum(next(stream), parts, epoch.stage, self.done, gradients)
-            mean = self._team.sum(total.div_(settings.batch))
+            mean = self._communicator.all_reduce(total.div_(settings.batch))
             loss, check = torch.stack([mean[0], mean.sum()]).tolist()
             if not math.isfinite(check):
                 raise RunError(
@@ -178,11 +184,11 @@ class Trainer:
             names[:] = terms
             return torch.stack(list(terms.values()))
 
-        with self._team.together():
+        with self._communicator.together():
             stream = self.loader.stream(([windows[part] for part in parts] for parts in groups), length)
             sums = [self._sum(batches, parts, stage, -1, stacked).cpu() for batches, parts in zip(stream, groups)]
-        total = torch.stack([x for own in self._team.gather(sums) for x in own]).sum(0)
-        return dict(zip(self._team.share(names), total / len(windows)))
+        total = torch.stack([x for own in self._communicator.all_gather(sums) for x in own]).sum(0)
+        return dict(zip(self._communicator.broadcast(names), total / len(windows)))
 
     def _rollouts(self) -> Rollouts:
         assert self._settings.rollout
@@ -190,16 +196,16 @@ class Trainer:
         return Rollouts(self._around(self.learner.module, setup), setup, self._settings.rollout)
 
     def _roll_out(self, starts: int) -> dict[str, Any]:
-        rollouts, team = self._rollouts(), self._team
+        rollouts, communicator = self._rollouts(), self._communicator
         windows = self._held_out(rollouts.length, starts)
-        with team.together():
-            own = ([window[None]] for window in windows[team.rank :: team.size])
+        with communicator.together():
+            own = ([window[None]] for window in windows[communicator.rank :: communicator.size])
             total = rollouts.sums(batch for (batch,) in self.loader.stream(own, rollouts.length))
-        return rollouts.report(team.sum(total) / len(windows))
+        return rollouts.report(communicator.all_reduce(total) / len(windows))
 
     def _parts(self, samples: range) -> list[np.ndarray]:
         """This process's micro-batches."""
-        own = np.array(samples[self._team.rank :: self._team.size])
+        own = np.array(samples[self._communicator.rank :: self._communicator.size])
         return [own[first : first + self._size] for first in range(0, len(own), self._size)]
 
     def _sum(

@@ -13,8 +13,8 @@ from benchmarks.common import Options, row, timed
 from esmcomponents.atmosphere.replay import Replay
 from esmdriver.clock import DAY, Calendar
 from esmdriver.component import Setup
-from esmdriver.coupler.delivery import Delivery
 from esmdriver.coupler.reader import Reader
+from esmdriver.coupler.regridded_field import RegriddedField
 from esmdriver.fields import FIELDS
 from esmdriver.grids.overlap import overlap
 from esmdriver.grids.shapes import named_grid
@@ -57,7 +57,7 @@ def streaming(options: Options) -> None:
             def ours(path: Path = path) -> list:
                 reader = _reader(str(path))
                 ways = [
-                    Delivery(reader.feed(FIELDS[name]), grid, np.ones(grid.cells, bool), None, 0)
+                    RegriddedField(reader.source_field(FIELDS[name]), grid, np.ones(grid.cells, bool), None, 0)
                     for name in ("ws10", "t2m", "olr")
                 ]
                 return [way.read(first, first + 4 * DAY)[0].numpy() for first in (0, 4 * DAY) for way in ways]
@@ -69,7 +69,7 @@ def streaming(options: Options) -> None:
                         for first in range(0, 193, step):
                             dataset[name][first : first + step]
 
-            matrix = overlap(grid, _reader(str(path)).feed(FIELDS["t2m"]).series.grid) / grid.area[0]
+            matrix = overlap(grid, _reader(str(path)).source_field(FIELDS["t2m"]).series.grid) / grid.area[0]
 
             def usual(path: Path = path, matrix: object = matrix) -> list:
                 with xr.open_dataset(path, chunks={}) as data:
@@ -106,6 +106,8 @@ def opening(options: Options) -> None:
         for label in ("the first time", "the second time"):
             begin = time.perf_counter()
             reader = _reader(f"{folder}/*.nc")
-            assert all(len(reader.feed(FIELDS[name]).series.bounds) == edges[-1] for name in ("ws10", "t2m", "olr"))
+            assert all(
+                len(reader.source_field(FIELDS[name]).series.bounds) == edges[-1] for name in ("ws10", "t2m", "olr")
+            )
             row(label, time.perf_counter() - begin, {})
         del os.environ["ESMDRIVER_CACHE"]

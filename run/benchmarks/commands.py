@@ -10,7 +10,7 @@ import yaml
 
 import esmdriver
 from benchmarks.common import Options, process, show
-from esmdriver import verification
+from esmdriver.commands import verify as verification
 
 # The grid, the members, the days of a run, and the starts of a campaign.
 SIZES = {"small": ("7.5deg", 3, 45, 5), "large": ("1.5deg", 24, 120, 6)}

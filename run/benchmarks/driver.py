@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.common import Options, process, row, show
 from benchmarks.whole_run import ours
-from esmdriver.catalogue import example_path
+from esmdriver.commands.init import example_path
 
 FREE = "benchmarks.free_network"
 

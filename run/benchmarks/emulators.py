@@ -18,10 +18,10 @@ from benchmarks.whole_run import Measured
 from esmdriver import registry
 from esmdriver.clock import DAY, Calendar
 from esmdriver.component import Setup
-from esmdriver.ensemble import Ensemble
 from esmdriver.fields import FIELDS
+from esmdriver.parallel.communicator import Communicator
+from esmdriver.parallel.ensemble import Ensemble
 from esmdriver.step import Step
-from esmdriver.team import Team
 from esmkernels import layers
 from esmkernels.threads import CORES, limit_cores
 
@@ -53,7 +53,7 @@ def stepper(kind: str, options: Options, members: int) -> tuple[object, Advance]
         }
 
     wanted, batch = frozenset(export.name for export in spec.exports), min(spec.batch, members)
-    step = Step(Calendar(), 0, DAY, wanted, Ensemble(members, batch, Team()), batch, device, (0,))
+    step = Step(Calendar(), 0, DAY, wanted, Ensemble(members, batch, Communicator()), batch, device, (0,))
     with torch.no_grad():
         state, _ = model.initialize(fields(spec.exports, model.HISTORY), replace(step, end=0))
     inputs = fields(spec.imports, model.FORCING)

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from esmcomponents.ocean.dlesym.model import Dlesym
-from esmdriver import leg
 from esmdriver.cli import main
+from esmdriver.runtime import leg
 from esmkernels.threads import limit_cores
 
 initialize, run_leg = Dlesym.initialize, leg._leg

@@ -14,13 +14,13 @@ import esmdriver
 from benchmarks import era5
 from benchmarks.common import Options, row
 from benchmarks.whole_run import ours
-from esmdriver.case import Case
-from esmdriver.catalogue import example_path
+from esmdriver.commands.init import example_path
 from esmdriver.coupler.exchange import Coupler
 from esmdriver.namelist.schema import load_case
+from esmdriver.parallel.communicator import Communicator
+from esmdriver.runtime.case import Case
 from esmdriver.sources.archive import releasing_files
-from esmdriver.team import Team
-from esmdriver.timing import Timers
+from esmdriver.utils.timing import Timers
 from esmkernels.threads import single_threaded
 
 STEPS, TIMED_STEPS = 229, 10
@@ -37,11 +37,14 @@ def _metered(*overrides: str) -> dict[str, float]:
 @releasing_files()
 def _reading(path: str) -> float:
     """The best of three passes over some steps' forcing, scaled to the whole run."""
-    case = Case(load_case(example_path("benchmark"), [*TIMED, *era5.as_forcing(path)]), Team(), existing=False)
+    case = Case(load_case(example_path("benchmark"), [*TIMED, *era5.as_forcing(path)]), Communicator(), existing=False)
     seconds = []
     for _ in range(3):
         began = time.process_time()
-        with single_threaded(), closing(Coupler(case.wiring, case.setup.device, case.team, Timers())) as coupler:
+        with (
+            single_threaded(),
+            closing(Coupler(case.wiring, case.setup.device, case.communicator, Timers())) as coupler,
+        ):
             for step in range(TIMED_STEPS):
                 coupler.collect("ocean", step)
         seconds.append(time.process_time() - began)

@@ -15,11 +15,12 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from benchmarks.common import Options, row
-from esmdriver import catalogue, registry
+from esmdriver import registry
 from esmdriver.clock import DAY, YEAR, Calendar, Duration
+from esmdriver.commands import init as catalogue
 from esmdriver.fields import FIELDS
 from esmdriver.grids.shapes import named_grid
-from esmdriver.training import schema
+from esmdriver.namelist import training as schema
 from esmdriver.training.data import Batch, Stored, TrainingSet
 from esmdriver.training.loader import Loader
 from esmkernels import axial, layers, noise

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import era5, fme_case
 from benchmarks.common import Options, have, process, row, show
-from esmdriver.catalogue import example_path
+from esmdriver.commands.init import example_path
 
 BACKGROUND = ("reading forcing", "writing history", "writing restarts")
 TINY = ("components.ocean.grid=hpx4", "components.ocean.widths=[8, 8]")

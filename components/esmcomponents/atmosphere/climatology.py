@@ -9,12 +9,12 @@ from esmdriver.clock import DAY, Calendar
 from esmdriver.component import Series, Setup
 from esmdriver.errors import InputError
 from esmdriver.fields import Field
+from esmdriver.namelist.sources import FileSettings
 from esmdriver.namelist.values import Location, Several
 from esmdriver.sources.archive import Archive
 from esmdriver.sources.dates import is_dated
 from esmdriver.sources.layout import Layout
 from esmdriver.sources.records import Times, dated_times
-from esmdriver.sources.settings import FileSettings
 from esmdriver.sources.timeline import align
 
 EMBEDDED = ["builtin:air", "builtin:sst", "builtin:slab-state"]

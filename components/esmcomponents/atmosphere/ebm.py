@@ -15,8 +15,8 @@ from esmcomponents.ocean.slab.weather import Weather
 from esmcomponents.seasons import Sun
 from esmdriver.clock import DAY, Duration
 from esmdriver.component import Export, Import, Setup, Spec, Tensors
-from esmdriver.coupler.delivery import Delivery
 from esmdriver.coupler.reader import Reader
+from esmdriver.coupler.regridded_field import RegriddedField
 from esmdriver.fields import FIELDS
 from esmdriver.grids.shapes import Grid, named_grid
 from esmdriver.namelist.values import ComponentSettings, GridName, Span
@@ -69,8 +69,12 @@ class Ebm:
             member_bytes=150 * grid.cells,
         )
         reader = Reader(Climatology.Settings(type="climatology", path=["builtin:air", "builtin:slab-state"]), setup)
-        feeds = {name: reader.feed(FIELDS[name]) for name in NORMALS}
-        self._normals = {name: Delivery(feed, grid, sea, None, setup.start) for name, feed in feeds.items() if feed}
+        source_fields = {name: reader.source_field(FIELDS[name]) for name in NORMALS}
+        self._normals = {
+            name: RegriddedField(source_field, grid, sea, None, setup.start)
+            for name, source_field in source_fields.items()
+            if source_field
+        }
         self._sun, self._clear = Sun(grid, setup.calendar), physics.transmission(grid.lat)
         self._weather = Weather(grid, settings.weather, setup.device)
         modes, degrees = _harmonics(grid)
@@ -80,7 +84,7 @@ class Ebm:
 
     def _normal(self, t0: int, t1: int, device: torch.device) -> dict[str, Tensor]:
         """The climatology, with the flux that its sea would take."""
-        normal = {name: delivery.read(t0, t1) for name, delivery in self._normals.items()}
+        normal = {name: regridded.read(t0, t1) for name, regridded in self._normals.items()}
         normal["light"] = self._sun.daily_mean((t0 + t1) // 2) * self._clear
         normal["flux"] = _flux(*(normal[name] for name in ("sst", "sic", "t2m", "ws10", "light")))
         return {name: to_device(values, device) for name, values in normal.items()}

@@ -17,10 +17,10 @@ from esmdriver.fields import FIELDS, Field, conversion
 from esmdriver.grids.shapes import LatLon, named_grid
 from esmdriver.namelist import values
 from esmdriver.namelist.regions import Latitude, Longitude
+from esmdriver.namelist.sources import FileSettings
 from esmdriver.sources import dates, files, names, timeline
 from esmdriver.sources.archive import Archive
 from esmdriver.sources.header import Header, read_header
-from esmdriver.sources.settings import FileSettings
 
 CHANNELS = {"z1000": 12, "u10": 65, "v10": 66, "t2m": 67, "msl": 68}
 CADENCES = {69: DAY // 4, 162: DAY, 166: DAY}  # By the number of channels: OneForecast, and PnP-Corrector.

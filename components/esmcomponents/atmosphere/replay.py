@@ -9,9 +9,9 @@ from pydantic import model_validator
 from esmdriver.clock import Duration
 from esmdriver.component import Series, Setup
 from esmdriver.fields import Field
+from esmdriver.namelist.sources import FileSettings
 from esmdriver.namelist.values import Offset
 from esmdriver.sources.archive import Archive
-from esmdriver.sources.settings import FileSettings
 from esmdriver.sources.timeline import Timeline, align
 
 

@@ -20,9 +20,9 @@ from esmdriver.component import Export, Import, Setup, Spec, Tensors
 from esmdriver.errors import InputError, suggest
 from esmdriver.fields import AS_STORED, FIELDS, field_of
 from esmdriver.grids.shapes import Healpix
+from esmdriver.namelist.sources import FileSettings
 from esmdriver.namelist.values import AnySource, ComponentSettings, LocalPath, Several
 from esmdriver.sources.archive import Archive
-from esmdriver.sources.settings import FileSettings
 from esmdriver.step import Step
 from esmkernels import noise
 

@@ -12,13 +12,14 @@ from torch import Tensor
 from esmcomponents import geography
 from esmcomponents.external.card import Card, Channel, Role
 from esmcomponents.external.session import Session
-from esmdriver import files, regions
+from esmdriver import files
 from esmdriver.component import Export, Import, Setup, Spec, Tensors
 from esmdriver.errors import InputError, suggest
 from esmdriver.fields import FIELDS, conversion, field_of
 from esmdriver.namelist import text
 from esmdriver.namelist.regions import Region
 from esmdriver.namelist.values import AnySource, ComponentSettings, LocalPath, Several, validate
+from esmdriver.sources import regions
 from esmdriver.step import Step
 
 _MAPS = ("state", "forcing", "sea")

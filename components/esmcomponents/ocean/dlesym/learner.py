@@ -10,9 +10,9 @@ from esmcomponents.ocean.dlesym.loss import PatchEnergyScore
 from esmcomponents.ocean.dlesym.recipe import Recipe
 from esmcomponents.ocean.emulation.calibration import filled
 from esmcomponents.ocean.emulation.learner import EmulatorLearner
+from esmdriver.namelist.training import Stage
 from esmdriver.training.data import Batch, TrainingSet
 from esmdriver.training.learner import Noise
-from esmdriver.training.schema import Stage
 
 
 class Learner(EmulatorLearner):

@@ -15,14 +15,14 @@ from esmcomponents.ocean.slab.model import SPUN_UP
 from esmdriver import weights
 from esmdriver.clock import Calendar, Duration
 from esmdriver.component import Export, Import, Setup, Spec, Tensors
-from esmdriver.ensemble import Ensemble
 from esmdriver.errors import InputError
 from esmdriver.fields import ANY, field_of
-from esmdriver.limits import AllocationLimit
 from esmdriver.namelist.values import AnySource, ComponentSettings, Location, Several
+from esmdriver.parallel.communicator import Communicator
+from esmdriver.parallel.ensemble import Ensemble
 from esmdriver.registry import BUILTIN
+from esmdriver.runtime.limits import AllocationLimit
 from esmdriver.step import Step
-from esmdriver.team import Team
 from esmkernels import selftest
 from esmkernels.graph import Graphs
 from esmkernels.layers import set_precision
@@ -138,7 +138,7 @@ class EmulatedOcean:
         members = max(members, 2) if self.spec.coupled else members
         emulator, calendar = self.emulator, Calendar()
         wanted = frozenset(export.name for export in self.spec.exports)
-        ensemble = Ensemble(members, 1, Team())
+        ensemble = Ensemble(members, 1, Communicator())
         start = Step(calendar, 0, 0, wanted, ensemble, min(members, self.spec.batch), self.device, ("sample",))
         split, cells = emulator.channels, emulator.grid.cells
         latest = emulator.centre_at(0) + emulator.scale * start.noise("values", self.FORCING, emulator.rows, cells)

@@ -13,9 +13,9 @@ from esmcomponents.ocean.emulation.channels import Variable
 from esmcomponents.ocean.emulation.recipe import EmulatorRecipe
 from esmdriver.component import Tensors
 from esmdriver.errors import InputError
-from esmdriver.experiment import differences
+from esmdriver.namelist.training import Stage
+from esmdriver.rundir.experiment import differences
 from esmdriver.training.data import Batch, TrainingSet
-from esmdriver.training.schema import Stage
 from esmdriver.weights import Weights
 
 

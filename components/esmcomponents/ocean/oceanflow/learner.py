@@ -13,9 +13,9 @@ from esmcomponents.ocean.oceanflow.recipe import LossWeights, Recipe
 from esmcomponents.ocean.oceanflow.transport import FLOOR, START, Transport
 from esmdriver.component import Tensors
 from esmdriver.errors import InputError
+from esmdriver.namelist.training import Stage
 from esmdriver.training.data import Batch, TrainingSet
 from esmdriver.training.learner import Noise
-from esmdriver.training.schema import Stage
 from esmdriver.weights import Weights
 
 PATTERN = 0.05  # Gamma p: the share of the error's own pattern in the flow's target.

@@ -14,9 +14,9 @@ from esmcomponents.ocean.phyoceancast.emulator import Emulator
 from esmcomponents.ocean.phyoceancast.recipe import Recipe
 from esmdriver.component import Tensors
 from esmdriver.errors import InputError
+from esmdriver.namelist.training import Stage
 from esmdriver.training.data import Batch, TrainingSet
 from esmdriver.training.learner import Noise
-from esmdriver.training.schema import Stage
 from esmdriver.weights import Weights
 
 MARGIN = 1.2  # Training's levels of noise reach beyond the sampler's by this factor.

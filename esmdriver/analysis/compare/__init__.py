@@ -1,0 +1,1 @@
+"""`compare`: paired differences between twin runs, with confidence intervals."""

@@ -1,0 +1,1 @@
+"""`score`: the skill of runs against a reference, beside simple baselines."""

@@ -1,0 +1,124 @@
+"""The processes that share a run, and what they say to each other."""
+
+import os
+import platform
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from esmdriver.errors import RunError
+
+TIMEOUT = timedelta(hours=6)  # For a process that is alive and slow. One that dies is noticed at once.
+
+T = TypeVar("T")
+
+
+# How gloo, NCCL and torch's stores say that the other end has gone.
+_LOST = re.compile(
+    "closed by peer|reset by peer|broken pipe|connection was likely closed|connection closed|socket closed"
+    "|connection refused|remote process exit",
+    re.IGNORECASE,
+)
+
+
+class CommunicationError(RunError):
+    """A collective failed, so the processes can no longer agree on anything."""
+
+
+class PeerLost(CommunicationError):
+    """Another of the run's processes has ended."""
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if _LOST.search(str(error)):
+            raise PeerLost("Another of the run's processes has ended. The same command continues the run.") from error
+        cause = " ".join(str(error).split())[:500].rstrip(".")
+        raise CommunicationError(f"An exchange between the run's processes failed: {cause}.") from error
+
+
+class Communicator:
+    """With one process, every call is local. Each thread that talks has a group of its own."""
+
+    def __init__(self, rank: int = 0, size: int = 1, local_rank: int = 0, group: Any = None) -> None:
+        self.rank, self.size, self.local_rank, self.is_root = rank, size, local_rank, rank == 0
+        self._group, self._nccl = group, None
+
+    def new_group(self) -> "Communicator":
+        """All processes must ask for their lines in the same order."""
+        with _talking():
+            group = dist.new_group(backend="gloo", timeout=TIMEOUT) if self.size > 1 else None
+        return Communicator(self.rank, self.size, self.local_rank, group)
+
+    def all_gather(self, value: T) -> list[T]:
+        """Every process's value. It returns only once all have come here."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with _talking():
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        """The leader's value."""
+        box = [value]
+        if self.size > 1:
+            with _talking():
+                dist.broadcast_object_list(box, 0, self._group, torch.device("cpu"))
+        return box[0]
+
+    def first_not_none(self, value: T | None) -> T | None:
+        """The first value that is not None. It is quick when there is none."""
+        if self.size == 1:
+            return value
+        flag = torch.tensor([value is not None], dtype=torch.int32)
+        with _talking():
+            dist.all_reduce(flag, group=self._group)
+        return next(found for found in self.all_gather(value) if found is not None) if flag.item() else None
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails in any process, it fails in all, with the same error."""
+        failure = None
+        try:
+            yield
+        except CommunicationError:
+            raise
+        except RunError as error:
+            failure = error
+        if shared := self.first_not_none(failure):
+            raise failure if failure and self.is_root else shared
+
+    def all_to_all(self, parts: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+        """Sends `parts[k]` to process k, and receives `sizes[k]` values from it, flat."""
+        sent = torch.cat([part.reshape(-1) for part in parts])
+        received = sent.new_empty(sum(sizes))
+        with _talking():
+            dist.all_to_all_single(received, sent, list(sizes), [part.numel() for part in parts], self._carrier(sent))
+        return list(received.split(list(sizes)))
+
+    def all_reduce(self, values: Tensor) -> Tensor:
+        """Adds up all processes' values, in place. The bits depend on the number of processes, so runs never use it."""
+        if self.size > 1:
+            with _talking():
+                dist.all_reduce(values, group=self._carrier(values))
+        return values
+
+    def _carrier(self, values: Tensor) -> Any:
+        if values.is_cuda and self._nccl is None:
+            self._nccl = dist.new_group(backend="nccl", timeout=TIMEOUT)
+        return self._nccl if values.is_cuda else self._group
+
+    def neighbours(self) -> int:
+        """How many processes, this one too, run on the same cores."""
+        place = platform.node(), sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+        return self.all_gather(place).count(place)

@@ -1,0 +1,23 @@
+"""Gives each process its device."""
+
+import os
+
+import torch
+
+from esmdriver.errors import InputError
+from esmdriver.parallel.communicator import Communicator
+
+
+def pick_device(name: str, communicator: Communicator) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    # A launcher may show each process only its own GPU.
+    own = torch.cuda.device_count() == 1 and (communicator.size == 1 or "SLURM_STEP_ID" in os.environ)
+    index = int(name.partition(":")[2] or 0) + (0 if own else communicator.local_rank)
+    if index >= torch.cuda.device_count():
+        raise InputError(
+            f"compute.device is {name}, so this process needs GPU {index}, and torch sees {torch.cuda.device_count()} "
+            "GPUs. Each process takes the next one. Use fewer processes, or 'cpu'."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)

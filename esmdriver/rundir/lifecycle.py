@@ -1,0 +1,68 @@
+"""The life of a piece of work in a directory: a run, a campaign or a training.
+
+Each is compared with what the directory holds, claims the directory, and records a leg and how that ended.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from esmdriver.errors import InputError, RunError, Stopped
+from esmdriver.namelist.values import Settings
+from esmdriver.rundir.directory import RunDirectory
+from esmdriver.rundir.experiment import require_same
+
+S = TypeVar("S", bound=Settings)
+
+log = logging.getLogger("esmdriver")
+
+
+def kind_of(namelist: Mapping[str, Any]) -> str:
+    if "run" not in namelist:
+        return "training"
+    return "run" if isinstance(namelist["run"]["start"], str) else "campaign"
+
+
+def earlier_settings(directory: RunDirectory, settings: S, load: Callable[[Any], Any], free: Iterable[str]) -> S | None:
+    """Those of the work's last leg, or None if it is new. They may differ from `settings` only in the `free` keys."""
+    directory.require_free()
+    if not (stored := directory.provenance.get("namelist")):
+        return None
+    namelist = settings.resolved()
+    if kind_of(stored) != kind_of(namelist):
+        raise InputError(f"{directory.path} holds a {kind_of(stored)}, not a {kind_of(namelist)}. Use a new directory.")
+    before = load(stored)  # This fills in the defaults of keys that are newer than the work.
+    require_same(directory.path, before.resolved(), namelist, free)
+    return before
+
+
+def ended_in_order(leg: Mapping[str, Any]) -> bool:
+    """Whether a leg of the provenance finished or was stopped, and so saved all that it did."""
+    return str(leg["outcome"]).startswith(("finished", "stopped"))
+
+
+@contextmanager
+def recording_the_end(
+    directory: RunDirectory, leads: bool = True, facts: Callable[[], Mapping[str, Any]] = dict
+) -> Iterator[None]:
+    """Records how the leg in this block ends, with its last `facts`. Only the process that `leads` writes."""
+    outcome = "interrupted"
+    try:
+        yield
+        outcome = "finished"
+    except Stopped as error:
+        outcome = f"stopped by {error.reason}"
+        raise
+    except Exception as error:
+        expected = isinstance(error, RunError)
+        outcome = f"failed: {error}" if expected else f"failed: {error!r}"
+        log.debug("%s", outcome.capitalize() if not expected else error, exc_info=not expected)
+        raise
+    finally:
+        try:
+            if leads:
+                directory.end_leg(outcome, **facts())
+        except OSError:
+            if outcome == "finished":  # Otherwise a full disk would hide the error that it has caused.
+                raise

@@ -1,0 +1,138 @@
+"""Decides whether a path is ours to write or to delete. It is ours only if we made it, for this piece of work.
+
+Everything that esmdriver writes says what it is, and a run's output also says which run it is of.
+"""
+
+import os
+import re
+import zlib
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from esmdriver.errors import InputError
+from esmdriver.files import attempt, zarr_store
+
+RESTART_NAME = re.compile(r"\d{4}-\d\d-\d\dT\d{6}(\+\d{9})?")
+RESTART_FILE = re.compile(r"manifest\.json|members-\d{5}-[0-9a-f]{8}\.safetensors|\.partial-[0-9a-f]{8}-.*")
+REPORT_TITLE = b": esmdriver report</title>"
+SEAL = "esmdriver_checksum"
+WHOLE_VALUES = 1 << 20  # Up to this size, every value of a variable counts in the seal.
+
+
+@dataclass(frozen=True)
+class Mark:
+    """What the thing at a path says of itself. Anything that is not ours has the kind None."""
+
+    kind: str | None = None
+    run_id: str | None = None
+    leg_id: str | None = None  # The leg that last opened a history store.
+    edited: bool = False  # It is still of its kind, but someone has changed it, and so it is theirs.
+
+
+def mark_at(location: str | Path) -> Mark | None:
+    """None if nothing is there."""
+    path = Path(location)
+    if "://" in str(location) or path.is_dir():
+        return _mark_of_store(str(location))
+    if not os.path.lexists(path):
+        return None
+    try:
+        with path.open("rb") as file:
+            head = file.read(4096)
+    except OSError:
+        return Mark()
+    return Mark("report") if head.startswith(b"<!doctype html>") and REPORT_TITLE in head else _mark_of_netcdf(path)
+
+
+def require_ours(location: str | Path, kind: str, cure: str, run_id: str | None = None) -> Mark | None:
+    """Refuses a path that holds anything but our own earlier output of that kind, and of that run if one is named."""
+    mark = mark_at(location)
+    if mark and (mark.edited or mark.kind != kind or (run_id is not None and mark.run_id != run_id)):
+        whose = "this run's" if run_id is not None else "an earlier"
+        raise InputError(f"{location} exists, and is not {whose} {kind}. {cure}")
+    return mark
+
+
+def attributes_of(location: str) -> dict[str, Any] | None:
+    """The attributes of the Zarr group that is there, if one is."""
+    import zarr
+
+    try:
+        return dict(zarr.open_group(zarr_store(location), mode="r", use_consolidated=False).attrs)
+    except (FileNotFoundError, zarr.errors.ContainsArrayError):
+        return None
+
+
+def _mark_of_store(location: str) -> Mark | None:
+    attrs = attempt(location, partial(attributes_of, location))
+    if attrs:
+        kind = "prepared store" if "esmdriver_namelist" in attrs else "history" if "run_id" in attrs else None
+        return Mark(kind, attrs.get("run_id"), attrs.get("leg_id"))
+    names = attempt(location, partial(_names_in, location))
+    if attrs is not None:  # A kill can leave a group that we had only just begun.
+        names = {name for name in names if name != "zarr.json"}
+    return Mark() if any(not name.endswith(".partial") for name in names) else None
+
+
+def _names_in(location: str) -> set[str]:
+    if "://" not in location:
+        return set(os.listdir(location))
+    import fsspec
+
+    filesystem, path = fsspec.url_to_fs(location, skip_instance_cache=True)
+    try:
+        return {name.rstrip("/").rpartition("/")[2] for name in filesystem.ls(path, detail=False)}
+    except FileNotFoundError:
+        return set()
+
+
+def _mark_of_netcdf(path: Path) -> Mark:
+    import netCDF4
+
+    try:
+        with netCDF4.Dataset(path) as file:
+            attrs = {name: str(file.getncattr(name)) for name in file.ncattrs()}
+            edited = SEAL in attrs and attrs[SEAL] != _checksum_of_variables(file)
+    except OSError:
+        return Mark()
+    # A program that has since changed the file puts its own line first.
+    exported = "run_id" in attrs and attrs.get("history", "").startswith("Exported by")
+    return Mark("export" if exported else attrs.get("esmdriver_kind"), attrs.get("run_id"), edited=edited)
+
+
+def seal_of(file: Any) -> dict[str, str]:
+    """The attribute that tells an open NetCDF file of ours from one derived from it, which has its attributes too."""
+    return {SEAL: _checksum_of_variables(file)}
+
+
+def _checksum_of_variables(group: Any) -> str:
+    """Of every name and shape, and of the values: of a large variable, only the first and last record."""
+    group.set_auto_maskandscale(False)
+    total = zlib.crc32(
+        repr([(name, _checksum_of_variables(own)) for name, own in sorted(group.groups.items())]).encode()
+    )
+    for name, variable in sorted(group.variables.items()):
+        total = zlib.crc32(repr((name, variable.shape)).encode(), total)
+        for where in (0, -1) if variable.size > WHOLE_VALUES else (...,):
+            values = np.asarray(variable[where])
+            total = zlib.crc32(repr(values.tolist()).encode() if values.dtype == object else values.tobytes(), total)
+    return f"{total:08x}"
+
+
+def own_restarts(folder: Path) -> list[Path]:
+    """The restarts, whole or not, that a run made in its folder. A link to one that was archived is the user's."""
+    found = (path for path in folder.glob("*") if RESTART_NAME.fullmatch(path.name))
+    return sorted(path for path in found if path.is_dir() and not path.is_symlink())
+
+
+def remove_restart_files(path: Path, kept: set[str]) -> None:
+    """Removes our files from a restart's folder, the manifest first, and then the folder if that leaves it empty."""
+    for file in sorted(path.iterdir(), key=lambda file: file.name != "manifest.json"):
+        if RESTART_FILE.fullmatch(file.name) and file.name not in kept:
+            file.unlink()
+    if not any(path.iterdir()):
+        path.rmdir()

@@ -1,0 +1,243 @@
+"""A run's or a campaign's directory, as a reader sees it."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xarray as xr
+import zarr
+
+from esmdriver.clock import Calendar, Duration
+from esmdriver.errors import InputError, require_format, suggest
+from esmdriver.files import zarr_store
+from esmdriver.namelist.period import CampaignRun, folder_of
+from esmdriver.namelist.stored import stored_namelist
+from esmdriver.rundir.completeness import STORE_FORMAT, Contents, record_bounds
+from esmdriver.rundir.directory import RunDirectory
+from esmdriver.rundir.experiment import differences, experiment_of
+from esmdriver.rundir.lifecycle import kind_of
+
+CURE = "Put a copy back, or run the namelist, which writes it again if a restart from before then is left."
+
+
+class Results(Mapping[str, xr.Dataset]):
+    """Each history stream by name, as a lazy dataset of the records that are complete."""
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        self._found = RunDirectory(os.path.abspath(directory))
+        self.namelist: dict[str, Any] = self._found.run_namelist()
+        self.directory, self.provenance = self._found.path, self._found.provenance
+        self.calendar = Calendar(self.namelist["run"]["calendar"])
+
+    @property
+    def finished(self) -> bool:
+        return self.provenance["legs"][-1]["outcome"] == "finished"
+
+    @property
+    def runs(self) -> dict[str, "Run"]:
+        """The runs that have begun, by their starts."""
+        raise NotImplementedError
+
+    def require_every_start(self) -> None:
+        """Refuses a finished campaign that has since lost a start."""
+
+    def settings(self, stream: str) -> dict[str, Any]:
+        if stream not in self.namelist["history"]:
+            raise _NoStream(f"{self.directory} has no stream '{stream}'. {suggest(stream, self)}")
+        return self.namelist["history"][stream]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.namelist["history"])
+
+    def __len__(self) -> int:
+        return len(self.namelist["history"])
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.directory}: {', '.join(self)}>"
+
+
+class Run(Results):
+    @property
+    def runs(self) -> dict[str, "Run"]:
+        return {self.namelist["run"]["start"]: self}
+
+    def location(self, stream: str) -> str:
+        return self._found.store(stream, self.settings(stream).get("path"))
+
+    def group(self, stream: str) -> zarr.Group:
+        """A stream's store, once it is known to be this run's and to hold every record that it calls complete."""
+        location = self.location(stream)
+        self._found.require_own_store(stream, self.settings(stream).get("path"), "Put the run's own store back.")
+        try:
+            group = zarr.open_group(zarr_store(location), mode="r", use_consolidated=True)
+        except (FileNotFoundError, ValueError):
+            if self.finished:
+                raise LostRecords(f"{location} is gone. {CURE}") from None
+            raise NotWritten(f"The stream '{stream}' has not been written to {location} yet.") from None
+        require_format(group.attrs["esmdriver_format"], STORE_FORMAT, location)
+        self._require_records(group, location, _arrays_of(self.settings(stream)))
+        return group
+
+    def _require_records(self, group: zarr.Group, location: str, arrays: list[str]) -> None:
+        start, until = (self.calendar.parse(str(group.attrs[key])) for key in ("start", "complete_until"))
+        stop = self.namelist["run"]["stop"]
+        if self.finished and until < self.calendar.parse(stop):
+            raise LostRecords(f"{location} has lost the records from {self.calendar.text(until)} to {stop}. {CURE}")
+        try:
+            bounds = record_bounds(group)
+        except LookupError as error:
+            raise LostRecords(f"{location} has lost {error.args[0]}. {CURE}") from None
+        contents = Contents(location, group)
+        lost_records = contents.lost_records(dict.fromkeys(arrays, int(np.sum(bounds[:, 1] <= until - start))))
+        if lost := contents.lost_coordinates():
+            raise LostRecords(f"{location} has lost the values of {lost[0]}. {CURE}")
+        for name, records in lost_records.items():
+            first, last = (self.calendar.text(start + int(t)) for t in (bounds[records[0], 0], bounds[records[-1], 1]))
+            raise LostRecords(f"{location} has lost {len(records)} records of {name}, from {first} to {last}. {CURE}")
+
+    def complete_until(self, stream: str) -> int:
+        return self.calendar.parse(str(self.group(stream).attrs["complete_until"]))
+
+    def open(self, stream: str, decode_times: bool = True, chunks: Any = "auto") -> xr.Dataset:
+        group = self.group(stream)
+        until = self.calendar.parse(str(group.attrs["complete_until"])) - self.calendar.parse(str(group.attrs["start"]))
+        raw = xr.open_zarr(
+            zarr_store(self.location(stream)),
+            decode_times=False,
+            decode_timedelta=False,
+            consolidated=True,
+            chunks=chunks,
+            drop_variables=_outgrown(group),
+        )
+        raw = raw.isel(time=slice(int(np.sum(_ends(raw) <= until))))
+        return xr.decode_cf(raw, decode_timedelta=False) if decode_times else raw
+
+    def __getitem__(self, stream: str) -> xr.Dataset:
+        return self.open(stream)
+
+
+class Campaign(Results):
+    """A stream has the axes `init_time` and `lead_time`. `time` gives each record's date, and NaN pads short runs."""
+
+    @cached_property
+    def starts(self) -> list[str]:
+        return CampaignRun.model_validate(self.namelist["run"], context=self.calendar).starts
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        folders = {start: folder_of(self.directory, start) for start in self.starts}
+        runs = {start: Run(folder) for start, folder in folders.items() if (folder / "provenance.json").exists()}
+        for start, run in runs.items():
+            self._require_own_start(start, run)
+        return runs
+
+    def _require_own_start(self, start: str, run: Run) -> None:
+        edits = [edit for edit in self.namelist["edits"] if not edit.get("until") or edit["until"] > start]
+        expected = self.namelist | {"edits": edits, "run": self.namelist["run"] | {"start": start}}
+        models = run.provenance["numerics"]
+        ours, theirs = (_by_name(experiment_of(namelist, models)) for namelist in (expected, run.namelist))
+        for key, old, new in differences(ours, theirs):
+            whole_edit = re.fullmatch(r"edits\.[0-9]+", key)
+            if whole_edit or None not in (old, new):  # Any other key may be newer than one of the two.
+                raise InputError(f"{run.directory} is not this campaign's start: they differ in {key}. Move it away.")
+
+    @property
+    def lost_starts(self) -> list[str]:
+        """Those that had finished, and whose folders have since been deleted or replaced by older copies."""
+        runs = self.runs if self.finished else {}
+        return [start for start in self.starts if self.finished and not (start in runs and runs[start].finished)]
+
+    def require_every_start(self) -> None:
+        if lost := self.lost_starts:
+            raise LostRecords(
+                f"The campaign in {self.directory} has lost {len(lost)} of its starts, the first {lost[0]}. "
+                "Put a copy back, or run the namelist, which runs them again."
+            )
+
+    def __getitem__(self, stream: str) -> xr.Dataset:
+        self.require_every_start()
+        every, parts = Duration.parse(self.settings(stream)["every"]), {}
+        for start, run in self.runs.items():
+            try:
+                parts[self.calendar.parse(start)] = run.open(stream, decode_times=False)
+            except NotWritten:
+                continue
+        if not (parts := {start: part for start, part in parts.items() if part.sizes["time"]}):
+            raise NotWritten(f"No start of {self.directory} has written the stream '{stream}' yet.")
+        origin, leads = min(parts), [_ends(part) for part in parts.values()]
+        longest = max(leads, key=len)
+        if any((own != longest[: len(own)]).any() for own in leads):  # Months differ in length.
+            longest = every.nominal * np.arange(1, len(longest) + 1)
+        pieces = [_by_lead(part, start - origin, longest) for start, part in parts.items()]
+        timed = [name for name, array in pieces[0].data_vars.items() if "lead_time" in array.dims]
+        whole = xr.concat(pieces, "init_time", data_vars=timed, coords="minimal", compat="override", join="outer")
+        timing = {key: parts[origin].time.attrs[key] for key in ("units", "calendar")}
+        whole.coords["init_time"] = (
+            "init_time",
+            np.array(list(parts)) - origin,
+            timing | {"standard_name": "forecast_reference_time"},
+        )
+        whole.attrs = {
+            key: value
+            for key, value in whole.attrs.items()
+            if key not in ("start", "complete_until", "run_id", "leg_id")
+        }
+        lead = whole.lead_time.values.astype("m8[s]").astype("m8[ns]"), {"standard_name": "forecast_period"}
+        return (
+            xr.decode_cf(whole, decode_timedelta=False).set_coords("time").assign_coords(lead_time=("lead_time", *lead))
+        )
+
+
+def _by_name(value: Any) -> Any:
+    """Settings with each file by its name alone, since it may have moved with its campaign."""
+    if isinstance(value, Mapping):
+        return {key: _by_name(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return list(map(_by_name, value))
+    return os.path.basename(value) if isinstance(value, str) else value
+
+
+def _arrays_of(stream: Mapping[str, Any]) -> list[str]:
+    """The arrays that hold a stream's records. A user may have added others."""
+    statistics = [f"{name}_{statistic}" for name in stream["variables"] for statistic in stream.get("statistics", [])]
+    return [*(stream["variables"] if stream["members"] else []), *statistics, *stream["indices"]]
+
+
+def _outgrown(group: zarr.Group) -> list[str]:
+    """The arrays that a user added before the run was extended. They no longer fit its time axis."""
+    arrays = dict(group.arrays())
+    axes = {name: getattr(array.metadata, "dimension_names", None) or () for name, array in arrays.items()}
+    lengths = {name: arrays[name].shape[own.index("time")] for name, own in axes.items() if "time" in own}
+    return [name for name, length in lengths.items() if length != lengths["time"]]
+
+
+def _ends(raw: xr.Dataset) -> np.ndarray:
+    """In seconds from the start."""
+    return (raw["time_bnds"].values[:, 1] if "time_bnds" in raw else raw["time"].values).astype(np.int64)
+
+
+def _by_lead(raw: xr.Dataset, offset: int, leads: np.ndarray) -> xr.Dataset:
+    part = raw.assign_coords(lead_time=("time", leads[: raw.sizes["time"]])).swap_dims(time="lead_time")
+    part = part.reset_coords("time")
+    return part.assign(
+        {name: part[name].copy(data=part[name].values + offset) for name in ("time", "time_bnds") if name in part}
+    )
+
+
+class NotWritten(InputError):
+    """A run has yet to write a stream."""
+
+
+class LostRecords(InputError):
+    """A store lacks records that its run has written."""
+
+
+class _NoStream(InputError, KeyError):
+    __str__ = InputError.__str__
+
+
+def open_run(directory: str | os.PathLike[str]) -> Run | Campaign:
+    return Run(directory) if kind_of(stored_namelist(os.fspath(directory))) == "run" else Campaign(directory)

@@ -1,0 +1,1 @@
+"""Setting up a run and stepping it: the time loop, legs, branches and campaigns."""

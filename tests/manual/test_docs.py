@@ -1,0 +1,112 @@
+"""The examples in the manual that need no download."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+import esmdriver
+from esmdriver.commands import init as catalogue
+from esmdriver.namelist import schema, training
+from helpers import ROOT, cli
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def saved(text):
+    Path("case.yaml").write_text(text)
+    return "case.yaml"
+
+
+def test_the_namelists_run():
+    for page in ("README.md", "docs/namelist.md"):
+        assert esmdriver.run(saved(blocks(page, "yaml")[0]), ["run.length=16d", "ensemble.members=2"]).finished
+    assert schema.load(saved(blocks("docs/era5.md", "yaml")[0])).ensemble.members == 50
+
+
+def test_the_python_example(capsys):
+    catalogue.copy_example("slab", Path())
+    exec(blocks("docs/output.md", "python")[0], {})
+    assert re.fullmatch(r"\[291\.\d+ +291\.\d+ *\] finished\n", capsys.readouterr().out)
+
+
+def test_the_prepare_examples():
+    climatology, training_set = blocks("docs/prepare.md", "yaml")
+    assert esmdriver.prepare(saved(climatology), ["compute.processes=1"]).name == "winds-clim.zarr"
+    assert training.load(saved(training_set)).train.stages[1].calls == 4
+    assert training.load(catalogue.example_path("train")).model.grid == "hpx16"
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
+                anchor
+            )
+
+
+def commands(page):
+    for line in "".join(blocks(page, "sh")).splitlines():
+        yield cli(*shlex.split(line)[1:]).stdout
+
+
+def test_the_tutorial(capsys):
+    text, printed = (ROOT / "docs/tutorial.md").read_text(), "".join(commands("docs/tutorial.md"))
+    assert Path("heatwave-twin.yaml").read_text().endswith(blocks("docs/tutorial.md", "yaml")[0])
+    assert "restart of 1983-01-01" in Path("runs/heatwave-twin/run.log").read_text()
+    told, found = (
+        re.search(r"warmth.*? \+(0\.\d+)", words, re.DOTALL)[1]
+        for words in (text.partition("April to June")[2], printed.partition("a pair is worth")[2])
+    )
+    assert float(found) == pytest.approx(float(told), abs=0.01)
+    exec(blocks("docs/tutorial.md", "python")[0], {})
+    assert float(capsys.readouterr().out) == pytest.approx(1, abs=0.2) and Path("runs/heatwave/export/box.nc").exists()
+
+
+def test_the_how_to_pages(capsys):
+    assert len(list(commands("docs/coupling.md"))) == 2
+    assert (
+        esmdriver.run(saved(blocks("docs/output.md", "yaml")[0]), ["run.length=5d"])["pacific"].heatwave_mean.max() <= 1
+    )
+    esmdriver.run(saved(blocks("docs/experiments.md", "yaml")[0]), ["compute.processes=1"])
+    exec(code := blocks("docs/experiments.md", "python")[0], {})
+    assert capsys.readouterr().out.strip() in code
+    for edit in re.findall(r"\| `(\{fields.*)` \|", (ROOT / "docs/experiments.md").read_text()):
+        assert schema.load(catalogue.example_path("slab"), [f"edits=[{edit}]"]).edits
+
+
+def test_the_reference_is_the_schemas_and_editors_accept_every_example():
+    subprocess.run(
+        [sys.executable, ROOT / "run/build_reference.py", "."], check=True, env=os.environ | {"PYTHONPATH": ""}
+    )
+    assert Path("reference.md").read_text() == (ROOT / "docs/reference.md").read_text(), "run run/build_reference.py"
+    shipped, printed = json.loads((ROOT / "docs/namelist.schema.json").read_text()), json.loads(cli("schema").stdout)
+    assert set(shipped["$defs"]) == set(json.loads(Path("namelist.schema.json").read_text())["$defs"])
+
+    def errors(text, against):
+        namelist = json.loads(json.dumps(yaml.safe_load(text), default=str))
+        return [error.json_path for error in jsonschema.Draft202012Validator(against).iter_errors(namelist)]
+
+    for against in (shipped, printed):
+        for name in catalogue.examples():
+            assert not errors(catalogue.example_path(name).read_text(), against), name
+        for wrong in (
+            "runs: {}",
+            "components: {ocean: {type: slab, gird: hpx8}}",
+            "history: {x: {time: average}}",
+            "components: {x: slap}",
+        ):
+            assert errors(wrong, against), wrong
+    assert not errors("components: {ocean: {type: bucket, noise: 1}}", printed)

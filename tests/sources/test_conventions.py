@@ -1,0 +1,272 @@
+"""Files from other producers: each gives the right values or one clear error."""
+
+import os
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import esmdriver
+from esmdriver import InputError
+from esmdriver.grids.levels import linear_weights
+from esmdriver.sources.layout import Layout
+from helpers import LAT, LON, Probe, case, dataset, days, stream
+
+SLAB = {"type": "slab", "grid": "hpx2"}
+FINE = {"lat": np.arange(-87.5, 90, 5), "lon": np.arange(2.5, 360, 5)}
+
+
+def probe(data, encoding=None, start="2001-01-01", **source):
+    name = f"{len(os.listdir())}.nc"
+    data.to_netcdf(name, encoding=encoding)
+    return Probe({"path": name, **source}, start)
+
+
+def numbered(values, attrs, **fields):
+    """A dataset whose time axis is as a file has it."""
+    return dataset(np.asarray(values), **fields).assign_coords(time=("time", values, attrs))
+
+
+@pytest.mark.parametrize("linked", [True, False])
+@pytest.mark.parametrize("units", ["days since 2001-01-01", None])
+def test_bounds_count_in_their_own_units_and_without_their_link(linked, units):
+    timing = {"units": "hours since 2001-01-01 12:00", "calendar": "NOLEAP"} | (
+        {"bounds": "time_bnds"} if linked else {}
+    )
+    data = numbered(24 * np.arange(5), timing, t2m=280 + np.arange(5))
+    edges = np.arange(5)[:, None] + [0, 1]
+    data["time_bnds"] = (("time", "nv"), edges, {"units": units}) if units else (("time", "nv"), 24 * edges - 12)
+    assert probe(data).value("t2m", "2001-01-03", "2001-01-04") == 282
+
+
+def test_bounds_that_a_shift_has_left_behind_are_not_believed():
+    data = numbered(np.arange(5) + 3.0, {"units": "days since 2001-01-01", "bounds": "b"}, t2m=280 + np.arange(5))
+    data["b"] = ("time", "nv"), np.arange(5)[:, None] + [0, 1]
+    with pytest.raises(InputError, match="do not hold its stamps"):
+        probe(data).source_field("t2m")
+    assert probe(data, stamp="start").value("t2m", "2001-01-04", "2001-01-05") == 280
+
+
+@pytest.mark.parametrize(
+    ("units", "values"),
+    [
+        ("day as %Y%m%d.%f", [20010101.0, 20010101.25, 20010101.5]),
+        ("Hrs Since 2001-01-01T02:00:00+02:00", [0, 6, 12]),
+        ("nanoseconds since 2001-01-01", 6 * 3600 * 10**9 * np.arange(3)),
+        ("days since 1850-01-01", (55152 + np.array([0, 6, 13]) / 24).astype("f4")),
+    ],
+)
+def test_time_in_any_units(units, values):
+    source_field = probe(numbered(values, {"units": units, "calendar": "Gregorian"}, t2m=[280, 281, 282])).source_field(
+        "t2m"
+    )
+    hours = (source_field.series.bounds[:, 0] - source_field.calendar.parse("2001-01-01")) / 3600
+    assert hours.tolist() == [0, 6, 13 if "1850" in units else 12]
+
+
+def test_nemos_date_is_in_another_coordinate():
+    data = dataset([0.0], sst=[285]).rename(time="time_counter")
+    timing = {"units": "days since 2001-01-01", "standard_name": "time"}
+    data.coords["time_instant"] = "time_counter", [31.0], timing
+    data.coords["time_centered"] = "time_counter", [15.5], timing | {"bounds": "time_centered_bounds"}
+    data["time_centered_bounds"] = ("time_counter", "two"), [[0.0, 31]]
+    assert probe(data).value("sst", "2001-01-01", "2001-02-01") == 285
+
+
+@pytest.mark.parametrize(
+    ("owner", "attrs"),
+    [
+        (None, {"title": "NOAA/NCEI 1/4 Degree Daily Optimum Interpolation Sea Surface Temperature (OISST) Analysis"}),
+        ("time", {"avg_period": "0000-00-01 00:00:00"}),
+        ("sst", {"long_name": "Daily Mean of Sea Surface Temperature"}),
+        ("sst", {"cell_methods": "area: Time: mean"}),
+    ],
+)
+def test_daily_means_are_known_by_any_evidence(owner, attrs):
+    data = dataset(days(4, "2001-01-01T12:00"), sst=[280, 282, 290, 290])
+    (data[owner] if owner else data).attrs |= attrs
+    assert probe(data).value("sst", "2001-01-02", "2001-01-03") == 282
+
+
+def test_a_state_from_the_first_of_each_month_is_asked_about():
+    data = dataset(days(12, freq="MS"), sst=284 + np.arange(12))
+
+    def first_day(**source):
+        data.to_netcdf("state.nc")
+        ocean = {"type": "slab", "grid": "hpx2", "initial": [{"path": "state.nc", **source}, "climatology"]}
+        return esmdriver.check(case(ocean, "climatology", start="2001-07-01")).wiring
+
+    with pytest.raises(InputError, match=r"nothing says if those are means or instants.*stamp: instant"):
+        first_day()
+    assert "instants" in str(first_day(stamp="instant"))
+    data.attrs["title"] = "Monthly reanalysis"
+    assert "monthly means" in str(first_day())
+
+
+def test_cesms_monthly_means_without_their_bounds_are_asked_about():
+    data = dataset(days(3, "2001-02-01", "MS"), t2m=[280, 281, 282]).assign_attrs(source="CAM")
+    data.t2m.attrs["cell_methods"] = "time: mean"
+    with pytest.raises(InputError, match="CESM stamps a mean at its end"):
+        probe(data).source_field("t2m")
+    assert probe(data, stamp="end").value("t2m", "2001-01-01", "2001-02-01") == 280
+
+
+@pytest.mark.parametrize(("value", "where"), [(-1000, (3, 2, 2)), (9.97e36, (3, 2, 2)), (12, (3,))])
+def test_every_record_is_checked_against_the_physical_range(value, where):
+    data = dataset(days(6), t2m=np.full(6, 285), ws10=np.full(6, 5))
+    data.t2m[where] = value
+    data.to_netcdf("air.nc")
+    with pytest.raises(InputError, match=rf"t2m in .*air.nc is {value:g} at 2001-01-04".replace("+", r"\+")):
+        esmdriver.run(case(SLAB, {"path": "air.nc"}, length="5d"))
+    if len(where) > 1:
+        declared = Probe({"path": "air.nc", "variables": {"t2m": {"missing": value}}})
+        assert np.isnan(declared.read("t2m", "2001-01-04")).sum() == 1
+
+
+@pytest.mark.parametrize("attrs", [{"valid_range": np.uint8([0, 250])}, {"flag_values": np.uint8([251, 254])}])
+def test_flags_and_invalid_values_are_missing(attrs):
+    data = dataset(days(2), sic=[0.8, 0.8])
+    data.sic[:, 0, :2] = [1.004, 1.016]
+    data.sic.attrs |= attrs
+    got = probe(data, {"sic": {"dtype": "u1", "scale_factor": 0.004, "_FillValue": 255}}).read("sic", "2001-01-01")
+    assert np.isnan(got[:2]).all()
+    np.testing.assert_allclose(got[2:], 0.8, rtol=1e-6)
+
+
+def test_the_valid_range_of_one_day_does_not_bind_the_others():
+    data = numbered([0.0, 1], {"units": "days since 2001-01-01", "valid_min": 0.0, "valid_max": 0.0}, sst=[280, 290])
+    data.sst.attrs["valid_max"] = 280.0
+    assert probe(data).value("sst", "2001-01-02") == 290
+
+
+@pytest.mark.parametrize("open_water", [0, np.nan])
+def test_the_pole_hole_is_filled_in_a_state_and_left_out_of_a_score(open_water):
+    data = dataset(days(3), **FINE, sic=np.zeros(3), sst=np.full(3, 280))
+    data["sic"] = data.sic.where(data.lat < 70, 0.9).where(data.lat < 85).where(data.lat > 70, open_water)
+    source = probe(data)
+    np.testing.assert_allclose(source.read("sic", "2001-01-02").reshape(36, 72)[:, 0], 0.9 * (FINE["lat"] > 70))
+
+    data = data.assign_coords(time=days(3, "2001-01-02"))
+    ocean = {"type": "slab", "grid": "5deg"}
+    run = esmdriver.run(case(ocean, "climatology", length="2d", history={"out": stream("sic", time="instant")}))
+    data.to_netcdf("truth.nc")
+    error = (run["out"].sic[0, 0].values - data.sic[0].where(data.lat > 70, 0).values) ** 2
+    weights = np.where(np.isnan(error), 0, run["out"].wet_area.values)
+    expected = np.sqrt(np.nansum(error * weights) / weights.sum())
+    got = esmdriver.score("run", "truth.nc", measures=["rmse"]).rmse.sel(forecast="model")[0, 0]
+    np.testing.assert_allclose(got, expected, rtol=1e-4)
+
+
+def test_the_thickness_of_floes_becomes_a_volume():
+    data = dataset(days(2), sic=[0.1, 0], sit=[2, np.nan]).rename(sit="sithick")
+    source = probe(data)
+    assert source.value("sit", "2001-01-01") == pytest.approx(0.2) and source.value("sit", "2001-01-02") == 0
+    with pytest.raises(InputError, match="thickness of the floes"):
+        probe(data[["sithick"]]).source_field("sit")
+    assert probe(data.assign(sivol=data.sithick * 0 + 0.3)).value("sit", "2001-01-01") == pytest.approx(0.3)
+
+
+def test_noaas_land_mask_counts_ice_as_sea():
+    data = dataset(days(2), sic=[0, 0], land=[0, 0]).rename(sic="icec")
+    data.land[:, 0, :2], data.icec[:, 0, 1] = [1, 2], 0.9
+    for source in ({}, {"mask": {"land": "land"}}):
+        np.testing.assert_allclose(probe(data, **source).read("sic", "2001-01-01")[:3], [np.nan, 0.9, 0])
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "attrs"),
+    [
+        ("z", [-100.0, -5], {"units": "m", "positive": "up"}),
+        ("z_t", [10000.0, 500], {"units": "centimeters", "positive": "down"}),
+        ("nz1", [100.0, 5], {"units": "m", "axis": "Z"}),
+    ],
+)
+def test_a_vertical_axis_of_any_name_and_sign(name, values, attrs):
+    data = dataset(days(2), thetao=[280, 280]).expand_dims({name: values}, 1).copy(deep=True)
+    data.thetao[:, 1], data[name].attrs = 290, attrs
+    source = probe(data)
+    assert source.source_field("thetao").depth == (5, 100) and source.value("sst", "2001-01-01") == 290
+
+
+def test_numbered_levels_are_not_depths():
+    with pytest.raises(InputError, match="are not depths"):
+        probe(dataset(days(2), thetao=[280, 280]).expand_dims(lev=[1, 2, 3], axis=1)).source_field("thetao")
+
+
+def test_a_rounded_depth_is_its_level():
+    np.testing.assert_array_equal(linear_weights([643.57], np.array([541.09, 643.5668, 763.33])), [[0, 1, 0]])
+
+
+def test_a_source_of_which_nothing_is_used_is_refused():
+    data = dataset(days(12), t2m=np.full(12, 285), ws10=np.full(12, 5)).rename(t2m="TREFHT", ws10="U10")
+    data.TREFHT.attrs["long_name"], data.U10.attrs["long_name"] = "Reference height temperature", "10m wind speed"
+    data.to_netcdf("cam.nc")
+    with pytest.raises(InputError, match=r"takes nothing from .*cam.nc.*TREFHT, U10.*ws10: U10, t2m: TREFHT"):
+        esmdriver.check(case(SLAB, {"path": "cam.nc", "fallback": "climatology"}))
+    with pytest.raises(InputError, match="initial state of ocean takes nothing from"):
+        esmdriver.check(case(SLAB | {"initial": [{"path": "cam.nc"}, "climatology"]}, "climatology"))
+
+
+def test_every_reads_only_its_records(monkeypatch):
+    read, real = [], Layout._load
+    monkeypatch.setattr(Layout, "_load", lambda self, *args: read.append(got := real(self, *args)) or got)
+    data = dataset(days(49, freq="h"), z1000=np.where(np.arange(49) % 6, 5000, 100)).rename(z1000="geopotential")
+    data = data.expand_dims(level=[1000], axis=1)
+    data.level.attrs["units"] = "Hectopascal(hPa)"
+    assert probe(data, every="6h").value("z1000", "2001-01-01", "2001-01-03") == 100
+    assert sum(part.sizes["time"] for part in read) == 9
+
+
+def test_ncars_era5_lies_along_starts_and_leads():
+    totals = -3600.0 * (200 + np.arange(24)).reshape(2, 12, 1, 1) * np.ones((6, 12))
+    axes = {"forecast_initial_time": days(2, "2001-01-01T06:00", "12h"), "latitude": LAT, "longitude": LON}
+    axes["forecast_hour"] = "forecast_hour", np.arange(1, 13), {"units": "hours"}
+    dims = "forecast_initial_time", "forecast_hour", "latitude", "longitude"
+    data = xr.Dataset({"TTR": (dims, totals, {"units": "W m**-2 s"})}, axes)
+    assert probe(data).value("olr", "2001-01-01T19:00", "2001-01-01T20:00") == pytest.approx(213)
+    assert probe(dataset(days(2), u10=[3, 3]).rename(u10="VAR_10U")).value("u10", "2001-01-01") == 3
+
+
+@pytest.mark.parametrize(("hours", "daily"), [(1, True), (4, True), (24, True), (3, False)])
+def test_totals_of_radiation_over_other_periods(hours, daily):
+    data = dataset(days(4, freq="D" if daily else "3h"), ttr=np.full(4, -250 * 3600 * hours))
+    data.ttr.attrs["units"] = "J m**-2"
+    data.time.attrs |= {"time_shift": "0 days 00:00:00"} if daily else {}
+    assert probe(data).value("olr", "2001-01-01T03:00", "2001-01-01T06:00") == pytest.approx(250)
+
+
+@pytest.mark.parametrize("apart", [0, 2])
+def test_fmes_samples_are_members_or_dates(apart):
+    data = dataset(np.arange(2), sic=[0.1, 0.2]).expand_dims(sample=2).copy(deep=True)
+    data.sic[1] += 0.2
+    data.sic.attrs["units"] = "unitless"
+    data.coords["valid_time"] = ("sample", "time"), [days(2), days(2) + pd.Timedelta(days=apart)]
+    series = probe(data).source_field("sic").series
+    assert (series.members, len(series.bounds)) == ((1, 4) if apart else (2, 2))
+    assert probe(data, member=1).value("sic", f"2001-01-0{2 + apart}") == pytest.approx(0.4)
+
+
+@pytest.mark.parametrize(
+    ("path", "keys", "field", "times", "expected"),
+    [
+        ("faults/bounds_own_units.nc", {}, "t2m", ("2005-06-03", "2005-06-04"), 282),
+        ("faults/ice_flags.nc", {}, "sic", ("2005-01-01", "2005-02-01"), None),
+        ("faults/floe_thickness.nc", {}, "sit", ("2005-01-01",), 0.2),
+        (
+            "forcing/core2_t_10.1948.nc",
+            {"variables": {"t2m": "T_10_MOD"}},
+            "t2m",
+            ("1948-01-01", "1948-01-01T06:00"),
+            285.147,
+        ),
+        ("forcing/ncep_hgt_daily_2022.nc", {}, "z1000", ("2022-01-01", "2022-01-02"), 937.328),
+    ],
+)
+def test_real_files(shared, path, keys, field, times, expected):
+    source = Probe(
+        {"path": str(shared / "data" / path), **keys}, times[0], "2023-01-01" if "2022" in times[0] else "2006-01-01"
+    )
+    values, lat = source.read(field, *times), source.source_field(field).series.grid.lat
+    mean = np.average(values[np.isfinite(values)], weights=np.cos(np.radians(lat))[np.isfinite(values)])
+    assert (np.nanmax(values) if expected is None else mean) == pytest.approx(expected or 0.8, rel=1e-5)

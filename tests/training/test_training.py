@@ -1,0 +1,239 @@
+"""What all emulators share in training: processes, precision, rollouts, fine-tuning, stops, and the data's forms."""
+
+import json
+import re
+import signal
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+
+import esmdriver
+from emulators import TOYS, random_ocean, slab_data, training
+from esmcomponents.ocean.emulation.calibration import calibrate
+from esmcomponents.ocean.emulation.channels import Channels, Variable
+from esmcomponents.ocean.emulation.recipe import EmulatorRecipe
+from esmdriver import InputError, Stopped, weights
+from esmdriver.clock import DAY, Calendar
+from esmdriver.commands import init as catalogue
+from esmdriver.namelist import training as schema
+from esmdriver.testing import check_component
+from helpers import case, cli, command, dataset, days, save, stream, wait_for
+
+FLOW = [{"part": "reference", "epochs": 3, "rate": 0.01}, {"part": "flow", "epochs": 2, "samples": 4, "rate": 0.01}]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return slab_data(tmp_path_factory.mktemp("data"))
+
+
+def curve(directory="train"):
+    return json.loads(Path(directory, "losses.json").read_text())
+
+
+def tensors(directory="train"):
+    return weights.read(f"{directory}/weights.safetensors")[0]
+
+
+def started(kind, data, **more):
+    ocean = {"type": kind, "weights": "train/weights.safetensors", "initial": {"path": data, "member": 0}} | more
+    history = {"out": stream("thetao", "sic", every="8d")}
+    return case(ocean, "climatology", start="2004-01-02", length="16d", members=3, history=history)
+
+
+def test_oceanflow_learns_in_two_stages_and_the_second_leaves_the_reference(data):
+    namelist = training("oceanflow", data, FLOW[:1])
+    esmdriver.train(namelist)
+    assert curve()[-1]["validate"] < curve()[0]["validate"]
+    with pytest.raises(InputError, match=r"flow .* was not trained"):
+        esmdriver.check(started("oceanflow", data))
+    assert esmdriver.run(started("oceanflow", data, variant="perlin"))["out"].thetao.std("member").max() > 0
+
+    namelist["train"] |= {"directory": "flow", "weights": "train/weights.safetensors", "weight_decay": 0.1}
+    namelist["train"]["stages"] = [FLOW[1] | {"calls": 2, "score": "all"}]
+    assert "fine-tuned from" in weights.load(str(esmdriver.train(namelist)), "oceanflow").about
+    moved = {name.split(".")[0] for name, x in tensors("flow").items() if not torch.equal(x, tensors()[name])}
+    assert moved >= {"velocity", "centre_out", "log_amplitude", "blend", "summarise"}
+    assert not moved & {"reference", "static", "log_error", "centre", "scale"}
+    assert len(curve("flow")[-1]["terms"]) == 10
+    esmdriver.check(
+        started("oceanflow", data, weights="flow/weights.safetensors") | {"history": {}}, ["run.directory=b"]
+    )
+    with pytest.raises(InputError, match=r"model\.lattice: 2, and this training has 3"):
+        esmdriver.train(namelist, ["train.directory=other", "model.lattice=3"])
+
+
+@pytest.mark.parametrize("guess", [False, True])
+def test_phyoceancast_learns(data, guess):
+    stages = [{"epochs": 3, "rate": 0.01, "decay": "root"} | ({"part": "denoiser"} if guess else {})]
+    stages = [{"part": "guess", "epochs": 2, "calls": 2, "rate": 0.01}] * guess + stages
+    esmdriver.train(training("phyoceancast", data, stages, guess=guess, local=guess, seasons=6 * guess))
+    for stage in range(1, len(stages) + 1):
+        first, *_, last = (entry["validate"] for entry in curve() if entry["stage"] == stage)
+        assert last < first
+    out = esmdriver.run(started("phyoceancast", data))["out"]
+    assert 265 < out.thetao.min() < out.thetao.max() < 310 and 0 <= out.sic.min() < out.sic.max() <= 1
+
+
+def test_two_processes_train_as_one_does_and_continue_exactly_after_a_stop_and_a_kill(data):
+    namelist = training("oceanflow", data, FLOW) | {"compute": {"device": "cpu"}}
+    namelist["train"] |= {"micro_batch": 1, "batch": 2, "rollout": {"calls": 2, "starts": 3, "every": 9}}
+    esmdriver.train(namelist)
+    namelist["compute"]["processes"], namelist["train"]["directory"] = 2, "two"
+    with pytest.raises(Stopped):
+        esmdriver.train(namelist, ["compute.walltime=1s"])
+    with subprocess.Popen(command("train", save(namelist)), stderr=subprocess.DEVNULL) as process:
+        wait_for(lambda: curve("two"))
+        process.send_signal(signal.SIGKILL)
+    assert not Path("two/weights.safetensors").exists()
+    cli("train", "case.yaml")
+    torch.testing.assert_close(tensors("two"), tensors(), rtol=0, atol=0)  # A sum of two has one order.
+    assert re.findall("<h3>(.*)</h3>", esmdriver.report("two").read_text()) == ["Loss", "Rollouts"]
+    np.testing.assert_allclose(*(curve(name)[-1]["rollout"]["crps"]["sic"] for name in ("two", "train")), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("kind", "stages"), [("oceanflow", FLOW), ("phyoceancast", [{"epochs": 2}])])
+def test_mixed_precision_follows_float32(data, kind, stages):
+    namelist = training(kind, data, [stage | {"epochs": 1, "samples": 8, "rate": 1e-3} for stage in stages])
+    for precision in ("float32", "bfloat16"):
+        esmdriver.train(namelist, [f"train.directory={precision}", f"compute.precision={precision}"])
+    full, mixed = (curve(name)[-1]["train"] for name in ("float32", "bfloat16"))
+    assert mixed != full and mixed == pytest.approx(full, rel=0.02)
+    assert tensors("bfloat16")["scale"].dtype == torch.float32
+
+
+def red_noise(count, memory, shape):
+    values = np.random.default_rng(0).normal(size=(count, *shape))
+    for k in range(1, count):
+        values[k] = memory * values[k - 1] + (1 - memory**2) ** 0.5 * values[k]
+    return values
+
+
+@pytest.mark.parametrize(
+    ("model", "stages"),
+    [
+        ({"type": "dlesym", "grid": "hpx4", "widths": [4], "blocks": 1}, [{}]),
+        ({"type": "oceanflow"} | TOYS["oceanflow"], [{"part": "reference"}]),
+    ],
+)
+def test_monthly_fields_with_their_own_masks_and_no_forcing(model, stages):
+    """The data are a seasonal cycle and red noise, so the best forecast and its error are known."""
+    months = pd.date_range("1961-01-01", periods=480, freq="MS")
+    noise, cycle = red_noise(480, 0.6, (1, 1)) + np.zeros((6, 12)), 5 * np.cos(np.arange(480) * np.pi / 6)
+    ocean = dataset(months, sst=290 + cycle[:, None, None] + noise, sic=0.5 + noise / 20)
+    ocean.sst.where(abs(ocean.lat) < 30).to_netcdf("sst.nc")
+    ocean.sic.where(abs(ocean.lat) > 60).to_netcdf("sic.nc")
+    model = model | {
+        "fields": ["sst", "sic"],
+        "depth": None,
+        "forcing": [],
+        "frame": "1mo",
+        "seasons": 12,
+        "local": True,
+    }
+    states = [{"path": f"{name}.nc", "stamp": "start"} for name in ("sst", "sic")]
+    prepare = {"output": "set.zarr", "start": "1961-01-01", "stop": "2001-01-01", "states": states, "time": "mean"}
+    train = {"directory": "train", "data": "set.zarr", "years": {"train": [1961, 1990], "validate": [1991, 2000]}}
+    train |= {"stages": [stage | {"epochs": 1, "rate": 1e-9} for stage in stages], "samples": 1, "batch": 1}
+    train |= {"validation_samples": 1, "rollout": {"calls": 2, "starts": 40, "members": 30 * ("kernel" in model) + 2}}
+    namelist = {"model": model, "prepare": prepare, "train": train, "compute": {"processes": 1}}
+    esmdriver.prepare(namelist)
+    esmdriver.train(namelist)
+    np.testing.assert_allclose(curve()[0]["rollout"]["rmse"]["sst"][:2], [0.8, 0.93], rtol=0.25)
+
+    ocean = {"type": model["type"], "weights": "train/weights.safetensors", "initial": {"path": "set.zarr"}}
+    ocean |= {"variant": "deterministic"} if "kernel" in model else {}
+    namelist = case(ocean, start="1995-02-01", length="3mo", history={"out": stream("sst", "sic", every="1mo")})
+    out, damping = esmdriver.run(namelist)["out"], tensors()["local"][1:4, 0, 0].float().amax(1).numpy()
+    usual = (290 + cycle + noise[:, 0, 0])[:360].reshape(30, 12).mean(0)
+    expected = usual[1:4] + damping.cumprod() * (290 + cycle[408] + noise[408, 0, 0] - usual[0])
+    np.testing.assert_allclose(out.sst.max(out.sst.dims[1:]), expected, atol=2e-3)
+    assert (
+        damping == pytest.approx(0.6, abs=0.2) and out.sic.notnull().any() and not (out.sst + out.sic).notnull().any()
+    )
+    with pytest.raises(InputError, match="first of a month"):
+        esmdriver.check(namelist, ["run.start=1995-02-02", "run.directory=late"])
+
+
+def test_oceanflow_is_trained_and_run_on_the_forcing_at_noon():
+    hours = days(4 * 740, "2001-01-01", "6h")
+    dataset(hours, t2m=280 + hours.hour + hours.day_of_year / 100).to_netcdf("air.nc")
+    dataset(days(740), sst=290 + red_noise(740, 0.9, (6, 12))).to_netcdf("sea.nc")
+    model = {"type": "oceanflow"} | TOYS["oceanflow"] | {"fields": "sst", "forcing": "t2m", "seasons": 0}
+    model |= {"forcing_time": None, "depth": None}
+    sea = {"path": "sea.nc", "stamp": "start"}
+    prepare = {"output": "set.zarr", "start": "2001-12-20", "stop": "2002-01-10", "time": "mean", "states": sea}
+    train = {"directory": "train", "data": "set.zarr", "years": {"train": [2001, 2001], "validate": [2002, 2002]}}
+    train |= {"stages": [{"part": "reference", "epochs": 1}], "rollout": {"calls": 2, "starts": 1}}
+    namelist = {"model": model, "prepare": prepare | {"forcing": {"path": "air.nc"}}, "train": train}
+    stored = xr.open_zarr(esmdriver.prepare(namelist, ["compute.processes=1"])).t2m
+    np.testing.assert_allclose(stored[12:15, 0, 0], [292.01, 292.02, 292.03])
+    ocean = {"type": "oceanflow", "weights": str(esmdriver.train(namelist)), "initial": sea, "variant": "perlin"}
+    history = {"out": stream("t2m", every="12h", time="instant")}
+    out = esmdriver.run(case(ocean, {"path": "air.nc"}, start="2002-01-02", length="2d", history=history))["out"]
+    np.testing.assert_allclose(out.t2m[::2, 0, 0, 0], [292.02, 292.03])
+
+
+@pytest.mark.parametrize(
+    ("kind", "stages", "changes", "message"),
+    [
+        ("oceanflow", [{}], {}, "Give reference or flow"),
+        ("oceanflow", [{"part": "flow"}], {}, "needs a trained reference"),
+        ("oceanflow", [{"part": "reference"}], {"forcing_time": "middle"}, "forcing_time: mean"),
+        ("phyoceancast", [{"part": "guess"}], {}, "Leave 'part' out"),
+        ("phyoceancast", [{"part": "guess"}], {"guess": True}, "the last the denoiser"),
+        ("phyoceancast", [{"calls": 2}], {}, "single steps"),
+    ],
+)
+def test_stages_that_cannot_work_are_refused(data, kind, stages, changes, message):
+    with pytest.raises(InputError, match=message):
+        esmdriver.train(training(kind, data, [stage | {"epochs": 1} for stage in stages], **changes))
+    assert not Path("train").exists()
+
+
+@pytest.mark.parametrize("kind", ["dlesym", "oceanflow", "phyoceancast"])
+def test_the_recipes_are_valid_and_the_demo_weights_are_their_examples(kind):
+    assert schema.load(catalogue.example_path(f"train-paper-{kind}")).prepare
+    example = schema.load(catalogue.example_path("train" if kind == "dlesym" else f"train-{kind}"))
+    stored = weights.load(f"builtin:{kind}-demo", kind)
+    assert type(example.model)(**stored.model["recipe"]) == example.model and stored.about == example.train.about
+
+
+@pytest.mark.parametrize("kind", ["oceanflow", "phyoceancast"])
+def test_the_components_keep_the_drivers_promises(kind):
+    check_component({"type": kind, "weights": f"builtin:{kind}-demo"})
+    check_component(random_ocean(kind) | ({"variant": "perlin"} if kind == "oceanflow" else {}))
+
+
+@pytest.mark.parametrize("kind", ["oceanflow", "phyoceancast"])
+def test_a_demo_swaps_for_the_slab_and_answers_warming_as_it_does(kind):
+    def mean(ocean, add):
+        history, edits = {"out": {"indices": ["global_sst"], "every": "1y"}}, [{"fields": "t2m", "add": add}]
+        run = esmdriver.run(case(ocean, "climatology", f"{ocean['type']}{add}", "1y", 3, edits=edits, history=history))
+        return float(run["out"].global_sst.mean())
+
+    oceans = {"type": "slab", "grid": "5deg"}, {"type": kind, "weights": f"builtin:{kind}-demo"}
+    slab, ours = ([mean(ocean, add) for add in (0, 2)] for ocean in oceans)
+    assert ours[0] == pytest.approx(slab[0], abs=0.1)
+    assert ours[1] - ours[0] == pytest.approx(slab[1] - slab[0], rel=0.3)
+
+
+@pytest.mark.parametrize("nodes", [365, 366])
+def test_a_year_fitted_without_a_leap_year_is_smooth_in_one(nodes):
+    calendar, random = Calendar(), np.random.default_rng(0)
+    ends = calendar.time(2001, 1, 1) + DAY * np.arange(1, 731)
+    values = 290 + 5 * np.cos(2 * np.pi * np.arange(1, 731) / 365)[:, None] + random.normal(0, 0.02, (730, 12))
+    records = [(int(end), {"sst": torch.tensor(x).float().view(1, 1, 12)}) for end, x in zip(ends, values)]
+    data = SimpleNamespace(calendar=calendar, records=lambda: iter(records))
+    recipe = EmulatorRecipe(type="any", grid="hpx1", fields=["sst"], forcing=[], seasons=nodes)
+    emulator = Channels(recipe, [Variable("sst", "K", True)], [])
+    calibrate(emulator, data)
+    phases = [emulator.phase(calendar, calendar.time(2004, 1, 1) + day * DAY) for day in range(366)]
+    leap_year = torch.cat([emulator.centre_at(phase) for phase in phases]).numpy()
+    assert abs(leap_year - (290 + 5 * np.cos(2 * np.pi * np.arange(366) / 366))[:, None]).max() < 0.05
