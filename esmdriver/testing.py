@@ -19,6 +19,7 @@ from esmdriver.namelist.schema import load_case
 from esmdriver.namelist.values import ComponentSettings, SourceSettings
 from esmdriver.parallel.communicator import Communicator
 from esmdriver.rundir.results import Run
+from esmdriver.runtime.case import CaseOptions
 from esmdriver.runtime.leg import run_leg
 from esmdriver.runtime.stopping import Stopper
 from esmdriver.sources.archive import releasing_files
@@ -99,7 +100,7 @@ def _check_model(namelist: dict[str, Any], model: Model, setup: Setup, folder: P
             namelist["run"] |= {"directory": str(folder / name), "stop": text(stop)}
             namelist["ensemble"]["members"] = size
             try:
-                run_leg(load_case(namelist), Communicator(), Stopper(None, 0), build)
+                run_leg(load_case(namelist), Communicator(), Stopper(None, 0), CaseOptions(build=build))
             except InputError:
                 raise
             except RunError as error:

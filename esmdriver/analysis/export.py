@@ -102,6 +102,10 @@ def _write(dataset: xr.Dataset, path: Path) -> Path:
         with files.replacing(path) as aside, netCDF4.Dataset(aside, "w") as file:
             _fill(file, dataset)
             file.setncatts(ownership.seal_of(file))
+    except ValueError as error:  # A chunk fails its checksum.
+        raise InputError(
+            f"Cannot read the stream {path.stem} for {path}: {error}. `esmdriver report` names the damaged record."
+        ) from None
     except (OSError, RuntimeError) as error:
         raise RunError(f"Exporting to {path} failed: {error}.") from None
     return path

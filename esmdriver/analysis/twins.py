@@ -52,20 +52,36 @@ def changes(first: Results, second: Results) -> Iterator[str]:
     unlike = {key: f"{key}: {shown(old)}, then {shown(new)}" for key, old, new in differences(ours, theirs)}
     yield from unlike.values()
 
-    # Where nothing else sets the forcing apart, its checksums tell for certain whether it was the same.
-    read = [run.provenance["legs"][-1].get("forcing_read", {}) for run in (first, second)]
-    telling = all(key.startswith("ensemble") for key in unlike) and read[0].get("steps", 0) == read[1].get("steps")
-    same_forcing = read[0].get("forcing_checksums") == read[1].get("forcing_checksums")
-    same_start = first.provenance.get("initial_checksums") == second.provenance.get("initial_checksums")
+    yield from _changed_inputs(first, second, same_experiment=all(key.startswith("ensemble") for key in unlike))
+
+
+def _changed_inputs(first: Results, second: Results, same_experiment: bool) -> Iterator[str]:
+    """Yields a line for each input whose values differed between two runs, or may have."""
     old, new = (run.provenance.get("inputs", {}) | run.provenance.get("weights", {}) for run in (first, second))
-    for path in sorted(old.keys() & new.keys()):
-        if not fingerprints.same(old[path], new[path]):
-            yield f"the content of {path}"
-        elif fingerprints.in_doubt(old[path], new[path]):
-            if not telling:
-                yield f"perhaps the content of {path}, which was written or copied between the two"
-            elif not (same_forcing and same_start):
-                yield f"the content of {path}"
+    shared_paths = sorted(old.keys() & new.keys())
+    changed = [path for path in shared_paths if not fingerprints.same(old[path], new[path])]
+    doubted = [path for path in shared_paths if fingerprints.in_doubt(old[path], new[path])]
+
+    # Where nothing else sets the forcing apart, its checksums tell for certain whether it was the same.
+    ours, theirs = (run.provenance["legs"][-1].get("forcing_read", {}) for run in (first, second))
+    are_telling = same_experiment and ours.get("steps", 0) == theirs.get("steps")
+    if are_telling and ours["forcing_checksums"] != theirs["forcing_checksums"]:
+        yield from [f"the content of {path}" for path in changed + doubted] or ["the values of the forcing"]
+        return
+
+    if not changed and not doubted:
+        return
+
+    # A file may have been copied, or lengthened, and still give both runs just what they read.
+    from esmdriver.runtime.input_checks import came_from_todays_inputs
+
+    verdicts = {came_from_todays_inputs(run.directory) for results in (first, second) for run in results.runs.values()}
+    if verdicts == {True}:
+        return
+    if {True, False} <= verdicts:
+        changed, doubted = changed + doubted, []
+    yield from (f"the content of {path}" for path in changed)
+    yield from (f"perhaps the content of {path}, which was written or copied between the two" for path in doubted)
 
 
 def _made_from(results: Results) -> dict[str, Any]:

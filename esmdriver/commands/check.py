@@ -9,11 +9,12 @@ from rich.filesize import decimal
 from esmdriver.coupler.effects import describe_effects
 from esmdriver.coupler.links import Link, SourceLink
 from esmdriver.history.layout import layout
-from esmdriver.namelist.schema import CampaignSettings, Namelist, load, moves_stop
-from esmdriver.runtime.campaign import ModelCache, check_starts
-from esmdriver.runtime.case import checked
+from esmdriver.namelist.schema import CampaignSettings, Namelist, load, overrides_the_stop
+from esmdriver.runtime.campaign import check_starts
+from esmdriver.runtime.case import CaseOptions, checked_case
 from esmdriver.runtime.input_checks import changes_ahead
 from esmdriver.runtime.kernels import describe_kernels
+from esmdriver.runtime.model_cache import ModelCache
 from esmdriver.sources.archive import releasing_files
 from esmkernels.threads import single_threaded
 
@@ -35,7 +36,7 @@ def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
         case, count = check_starts(settings, starts, ModelCache()), len(starts)
         notes.append(f"A campaign of {count} starts, from {starts[0]} to {starts[-1]}. The first:")
     else:
-        case = checked(settings, whole=not moves_stop(overrides))
+        case = checked_case(settings, CaseOptions(partial=overrides_the_stop(namelist, overrides)))
         with releasing_files():
             changes_ahead(case)
     if case.setup.device.type == "cuda":  # A CPU's kernels take seconds to compile, which `run` alone should pay.
@@ -48,13 +49,16 @@ def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
         f"{case.ensemble.size} members from {run.start} to {run.stop}, on {case.setup.device} "
         f"with {describe_kernels(case.kernels.avoided)}, into {run.directory}"
     )
-    for name, model in case.models.items():
+    for name, model in case.models.instances.items():
         spec = model.spec
-        steps = f"{case.wiring.counts[name]} steps of {spec.step} on {spec.grid}"
-        notes.append(f"{name}: {steps}, in {case.precisions[name]}. {spec.about}")
-        wiring += [_row(f"{name}.{link.need.name}", link) for link in case.wiring.links[name]]
-        wiring += [_row(f"{name}.{link.need.name}", link) for link in ([] if case.begun else case.initial[name].links)]
-    notes += describe_effects(case.effects)
+        steps = f"{case.forcing.wiring.counts[name]} steps of {spec.step} on {spec.grid}"
+        notes.append(f"{name}: {steps}, in {case.models.precisions[name]}. {spec.about}")
+        wiring += [_row(f"{name}.{link.need.name}", link) for link in case.forcing.wiring.links[name]]
+        wiring += [
+            _row(f"{name}.{link.need.name}", link)
+            for link in ([] if case.has_restart else case.forcing.initial[name].links)
+        ]
+    notes += describe_effects(case.forcing.effects)
     streams, output = [], 0
     for stream in case.streams:
         arrays = {name: array for name, array in layout(stream).items() if array.values is None}

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Iterable
 
-from esmdriver.namelist.schema import CampaignSettings, Namelist, load, load_case, moves_stop
+from esmdriver.namelist.schema import CampaignSettings, Namelist, load, load_case, overrides_the_stop
 from esmdriver.parallel.communicator import Communicator
 from esmdriver.parallel.launch import communicator_for
 from esmdriver.rundir.results import Campaign, Run, open_run
+from esmdriver.runtime.case import CaseOptions
 from esmdriver.runtime.leg import run_leg
 from esmdriver.runtime.stopping import Stopper
 
@@ -28,9 +29,9 @@ def run(namelist: Namelist, overrides: Iterable[str] = (), *, began: float | Non
             with communicator_for(
                 settings, min(settings.compute.processes or 1, settings.ensemble.members), _assist
             ) as communicator:
-                run_leg(settings, communicator, stopper, whole=not moves_stop(overrides))
+                run_leg(settings, communicator, stopper, CaseOptions(partial=overrides_the_stop(namelist, overrides)))
     return open_run(settings.run.directory)
 
 
 def _assist(namelist: Namelist, communicator: Communicator, stopper: Stopper) -> None:
-    run_leg(load_case(namelist), communicator, stopper, whole=False)
+    run_leg(load_case(namelist), communicator, stopper, CaseOptions(partial=True))

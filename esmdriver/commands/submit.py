@@ -18,8 +18,9 @@ from esmdriver.errors import InputError, RunError
 from esmdriver.namelist import text, training
 from esmdriver.namelist.schema import CampaignSettings, CaseSettings, Namelist, load
 from esmdriver.namelist.training import TrainingSettings
-from esmdriver.runtime.campaign import ModelCache, check_starts
-from esmdriver.runtime.case import checked
+from esmdriver.runtime.campaign import check_starts
+from esmdriver.runtime.case import CaseOptions, checked_case
+from esmdriver.runtime.model_cache import ModelCache
 from esmdriver.sources.files import find
 
 SPARE_MINUTES = 2  # That a job asks for beyond `compute.walltime`.
@@ -46,7 +47,7 @@ def _checked_work(settings: CaseSettings | CampaignSettings | TrainingSettings) 
         find(settings.train.data)
         samples = -(-settings.train.batch // processes)
         return _Work("train", Path(settings.train.directory), processes, CORES_FOR_A_GPU if on_gpu else samples, 1)
-    on_cpu = settings.model_copy(update={"compute": compute.model_copy(update={"device": "cpu"})})  # On a login node.
+    on_cpu = settings.on_cpu()  # On a login node.
     folder = Path(settings.run.directory)
     if isinstance(on_cpu, CampaignSettings):  # It is one task, which starts its own workers.
         check_starts(on_cpu, on_cpu.run.starts, ModelCache(), elsewhere=True)
@@ -54,10 +55,10 @@ def _checked_work(settings: CaseSettings | CampaignSettings | TrainingSettings) 
             return _Work("run", folder, 1, 1, 0)
         cores = processes * CORES_FOR_A_GPU if on_gpu else compute.processes or len(on_cpu.run.starts)
         return _Work("run", folder, 1, cores, processes)
-    case = checked(on_cpu, elsewhere=True)
+    case = checked_case(on_cpu, CaseOptions(elsewhere=True))
     if processes > settings.ensemble.members:
         raise InputError(f"compute.processes is {compute.processes}, which is more than the members.")
-    batches = -(-settings.ensemble.members // (processes * min(model.spec.batch for model in case.models.values())))
+    batches = -(-settings.ensemble.members // (processes * min(spec.batch for spec in case.models.specs.values())))
     # One more core reads and writes.
     return _Work("run", folder, processes, CORES_FOR_A_GPU if on_gpu else batches + 1, 1)
 
@@ -101,8 +102,7 @@ def write_job(namelist: Namelist, overrides: Iterable[str] = (), options: Sequen
         options=lines, command=work.command, directory=shlex.quote(str(folder)), python=shlex.quote(sys.executable)
     )
     script, generated = folder / "job.sh", folder / ".job.sh.generated"
-    if (folder / "submitted.yaml").exists() and not (generated.exists() or script.exists()):
-        raise InputError(f"{folder / 'submitted.yaml'} exists, and `submit` did not write it. Move it away.")
+    _require_own_job(folder, script, generated)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         edited = script.exists() and (not generated.exists() or script.read_bytes() != generated.read_bytes())
@@ -118,6 +118,22 @@ def write_job(namelist: Namelist, overrides: Iterable[str] = (), options: Sequen
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
     return script, edited
+
+
+def _require_own_job(folder: Path, script: Path, generated: Path) -> None:
+    """Refuses a script or namelist that `submit` did not write, and an edited script that would run another copy."""
+    text = script.read_text(errors="replace") if script.is_file() else ""
+    if not generated.exists() and "submitted.yaml" not in text:
+        for path in (script, folder / "submitted.yaml"):
+            if path.exists():
+                raise InputError(f"{path} exists, and `submit` did not write it. Move it away.")
+    is_edited = not generated.exists() or text != generated.read_text(errors="replace")
+    target = re.search(r"^cd (.*) \|\| exit 1$", text, re.MULTILINE)
+    if is_edited and target and target[1].lstrip("'").startswith("/") and target[1] != shlex.quote(str(folder)):
+        raise InputError(
+            f"{script} has been edited, and would run in {target[1]}. Correct its line 'cd' and its job's name, or "
+            "remove it."
+        )
 
 
 def submit(script: Path) -> str:

@@ -17,25 +17,25 @@ from esmdriver.errors import InputError, RunError
 from esmdriver.namelist.schema import Namelist, load_case
 from esmdriver.parallel.communicator import Communicator
 from esmdriver.rundir.results import Run
-from esmdriver.runtime.case import Case
+from esmdriver.runtime.case import CaseOptions, build_case
 
 STEPS = 3  # Of the slowest model.
 
 
 def verify(namelist: Namelist, overrides: Iterable[str] = ()) -> Iterator[tuple[str, str | None]]:
     """Yields each test's description with its first difference, or None. Each leg is a new process."""
-    case = Case(load_case(namelist, overrides), Communicator(), existing=False, whole=False)
+    case = build_case(load_case(namelist, overrides), Communicator(), CaseOptions(ignore_directory=True, partial=True))
     setup, text = case.setup, case.setup.calendar.text
-    steps = max(case.wiring.steps.values(), key=lambda schedule: schedule.every.nominal)
+    steps = max(case.forcing.wiring.steps.values(), key=lambda schedule: schedule.every.nominal)
     stop = min(steps.tick(STEPS), setup.stop)
-    members = min(case.ensemble.size, 2 * max(entry["batch"] for entry in case.numerics.values()) + 1)
+    members = min(case.ensemble.size, 2 * case.models.largest_batch + 1)
     middle = setup.start + max(1, (stop - setup.start) * 4 // 9)  # Inside a step and inside most windows.
     short: dict[str, Any] = case.settings.resolved() | {"prepare": None}
     short["ensemble"]["members"], short["run"]["branch"] = members, None
     short["edits"] = [edit for edit in short["edits"] if edit.get("from", "") < text(middle)]
     for stream in short["history"].values():
         stream.pop("path", None)
-    for name, spec in case.wiring.specs.items():
+    for name, spec in case.forcing.wiring.specs.items():
         everything = {"variables": [export.name for export in spec.exports], "every": str(spec.step), "time": "instant"}
         short["history"][f"every-export-of-{name}"] = {"component": name, "members": True, **everything}
     most = min(members, torch.cuda.device_count() if setup.device.type == "cuda" else members)

@@ -1,5 +1,7 @@
 """The source that an anomaly is taken from, on a model's grid."""
 
+import zlib
+
 import numpy as np
 from torch import Tensor
 
@@ -35,9 +37,11 @@ class Baseline:
         self._units = conversion(known.units, field.units, known.name)
         record_length = int(np.median(np.diff(source_field.series.bounds)))
         self.holds_long_means = record_length >= DAY  # So it knows no time of day.
-        self._reach = (
-            0 if source_field.series.monthly else record_length // 2
-        )  # Months are read as a smooth path already.
+        # Months are read as a smooth path already.
+        self._reach = 0 if source_field.series.monthly else record_length // 2
+        self._source_field = source_field
+        self._start = setup.start
+        self.checked = (setup.start - 1, 0)  # The end of the last record that was used, and the checksum up to it.
 
     def read(self, start: int, end: int) -> Tensor:
         """The mean over an interval, or an instant, which is linear between the middles of the means around it."""
@@ -46,4 +50,21 @@ class Baseline:
         # The initial frame, and one that overshoots the stop, may reach beyond the data.
         first, last = self._span
         start, end = (min(max(time, first), last) for time in (start, end))
-        return convert(self._regridded.read(start, end), *self._units)
+        values = convert(self._regridded.read(start, end), *self._units)
+        if self._source_field.series.dated:  # A climatology may not change at all, so its fingerprint is enough.
+            last_record = self._source_field.records(start, end)[-1]
+            self.checked = self._extended(self.checked, int(self._source_field.series.bounds[last_record, 1]))
+        return values
+
+    def still_has(self, until: int, checksum: int) -> bool:
+        """Returns whether the records up to a time are those that a run has `checked`."""
+        return self._extended((self._start - 1, 0), until) == (until, checksum)
+
+    def _extended(self, checked: tuple[int, int], until: int) -> tuple[int, int]:
+        last, checksum = checked
+        ends = self._source_field.series.bounds[:, 1]
+        for record in range(*np.searchsorted(ends, [last, until], "right")):
+            values = self._source_field.record(record).nan_to_num(0)
+            checksum = zlib.crc32(values.contiguous().numpy().data, checksum)
+            last = int(ends[record])
+        return last, checksum

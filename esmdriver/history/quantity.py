@@ -57,15 +57,15 @@ class Quantity:
         self.anomalous = False
         self.readers: list[Reader] = []
         self.subtracts_from_records = False  # Whether `of_record` takes the anomaly, in place of `of_frame`.
-        self._baseline: Baseline | None = None
+        self.baseline: Baseline | None = None
         self._rounds_ties = False
         self._steps: list[Callable[[Tensor, Tensor | None], Tensor]] = []  # Each also gets the ice cover.
 
     def of_frame(self, frame: Frame, ice: Tensor | None = None) -> Tensor:
         """The quantity in one frame. With that frame's `ice` cover, a threshold holds only in open water."""
         values = frame.values
-        if self._baseline and not self.subtracts_from_records:
-            normal = to_device(self._baseline.read(frame.start, frame.end), values.device)
+        if self.baseline and not self.subtracts_from_records:
+            normal = to_device(self.baseline.read(frame.start, frame.end), values.device)
             values = values - normal
             if self._rounds_ties:
                 values = values.masked_fill(values.abs() <= TIE * normal.abs(), 0)
@@ -73,9 +73,9 @@ class Quantity:
 
     def of_record(self, values: Tensor, start: int, end: int) -> Tensor:
         """Finishes a record that was reduced from the frames between two times."""
-        if not (self._baseline and self.subtracts_from_records):
+        if not (self.baseline and self.subtracts_from_records):
             return values
-        return values - self._apply(to_device(self._baseline.read(start, end), values.device), None)
+        return values - self._apply(to_device(self.baseline.read(start, end), values.device), None)
 
     def _apply(self, values: Tensor, ice: Tensor | None) -> Tensor:
         for step in self._steps:
@@ -93,8 +93,8 @@ class Quantity:
         """
         if diagnostic.anomaly:
             self._take_anomaly(diagnostic.anomaly, setup)
-        if self._baseline and mean_of_instants and not diagnostic.has_threshold:
-            self.subtracts_from_records = self._baseline.holds_long_means
+        if self.baseline and mean_of_instants and not diagnostic.has_threshold:
+            self.subtracts_from_records = self.baseline.holds_long_means
         if diagnostic.depth is not None:
             self.to_levels([diagnostic.depth])
             self.then(lambda x: x[..., 0, :])
@@ -111,8 +111,8 @@ class Quantity:
 
     def _take_anomaly(self, source: SourceSettings, setup: Setup) -> None:
         sea = self.wet.reshape(-1, self.grid.cells)[0]
-        self._baseline = Baseline(self.label, source, self.field, self.grid, sea, self.depth, setup)
-        self.readers.append(self._baseline.reader)
+        self.baseline = Baseline(self.label, source, self.field, self.grid, sea, self.depth, setup)
+        self.readers.append(self.baseline.reader)
         self.anomalous = True
         self._rename(f"{self.field.long_name} anomaly")
 

@@ -13,6 +13,7 @@ from esmdriver.component import Tensors
 from esmdriver.coupler.exported_field import ExportedField
 from esmdriver.coupler.links import intervals
 from esmdriver.errors import RunError
+from esmdriver.history.baseline import Baseline
 from esmdriver.history.layout import layout
 from esmdriver.history.store import Store
 from esmdriver.history.stream import Stream, Track
@@ -172,13 +173,20 @@ class History:
         return self._writer.submit(lambda: None)
 
     def save(self, snapshot: Snapshot) -> None:
+        snapshot.facts["anomaly_checksums"] = {key: baseline.checked for key, baseline in self._baselines().items()}
         for stream, track in self._tracks:
             key = f"history/{stream.name}/{track.field.name}"
             track.reduction.save(snapshot, key)
             if track.transform.subtracts_from_records:
                 snapshot.facts[key]["before_anomaly"] = True
 
+    def _baselines(self) -> dict[str, Baseline]:
+        found = {f"{stream.name}/{track.field.name}": track.transform.baseline for stream, track in self._tracks}
+        return {key: baseline for key, baseline in found.items() if baseline}
+
     def restore(self, snapshot: Snapshot) -> None:
+        for key, baseline in self._baselines().items():
+            baseline.checked = tuple(snapshot.facts.get("anomaly_checksums", {}).get(key, baseline.checked))
         for stream, track in self._tracks:
             key = f"history/{stream.name}/{track.field.name}"
             track.reduction.restore(snapshot, key)

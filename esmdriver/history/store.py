@@ -18,15 +18,6 @@ from esmdriver.rundir.completeness import INVENTORY, STORE_FORMAT, Contents, fil
 CODECS = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), Crc32cCodec()
 
 
-def lacking_in(location: str, counts: Mapping[str, int]) -> list[int]:
-    """Those of the arrays' first records that the store does not hold."""
-    try:
-        lost = Contents(location).lost_records(counts)
-    except FileNotFoundError:
-        return list(range(max(counts.values(), default=0)))
-    return sorted({record for records in lost.values() for record in records})
-
-
 class Store:
     """Records of an array must be written in order. Only one thread may use a store."""
 

@@ -181,6 +181,10 @@ class _Sections(Settings):
         """The names of the components that are not sources, in the namelist's order."""
         return [name for name, component in self.components.items() if not isinstance(component, SourceSettings)]
 
+    def on_cpu(self) -> Self:
+        """Returns the same settings for the CPU, to check them on a machine that lacks the GPU."""
+        return self.model_copy(update={"compute": self.compute.model_copy(update={"device": "cpu"})})
+
 
 class CaseSettings(_Sections):
     run: RunSettings
@@ -217,9 +221,15 @@ def load(namelist: Namelist, overrides: Iterable[str] = ()) -> CaseSettings | Ca
     return validate(CaseSettings, tree, calendar)
 
 
-def moves_stop(overrides: Iterable[str]) -> bool:
-    """Then the run may be a trial, or a first leg, of the one that the namelist describes."""
-    return any(override.partition("=")[0].strip() in ("run.stop", "run.length") for override in overrides)
+def overrides_the_stop(namelist: Namelist, overrides: Iterable[str]) -> bool:
+    """Returns whether the overrides move the run's stop. It may then be a trial, or the first leg of a longer run."""
+
+    def end_of(tree: text.Section) -> tuple[Any, Any]:
+        run = tree.get("run")
+        return (run.get("stop"), run.get("length")) if isinstance(run, Mapping) else (None, None)
+
+    overrides = list(overrides)
+    return bool(overrides) and end_of(text.read(namelist)) != end_of(text.read(namelist, overrides))
 
 
 def load_case(namelist: Namelist, overrides: Iterable[str] = ()) -> CaseSettings:

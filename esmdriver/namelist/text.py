@@ -78,7 +78,8 @@ def _read_file(path: Path, children: tuple[Path, ...]) -> Section:
     tree = parse(text, str(path), path.absolute().parent)
     if not isinstance(tree, Section):
         raise InputError(f"{path} is not a namelist: it must hold sections such as 'run:'.")
-    if path.name in STORED_NAMES and (path.parent / "provenance.json").exists():
+    is_ours = any((path.parent / name).exists() for name in ("provenance.json", ".job.sh.generated"))
+    if path.name in STORED_NAMES and is_ours:
         _follow_move(tree, os.path.abspath(path.parent))
     return _extended(tree, (*children, path.resolve()))
 

@@ -38,7 +38,7 @@ def communicator_for(settings: Settings, size: int, job: Job) -> Iterator[Commun
         rank, size, alone = (
             int(env["SLURM_PROCID"]),
             int(env["SLURM_STEP_NUM_TASKS"]),
-            env["SLURM_STEP_NUM_NODES"] == "1",
+            env.get("SLURM_STEP_NUM_NODES", "1") == "1",
         )
         host = "127.0.0.1" if alone else _first_host(env["SLURM_STEP_NODELIST"])
         port = 15000 + (31 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 15000

@@ -24,7 +24,7 @@ from esmdriver.namelist.prepare import PrepareSettings
 from esmdriver.namelist.schema import CaseSettings
 from esmdriver.namelist.training import TrainingSettings
 from esmdriver.parallel.communicator import Communicator
-from esmdriver.runtime.case import Case
+from esmdriver.runtime.case import CaseOptions, build_case
 from esmkernels.statistics import statistics
 
 BLOCK = 16  # Records in a task.
@@ -87,8 +87,8 @@ def _column(
 
 
 def _cache_of_run(settings: CaseSettings) -> Product:
-    case = Case(settings, Communicator(), existing=False, whole=False)
-    links = {name: found for name in case.models if (found := case.wiring.source_links(name))}
+    case = build_case(settings, Communicator(), CaseOptions(ignore_directory=True, partial=True))
+    links = {name: found for name in case.models.specs if (found := case.forcing.wiring.source_links(name))}
     if len(links) != 1:
         raise InputError(f"A cache serves one model, and {len(links)} of this run's take forcing from a source.")
     (name, forcing), columns = links.popitem(), []
@@ -96,14 +96,19 @@ def _cache_of_run(settings: CaseSettings) -> Product:
         times = sorted(
             {
                 interval
-                for index in range(case.wiring.counts[name])
+                for index in range(case.forcing.wiring.counts[name])
                 for interval in intervals(link.need, link.steps, index)
             }
         )
         columns.append(_column(link.regridded, link.need.depth, times, times[0][0] < times[0][1]))
-    inputs = {path: mark for reader in case.sources.values() for path, mark in reader.inputs.items()}
+    inputs = {path: mark for reader in case.forcing.sources.values() for path, mark in reader.inputs.items()}
     return Product(
-        "cache", f"Forcing as {name} receives it.", case.setup.calendar, case.wiring.specs[name].grid, columns, inputs
+        "cache",
+        f"Forcing as {name} receives it.",
+        case.setup.calendar,
+        case.forcing.wiring.specs[name].grid,
+        columns,
+        inputs,
     )
 
 

@@ -9,7 +9,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -23,16 +23,16 @@ from esmdriver.files import retry, zarr_store
 
 STORE_FORMAT = 1  # The version of history stores and prepared stores.
 INVENTORY = "inventory.json"
-COORDINATES = re.compile(r"(lat|lon)(_bnds)?|cell|member|depth(_[0-9]+)?|wet_area")
+COORDINATES = re.compile(r"(time|lat|lon)(_bnds)?|cell|member|depth(_[0-9]+)?|wet_area")
+
+IsOwnLeg = Callable[[str | None], bool]
 
 
 def record_bounds(group: zarr.Group) -> np.ndarray:
-    """`[record, 2]`, in seconds from the start. Raises `LookupError` if the time axis itself is lost."""
+    """Returns each record's interval as `[record, 2]`, in seconds from the start."""
     axis = group.get("time_bnds", group.get("time"))
     assert isinstance(axis, zarr.Array)
     times = np.asarray(axis[...]).reshape(axis.shape[0], 1 + (axis.ndim > 1))
-    if not (times >= 0).all():
-        raise LookupError("its time axis")
     return times[:, [0, -1]].astype(np.int64)
 
 
@@ -47,9 +47,13 @@ def files_of(array: zarr.Array, record: int) -> list[str]:
 class Contents:
     """The files of a store as they are now, beside its inventories."""
 
-    def __init__(self, location: str, group: zarr.Group | None = None) -> None:
-        """Raises `FileNotFoundError` if no store is there. An open `group` saves reading its metadata again."""
+    def __init__(self, location: str, group: zarr.Group | None = None, is_own_leg: IsOwnLeg = lambda _: True) -> None:
+        """Raises `FileNotFoundError` if no store is there. An open `group` saves reading its metadata again.
+
+        An array whose inventory was taken in a leg that is not the run's own has been copied in, and counts as lost.
+        """
         self._location = location
+        self._is_own_leg = is_own_leg
         opener = partial(zarr.open_group, zarr_store(location), mode="r", use_consolidated=False)
         self._group = retry(location, opener) if group is None else group
 
@@ -62,19 +66,21 @@ class Contents:
         return None if found is None else found.to_bytes()
 
     def _inventory(self, name: str) -> dict[str, Any] | None:
+        empty = {"records": 0, "sizes": {}, "endings": {}}
         try:
-            return json.loads(self._bytes(f"{name}/{INVENTORY}") or b"null")
+            inventory = json.loads(self._bytes(f"{name}/{INVENTORY}") or b"null")
         except ValueError:
-            return {"records": 0, "sizes": {}, "endings": {}}
+            return empty
+        return empty if inventory and not self._is_own_leg(inventory.get("leg_id")) else inventory
 
     def _ending(self, key: str) -> str:
         """A file's last bytes are Zarr's checksum of it."""
         return (self._bytes(key, SuffixByteRequest(4)) or b"").hex()
 
     def lost_coordinates(self) -> list[str]:
-        """The arrays that describe the records, such as `lat`, and have no chunk left."""
+        """Returns the arrays that describe the records, such as `lat`, and have lost any of their values."""
         arrays = {name: array for name, array in self._group.arrays() if COORDINATES.fullmatch(name)}
-        return [name for name, array in arrays.items() if f"{name}/{files_of(array, 0)[0]}" not in self._sizes]
+        return [name for name, array in arrays.items() if not retry(self._location, partial(_is_whole, array))]
 
     def lost_records(self, counts: Mapping[str, int], listed: bool = True) -> dict[str, list[int]]:
         """For each array that lacks any of its first records, those records.
@@ -124,9 +130,28 @@ class Contents:
         # An extension writes the last record again, and its file may well keep its size.
         last: Iterable[str] = files_of(array, count - 1) if finished and count else []
         endings = {file: self._ending(f"{name}/{file}") for file in last}
-        text = json.dumps({"records": count, "sizes": sizes, "endings": endings})
+        owner = {key: self._group.attrs.get(key) for key in ("run_id", "leg_id")}
+        text = json.dumps({**owner, "records": count, "sizes": sizes, "endings": endings})
         content = default_buffer_prototype().buffer.from_bytes(text.encode())
         retry(self._location, lambda: sync(self._group.store.set(f"{name}/{INVENTORY}", content)))
+
+
+def first_lost_record(location: str, counts: Mapping[str, int], is_own_leg: IsOwnLeg) -> int | None:
+    """Returns the first record that a store lacks, of so many in each array, or None if it has them all."""
+    try:
+        lost = Contents(location, is_own_leg=is_own_leg).lost_records(counts)
+    except FileNotFoundError:
+        return 0 if any(counts.values()) else None
+    return min((records[0] for records in lost.values()), default=None)
+
+
+def _is_whole(coordinate: zarr.Array) -> bool:
+    """A lost or older chunk reads as the fill value, and a damaged one fails its checksum."""
+    try:
+        values = np.asarray(coordinate[...])
+    except ValueError:
+        return False
+    return bool((np.isfinite(values) if values.dtype.kind == "f" else values != coordinate.fill_value).all())
 
 
 def _lost_of_last_chunk(array: zarr.Array, count: int) -> list[int]:

@@ -30,6 +30,10 @@ log = logging.getLogger("esmdriver")
 
 
 class RunDirectory:
+    CURE_FOR_A_COPY = (
+        "Move it away. But if provenance.json is older than the rest, as after an interrupted copy, copy that again."
+    )
+
     def __init__(self, path: str | Path, namelist: Mapping[str, Any] | None = None) -> None:
         """`namelist` is the one that is about to be run here, if any."""
         self.path = Path(path)
@@ -60,8 +64,13 @@ class RunDirectory:
         """Copies of a run share its identity and then go their own ways, so the store must be of this copy too."""
         location = self.store(stream, path)
         mark = ownership.require_ours(location, "history", cure, self.identity)
-        if mark and (not self.has_leg(mark.leg_id) or (writing and self._original_writes(stream, location))):
-            raise InputError(f"{location} belongs to another copy of the run in {self.path}. {cure}")
+        if not mark or (self.has_leg(mark.leg_id) and not (writing and self._original_writes(stream, location))):
+            return
+        if Path(location).resolve().is_relative_to(self.path.resolve()):
+            cure = self.CURE_FOR_A_COPY
+        else:
+            cure = "Leave it to that one. To go on here, copy the run again together with its stores."
+        raise InputError(f"{location} belongs to another copy of the run in {self.path}. {cure}")
 
     def has_leg(self, leg_id: str | None) -> bool:
         """Version 0.2 marked nothing with its leg. A leg may also have begun since the provenance was read."""
@@ -80,7 +89,7 @@ class RunDirectory:
         path = original.provenance["namelist"].get("history", {}).get(stream, {}).get("path")
         return os.path.realpath(original.store(stream, path)) == os.path.realpath(location)
 
-    def _require_own_folders(self) -> None:
+    def require_own_folders(self) -> None:
         """A link, to scratch space for example, is copied as a link, and so still leads to the original's folder."""
         if not (original := self._original()):
             return
@@ -108,7 +117,7 @@ class RunDirectory:
         with files.writing(self.path), locked(self.path, lambda: self.news()):
             if read_provenance(self.path) != self._as_read:
                 raise InputError(f"Another process has just run in {self.path}. Run the command again.")
-            self._require_own_folders()
+            self.require_own_folders()
             for leftover in self.path.glob(".partial-*"):
                 leftover.unlink(missing_ok=True)
             files.unshare(self.path / "run.log")

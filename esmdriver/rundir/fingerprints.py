@@ -101,15 +101,15 @@ def changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     return [*(path for path, mark in before.items() if path in now and not same(mark, now[path])), *gone]
 
 
-def suspect(before: Mapping[str, str], now: Mapping[str, str]) -> bool:
-    """Whether any input of `before` has changed, or may have."""
-    moved = any(path not in now and mark.endswith(SAMPLED) for path, mark in before.items())
-    doubted = any(in_doubt(mark, now[path]) for path, mark in before.items() if path in now)
-    return moved or doubted or bool(changed(before, now))
+def suspects(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Returns the inputs of `before` that have changed, or may have."""
+    moved = [path for path, old in before.items() if path not in now and old.endswith(SAMPLED)]
+    doubted = [path for path, old in before.items() if path in now and in_doubt(old, now[path])]
+    return list(dict.fromkeys([*changed(before, now), *doubted, *moved]))
 
 
 def summary(inputs: Mapping[str, str]) -> str:
-    """One mark for many inputs, which is the same only where nothing is `suspect`."""
+    """One mark for many inputs, which is the same only where there are no `suspects`."""
     marks = (mark if mark.endswith(SAMPLED) else mark.rpartition(SEPARATOR)[2] for mark in inputs.values())
     return _digest_of_text(sorted(marks))
 

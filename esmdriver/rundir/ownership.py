@@ -3,9 +3,11 @@
 Everything that esmdriver writes says what it is, and a run's output also says which run it is of.
 """
 
+import json
 import os
 import re
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,11 +17,13 @@ import numpy as np
 
 from esmdriver.errors import InputError
 from esmdriver.files import attempt, zarr_store
+from esmdriver.rundir.completeness import INVENTORY
 
 RESTART_NAME = re.compile(r"\d{4}-\d\d-\d\dT\d{6}(\+\d{9})?")
 RESTART_FILE = re.compile(r"manifest\.json|members-\d{5}-[0-9a-f]{8}\.safetensors|\.partial-[0-9a-f]{8}-.*")
 REPORT_TITLE = b": esmdriver report</title>"
 SEAL = "esmdriver_checksum"
+PAGE_SEAL = f"\n<!-- {SEAL} "
 WHOLE_VALUES = 1 << 20  # Up to this size, every value of a variable counts in the seal.
 
 
@@ -45,7 +49,20 @@ def mark_at(location: str | Path) -> Mark | None:
             head = file.read(4096)
     except OSError:
         return Mark()
-    return Mark("report") if head.startswith(b"<!doctype html>") and REPORT_TITLE in head else _mark_of_netcdf(path)
+    if head.startswith(b"<!doctype html>") and REPORT_TITLE in head:
+        return Mark("report", edited=_is_edited_page(path.read_bytes()))
+    return _mark_of_netcdf(path)
+
+
+def sealed_page(page: str) -> str:
+    """Returns a report with the checksum that tells it from one that a user has annotated."""
+    return f"{page}{PAGE_SEAL}{zlib.crc32(page.encode()):08x} -->"
+
+
+def _is_edited_page(content: bytes) -> bool:
+    """A report of version 0.2 has no checksum."""
+    page, has_seal, _ = content.decode(errors="replace").rpartition(PAGE_SEAL)
+    return bool(has_seal) and sealed_page(page).encode() != content
 
 
 def require_ours(location: str | Path, kind: str, cure: str, run_id: str | None = None) -> Mark | None:
@@ -72,6 +89,11 @@ def _mark_of_store(location: str) -> Mark | None:
     if attrs:
         kind = "prepared store" if "esmdriver_namelist" in attrs else "history" if "run_id" in attrs else None
         return Mark(kind, attrs.get("run_id"), attrs.get("leg_id"))
+    for inventory in Path(location).glob(f"*/{INVENTORY}"):  # xarray clears the attributes when it adds an array.
+        with suppress(OSError, ValueError):
+            owner = json.loads(inventory.read_bytes())
+            if owner.get("run_id"):
+                return Mark("history", owner["run_id"], owner["leg_id"])
     names = attempt(location, partial(_names_in, location))
     if attrs is not None:  # A kill can leave a group that we had only just begun.
         names = {name for name in names if name != "zarr.json"}
@@ -110,17 +132,23 @@ def seal_of(file: Any) -> dict[str, str]:
 
 
 def _checksum_of_variables(group: Any) -> str:
-    """Of every name and shape, and of the values: of a large variable, only the first and last record."""
+    """Of every name, shape and attribute, and of the values: of a large variable, only the first and last record."""
     group.set_auto_maskandscale(False)
     total = zlib.crc32(
         repr([(name, _checksum_of_variables(own)) for name, own in sorted(group.groups.items())]).encode()
     )
+    total = zlib.crc32(_attributes_as_text(group).encode(), total)
     for name, variable in sorted(group.variables.items()):
-        total = zlib.crc32(repr((name, variable.shape)).encode(), total)
+        total = zlib.crc32(repr((name, variable.shape, _attributes_as_text(variable))).encode(), total)
         for where in (0, -1) if variable.size > WHOLE_VALUES else (...,):
             values = np.asarray(variable[where])
             total = zlib.crc32(repr(values.tolist()).encode() if values.dtype == object else values.tobytes(), total)
     return f"{total:08x}"
+
+
+def _attributes_as_text(owner: Any) -> str:
+    names = sorted(name for name in owner.ncattrs() if name != SEAL)
+    return repr([(name, np.asarray(owner.getncattr(name)).tolist()) for name in names])
 
 
 def own_restarts(folder: Path) -> list[Path]:

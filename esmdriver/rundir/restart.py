@@ -22,6 +22,7 @@ from esmdriver.clock import Calendar
 from esmdriver.errors import RunError, require_format
 from esmdriver.parallel.ensemble import Ensemble, even_shares
 from esmdriver.rundir import ownership
+from esmdriver.rundir.directory import RunDirectory
 from esmdriver.rundir.snapshot import Snapshot
 from esmdriver.utils.background import Background, reported
 from esmdriver.utils.timing import Timers
@@ -121,8 +122,14 @@ def load(path: Path, members: range, device: torch.device, prefix: str = "") -> 
 class Restarts:
     """Saves in the background, one restart at a time."""
 
-    def __init__(self, folder: Path, calendar: Calendar, ensemble: Ensemble, keep: int, timers: Timers) -> None:
-        self._folder, self._calendar, self._members, self._keep = folder, calendar, ensemble.members, keep
+    def __init__(
+        self, directory: RunDirectory, calendar: Calendar, ensemble: Ensemble, keep: int, timers: Timers
+    ) -> None:
+        self._directory = directory
+        self._folder = directory.path / "restart"
+        self._calendar = calendar
+        self._members = ensemble.members
+        self._keep = keep
         self._communicator = ensemble.communicator.new_group()
         self._saver = Background("writing restarts", timers, 1)
         self.latest: str | None = None  # The date of the last one that was saved or loaded.
@@ -164,7 +171,8 @@ class Restarts:
                 manifest = {"format": FORMAT, "time": self._calendar.text(time), "calendar": self._calendar.name}
                 known = sorted({*self._kept, path.name})
                 self._kept = sorted({known[0], *known[-self._keep :], path.name})
-                manifest |= {"files": entries, "facts": facts, "kept": self._kept}
+                owner = {"run_id": self._directory.identity, "leg_id": self._directory.leg_ids[-1]}
+                manifest |= {"files": entries, "facts": facts | owner, "kept": self._kept}
                 files.write_json(path / MANIFEST, manifest | {"checksum": files.checksum_of(manifest)})
                 files.sync(self._folder)
                 files.sync(self._folder.parent)

@@ -15,6 +15,7 @@ from esmdriver.errors import InputError, require_format, suggest
 from esmdriver.files import zarr_store
 from esmdriver.namelist.period import CampaignRun, folder_of
 from esmdriver.namelist.stored import stored_namelist
+from esmdriver.rundir import fingerprints
 from esmdriver.rundir.completeness import STORE_FORMAT, Contents, record_bounds
 from esmdriver.rundir.directory import RunDirectory
 from esmdriver.rundir.experiment import differences, experiment_of
@@ -77,6 +78,8 @@ class Run(Results):
             if self.finished:
                 raise LostRecords(f"{location} is gone. {CURE}") from None
             raise NotWritten(f"The stream '{stream}' has not been written to {location} yet.") from None
+        if "esmdriver_format" not in group.attrs:
+            raise LostRecords(f"{location} has lost its attributes, as after xarray's to_zarr(mode='a'). {CURE}")
         require_format(group.attrs["esmdriver_format"], STORE_FORMAT, location)
         self._require_records(group, location, _arrays_of(self.settings(stream)))
         return group
@@ -86,14 +89,11 @@ class Run(Results):
         stop = self.namelist["run"]["stop"]
         if self.finished and until < self.calendar.parse(stop):
             raise LostRecords(f"{location} has lost the records from {self.calendar.text(until)} to {stop}. {CURE}")
-        try:
-            bounds = record_bounds(group)
-        except LookupError as error:
-            raise LostRecords(f"{location} has lost {error.args[0]}. {CURE}") from None
-        contents = Contents(location, group)
-        lost_records = contents.lost_records(dict.fromkeys(arrays, int(np.sum(bounds[:, 1] <= until - start))))
+        contents = Contents(location, group, self._found.has_leg)
         if lost := contents.lost_coordinates():
             raise LostRecords(f"{location} has lost the values of {lost[0]}. {CURE}")
+        bounds = record_bounds(group)
+        lost_records = contents.lost_records(dict.fromkeys(arrays, int(np.sum(bounds[:, 1] <= until - start))))
         for name, records in lost_records.items():
             first, last = (self.calendar.text(start + int(t)) for t in (bounds[records[0], 0], bounds[records[-1], 1]))
             raise LostRecords(f"{location} has lost {len(records)} records of {name}, from {first} to {last}. {CURE}")
@@ -137,6 +137,11 @@ class Campaign(Results):
     def _require_own_start(self, start: str, run: Run) -> None:
         edits = [edit for edit in self.namelist["edits"] if not edit.get("until") or edit["until"] > start]
         expected = self.namelist | {"edits": edits, "run": self.namelist["run"] | {"start": start}}
+        is_foreign = run.provenance.get("campaign_id", self._found.identity) != self._found.identity
+        if is_foreign and (others := fingerprints.changed(run.provenance["inputs"], self.provenance.get("inputs", {}))):
+            raise InputError(
+                f"{run.directory} is not this campaign's start: it was made from another {others[0]}. Move it away."
+            )
         models = run.provenance["numerics"]
         ours, theirs = (_by_name(experiment_of(namelist, models)) for namelist in (expected, run.namelist))
         for key, old, new in differences(ours, theirs):

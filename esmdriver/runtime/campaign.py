@@ -1,141 +1,109 @@
 """A campaign: one ordinary run for each start, in `starts/` under its directory, on dask."""
 
 import gc
-import json
 import logging
-import threading
 import time
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from esmdriver import registry
 from esmdriver.clock import Duration
-from esmdriver.component import Model, Setup
 from esmdriver.errors import InputError, RunError, Stopped
-from esmdriver.namelist.schema import CampaignSettings, load, load_case
-from esmdriver.namelist.values import ComponentSettings
+from esmdriver.namelist.schema import CampaignSettings, CaseSettings, ComputeSettings, load, load_case
 from esmdriver.parallel.communicator import Communicator
-from esmdriver.rundir import fingerprints
+from esmdriver.rundir import fingerprints, restart
 from esmdriver.rundir.directory import RunDirectory
 from esmdriver.rundir.lifecycle import earlier_settings, recording_the_end
 from esmdriver.rundir.results import open_run
 from esmdriver.runtime import input_checks
-from esmdriver.runtime.case import FREE, Case, checked
+from esmdriver.runtime.case import FREE_KEYS, Case, CaseOptions, checked_case
 from esmdriver.runtime.leg import run_leg
+from esmdriver.runtime.model_cache import ModelCache
 from esmdriver.runtime.resumption import is_complete
 from esmdriver.runtime.stopping import Stopper
 from esmdriver.runtime.tasks import run_tasks
 from esmdriver.utils.progress import progress
 from esmkernels.backends import EVERY_KERNEL
 
-STOP = ".stop"  # While this file is there, workers stop after their step, for the reason that it holds.
+STOP_FILE = ".stop"  # While it is there, workers stop after their step, for the reason that it holds.
 
 log = logging.getLogger("esmdriver")
-
-
-class _Watched(Setup):
-    """Notices whether a model looks at its run's dates, for then it cannot serve another start."""
-
-    looked = False
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in ("start", "stop"):
-            object.__setattr__(self, "looked", True)
-        return super().__getattribute__(name)
-
-
-class ModelCache:
-    """The models that this process has loaded for one leg of a campaign. One start at a time may use them."""
-
-    def __init__(self) -> None:
-        self.lock, self._leg = threading.Lock(), ""
-        self._models: dict[str, tuple[Model, _Watched]] = {}
-
-    def serve(self, leg: str) -> None:
-        if leg != self._leg:
-            self._leg, self._models = leg, {}
-
-    def model(self, settings: ComponentSettings, setup: Setup) -> Model:
-        key = json.dumps([settings.resolved(), str(setup.device), setup.precision])
-        if key not in self._models or self._models[key][1].looked:
-            watched = _Watched(*(getattr(setup, field.name) for field in fields(setup)))
-            self._models[key] = registry.build(settings, watched), watched
-        return self._models[key][0]
-
-
 _model_cache = ModelCache()
+
+
+@dataclass(frozen=True)
+class _Orders:
+    """What the workers are told, for all the starts of one leg of a campaign."""
+
+    leg: str  # Tells this leg from any other that a lasting worker has served.
+    stop_file: Path
+    deadline: float | None  # By `time.time()`.
+    campaign_id: str
+    like: str | None  # The first start's directory.
 
 
 def check_starts(
     settings: CampaignSettings, starts: Sequence[str], model_cache: ModelCache, elsewhere: bool = False
 ) -> Case:
-    """Checks the campaign's directory, its edits and some of its starts. Returns the first of those."""
-    directory, run = RunDirectory(settings.run.directory, settings.resolved()), settings.run
-    before = earlier_settings(directory, settings, load, (*FREE, "run.start", "run.length"))
-    if before and (dropped := sorted(set(before.run.starts) - set(run.starts))):
+    """Checks the campaign's directory, its edits and some of its starts. Returns the case of the first of those."""
+    directory = RunDirectory(settings.run.directory, settings.resolved())
+    before = earlier_settings(directory, settings, load, (*FREE_KEYS, "run.start", "run.length"))
+    begun = open_run(directory.path).runs if before else {}
+    if before and (dropped := sorted(set(before.run.starts) - set(settings.run.starts))):
         raise InputError(f"The campaign in {directory.path} has the start {dropped[0]}. Starts can only be added.")
-    for number, edit in enumerate(settings.edits):
-        if not any((edit.until or "a") > start and (edit.begin or "") < run.stop_after(start) for start in run.starts):
-            raise InputError(f"edits.{number} would change nothing: its window meets none of the campaign's runs.")
+    _require_edits_in_some_run(settings)
 
-    elsewhere = elsewhere or bool(settings.compute.scheduler)
-    like = _first_start(directory.path) if before else None
+    options = CaseOptions(
+        ignore_directory=True,
+        partial=True,
+        elsewhere=elsewhere or bool(settings.compute.scheduler),
+        like=_first_start(directory.path),
+        build=model_cache.model,
+    )
+    first = _checked_start(settings, starts[0], options)
+    for start in starts[1:]:
+        _checked_start(settings, start, options)
+    directory.require_weights(first.models.weights)
 
-    def case_of(start: str) -> Case:
-        own = settings.case(start)
-        if settings.compute.scheduler:  # The workers may have a GPU where this process has none.
-            own = own.model_copy(update={"compute": own.compute.model_copy(update={"device": "cpu"})})
-        try:
-            return checked(own, model_cache.model, whole=False, existing=False, elsewhere=elsewhere, like=like)
-        except InputError as error:
-            raise InputError(f"For the start {start}: {error}") from None
-
-    cases: list[Case] = []
-    for start in starts:
-        cases[1:] = [case_of(start)]
-    directory.require_weights(cases[0].weights)
     inputs = directory.provenance.get("inputs")  # The first releases did not record a campaign's.
-    if before and (inputs is None or fingerprints.suspect(inputs, cases[0].inputs)):
-        for start, begun in open_run(directory.path).runs.items():
-            input_checks.require_same_past(case_of(start), begun.directory)
-    return cases[0]
+    if inputs is None or fingerprints.suspects(inputs, first.inputs.every):
+        for start, run in begun.items():
+            input_checks.require_same_past(_checked_start(settings, start, options), run.directory)
+    return first
 
 
 def run_campaign(settings: CampaignSettings, stopper: Stopper, began: float) -> None:
-    directory, starts, compute = (
-        RunDirectory(settings.run.directory, settings.resolved()),
-        settings.run.starts,
-        settings.compute,
-    )
+    """Runs the starts that are not complete. The wall time counts from `began`, a reading of `time.monotonic()`."""
+    directory = RunDirectory(settings.run.directory, settings.resolved())
+    starts = settings.run.starts
     leg = f"{directory.path} {time.time()}"
     try:
         with _model_cache.lock:
             _model_cache.serve(leg)
             case = check_starts(settings, list(dict.fromkeys([starts[0], starts[-1]])), _model_cache)
         with directory.claimed():
-            (directory.path / STOP).unlink(missing_ok=True)
-            left = [own for own in map(settings.case, starts) if not is_complete(own)]
+            (directory.path / STOP_FILE).unlink(missing_ok=True)
+            left = [run for run in map(settings.case, starts) if not is_complete(run)]
             if not left and directory.provenance.get("legs", [{}])[-1].get("outcome") == "finished":
                 log.info("The campaign in %s is already complete.", directory.path)
                 return
-            about = {name: model.spec.about for name, model in case.models.items()}
-            marks = {"weights": case.weights, "inputs": case.inputs}
-            directory.begin_leg(settings.resolved(), case.setup.device, {}, about=about, **marks)
-            log.info("Running %d of %d starts, with %d members each.", len(left), len(starts), case.ensemble.size)
-            for name, words in about.items():
-                log.info("%s: %s", name, words)
-            deadline = compute.walltime and time.time() + began + compute.walltime.nominal - time.monotonic()
-            like = _first_start(directory.path)
-            tasks = [(own.resolved(), leg, str(directory.path / STOP), deadline, like) for own in left]
-            gpus = 0 if case.setup.device.type == "cpu" else 1 if ":" in compute.device else torch.cuda.device_count()
+            _begin_leg(directory, settings, case, len(left))
+
+            walltime = settings.compute.walltime
+            orders = _Orders(
+                leg=leg,
+                stop_file=directory.path / STOP_FILE,
+                deadline=time.time() + began + walltime.nominal - time.monotonic() if walltime else None,
+                campaign_id=directory.identity,
+                like=_first_start(directory.path),
+            )
             stopper.mind_slurm()
             try:
                 with recording_the_end(directory):
-                    _run_starts(tasks, settings, gpus, stopper, directory.path / STOP)
+                    _run_starts(left, orders, settings.compute, _gpus_for(settings.compute, case), stopper)
             finally:
                 _log_failed_kernels(directory.path)
             log.info("All %d starts are done, after %.1f s.", len(starts), time.monotonic() - began)
@@ -143,61 +111,115 @@ def run_campaign(settings: CampaignSettings, stopper: Stopper, began: float) -> 
         _model_cache.serve("")
 
 
+def _require_edits_in_some_run(settings: CampaignSettings) -> None:
+    run = settings.run
+    for number, edit in enumerate(settings.edits):
+        not_over = (start for start in run.starts if not edit.until or edit.until > start)
+        if not any((edit.begin or "") < run.stop_after(start) for start in not_over):
+            raise InputError(f"edits.{number} would change nothing: its window meets none of the campaign's runs.")
+
+
+def _checked_start(settings: CampaignSettings, start: str, options: CaseOptions) -> Case:
+    """Builds a start's case with its initial state, or without if it has a restart and that state is gone."""
+    run = settings.case(start)
+    if settings.compute.scheduler:  # The workers may have a GPU where this process has none.
+        run = run.on_cpu()
+    try:
+        try:
+            return checked_case(run, options)
+        except InputError:
+            if not restart.listed(Path(run.run.directory) / "restart"):
+                raise
+            return checked_case(run, replace(options, ignore_directory=False))
+    except InputError as error:
+        raise InputError(f"For the start {start}: {error}") from None
+
+
 def _first_start(directory: Path) -> str | None:
-    """The folder of the first start that has begun. Those that begin later keep its precision and its kernels."""
+    """Returns the folder of the first start that has begun. Later ones keep its precision and its kernels."""
     return next((str(path.parent) for path in sorted(directory.glob("starts/*/provenance.json"))), None)
+
+
+def _begin_leg(directory: RunDirectory, settings: CampaignSettings, case: Case, left: int) -> None:
+    inputs = case.inputs.every
+    if case.has_restart:  # Its initial state is gone, and must be the same if it comes back.
+        inputs = directory.provenance.get("inputs", {}) | inputs
+    descriptions = case.models.descriptions
+    directory.begin_leg(
+        settings.resolved(), case.setup.device, {}, about=descriptions, weights=case.models.weights, inputs=inputs
+    )
+    log.info("Running %d of %d starts, with %d members each.", left, len(settings.run.starts), case.ensemble.size)
+    for name, description in descriptions.items():
+        log.info("%s: %s", name, description)
+
+
+def _gpus_for(compute: ComputeSettings, case: Case) -> int:
+    """Returns how many GPUs the workers share."""
+    if case.setup.device.type == "cpu":
+        return 0
+    return 1 if ":" in compute.device else torch.cuda.device_count()
 
 
 def _log_failed_kernels(directory: Path) -> None:
     """A worker's warning reaches only its start's own log."""
     avoided = {start: run.provenance.get("reference_kernels", []) for start, run in open_run(directory).runs.items()}
-    if failed := {start: own for start, own in avoided.items() if own and EVERY_KERNEL not in own}:
+    failed = {start: kernels for start, kernels in avoided.items() if kernels and EVERY_KERNEL not in kernels}
+    if failed:
         start, kernels = next(iter(failed.items()))
         log.warning("%d starts do without kernels that failed, such as %s for %s.", len(failed), kernels[0], start)
 
 
-def _run_starts(tasks: list[Any], settings: CampaignSettings, gpus: int, stopper: Stopper, stop: Path) -> None:
-    """A start that fails does not hold up the others."""
+def _run_starts(
+    runs: Sequence[CaseSettings], orders: _Orders, compute: ComputeSettings, gpus: int, stopper: Stopper
+) -> None:
+    """Runs some starts on the workers. One that fails does not hold up the others."""
 
-    def listen() -> None:
+    def pass_on_a_stop() -> None:
         stopper.start()
-        if (reason := stopper.reason()) and not stop.exists():
-            stop.write_text(reason)
+        reason = stopper.reason()
+        if reason and not orders.stop_file.exists():
+            orders.stop_file.write_text(reason)
 
+    tasks = [(run.resolved(), orders) for run in runs]
     errors: dict[str, RunError] = {}
     with progress(0, len(tasks), lambda done, _: f"start {done} of {len(tasks)}") as bar:
-        for done, error in enumerate(run_tasks(_run_start, tasks, settings.compute, gpus, listen)):
-            errors |= {tasks[done][0]["run"]["start"]: error} if error else {}
+        for done, error in enumerate(run_tasks(_run_start, tasks, compute, gpus, pass_on_a_stop)):
+            if error:
+                errors[runs[done].run.start] = error
             bar(done + 1)
+
     for start, error in errors.items():
         if not isinstance(error, Stopped):
             raise type(error)(f"{len(errors)} of the starts did not finish. For the start {start}: {error}")
     if errors:
-        cause = stop.read_text() if stop.exists() else "the time limit"
+        cause = orders.stop_file.read_text() if orders.stop_file.exists() else "the time limit"
         raise Stopped(f"Stopped by {cause}, with {len(errors)} starts left. Run the same command to continue.", cause)
 
 
-class _Follower(Stopper):
-    def __init__(self, stop: str, deadline: float | None) -> None:
-        super().__init__(Duration(seconds=int(deadline - time.time()) or -1) if deadline else None, time.monotonic())
-        self._stop = Path(stop)
+class _WorkerStopper(Stopper):
+    """Stops a start at the campaign's deadline, or when the campaign's own process says so."""
+
+    def __init__(self, orders: _Orders) -> None:
+        walltime = Duration(seconds=int(orders.deadline - time.time()) or -1) if orders.deadline else None
+        super().__init__(walltime, time.monotonic())
+        self._stop_file = orders.stop_file
 
     def reason(self, reserve: float = 0) -> str | None:
-        return "the campaign's leader" if self._stop.exists() else super().reason(reserve)
+        return "the campaign's leader" if self._stop_file.exists() else super().reason(reserve)
 
 
-def _run_start(
-    namelist: dict[str, Any], leg: str, stop: str, deadline: float | None, like: str | None
-) -> RunError | None:
+def _run_start(namelist: dict[str, Any], orders: _Orders) -> RunError | None:
+    """Runs one start on a worker, and returns its error, if any."""
     with _model_cache.lock:
-        _model_cache.serve(leg)
-        stopper = _Follower(stop, deadline)
+        _model_cache.serve(orders.leg)
+        stopper = _WorkerStopper(orders)
         stopper.mind_slurm()
+        options = CaseOptions(partial=True, like=orders.like, campaign_id=orders.campaign_id, build=_model_cache.model)
         gc.freeze()  # The collection below then looks only at what this start made.
         try:
             if reason := stopper.reason():
                 raise Stopped(reason)
-            run_leg(load_case(namelist), Communicator(), stopper, _model_cache.model, whole=False, like=like)
+            run_leg(load_case(namelist), Communicator(), stopper, options)
         except RunError as error:
             return error.with_traceback(None)
         finally:

@@ -3,22 +3,22 @@
 import logging
 import time
 from contextlib import ExitStack, closing, suppress
-from importlib.metadata import version
 from typing import Any
 
 import torch
 
-from esmdriver import registry
 from esmdriver.clock import DAY, YEAR
-from esmdriver.coupler.effects import describe_effects
+from esmdriver.coupler.exchange import Coupler
 from esmdriver.errors import RunError, Stopped
+from esmdriver.history.recorder import History
 from esmdriver.namelist.schema import CaseSettings
 from esmdriver.parallel.communicator import Communicator
 from esmdriver.rundir.lifecycle import recording_the_end
-from esmdriver.runtime import input_checks, resumption
-from esmdriver.runtime.case import Builder, Case
-from esmdriver.runtime.forcing_notes import describe_changes
-from esmdriver.runtime.kernels import close_choice, describe_kernels, log_failures, using_kernels
+from esmdriver.rundir.restart import Restarts
+from esmdriver.runtime import input_checks, leg_record, resumption
+from esmdriver.runtime.case import Case, CaseOptions, build_case
+from esmdriver.runtime.kernels import close_choice, using_kernels
+from esmdriver.runtime.restart_schedule import RestartSchedule
 from esmdriver.runtime.simulation import Simulation
 from esmdriver.runtime.stopping import Stopper
 from esmdriver.sources.archive import releasing_files
@@ -29,124 +29,119 @@ from esmkernels.threads import single_threaded
 log = logging.getLogger("esmdriver")
 
 
-def run_leg(
-    settings: CaseSettings,
-    communicator: Communicator,
-    stopper: Stopper,
-    build: Builder = registry.build,
-    whole: bool = True,
-    like: str | None = None,
-) -> None:
-    """What each process does. Only the leader keeps the lock, the log and the provenance. See `Case` for the rest."""
+def run_leg(settings: CaseSettings, communicator: Communicator, stopper: Stopper, options: CaseOptions) -> None:
+    """Runs this process's part of a leg. Only the root process keeps the lock, the log and the provenance."""
     timers = Timers()
     with single_threaded(), torch.no_grad(), releasing_files(), ExitStack() as stack:
         if not communicator.is_root:
             log.disabled = True
             stack.callback(setattr, log, "disabled", False)
         with timers("setting up"):
-            with communicator.together():
-                case = Case(settings, communicator, build=build, whole=whole, like=like)
-                if communicator.is_root:
-                    case.probe()
-                    stopper.mind_slurm()
-                case.try_kernels()
-            close_choice(case.kernels, communicator)
-            with communicator.together():
-                if communicator.is_root:
-                    stack.enter_context(case.directory.claimed())
-                complete = communicator.is_root and _is_complete(case)
-            if communicator.broadcast(complete):
+            case = _checked_case(settings, communicator, stopper, options)
+            if not _claim(case, stack):
                 log.info("The run in %s is already complete to %s.", case.directory.path, settings.run.stop)
                 return
             with communicator.together():
-                changed = input_checks.changes_ahead(case) if communicator.is_root else []
-            simulation = stack.enter_context(closing(Simulation(case, timers)))
-            began = time.monotonic()
-            if found := resumption.find_restart(case):
-                simulation.resume(*found, time.monotonic() - began)
-            fresh = not found
-            del found  # The restart's tensors go as the run moves on.
+                changed_inputs = input_checks.changes_ahead(case) if communicator.is_root else []
+            simulation = _open_simulation(case, timers, stack)
+            is_resumed = _resume(case, simulation)
             with communicator.together(), using_kernels(case.kernels):
                 if communicator.is_root:
-                    _begin(case, simulation, changed)
-        _leg(case, simulation, stopper, fresh)
+                    leg_record.begin_leg(case, simulation.time, changed_inputs, options.campaign_id)
+        _run_and_record(case, simulation, stopper, is_resumed)
 
 
-def _is_complete(case: Case) -> bool:
-    """Whether there is nothing left to do. Finished results must not pass for those of other inputs."""
-    if not resumption.is_complete(case.settings):
+def _checked_case(settings: CaseSettings, communicator: Communicator, stopper: Stopper, options: CaseOptions) -> Case:
+    """Builds the case in every process, and settles on the kernels that all of them can use."""
+    with communicator.together():
+        case = build_case(settings, communicator, options)
+        if communicator.is_root:
+            case.probe()
+            stopper.mind_slurm()
+        case.try_kernels()
+    close_choice(case.kernels, communicator)
+    return case
+
+
+def _claim(case: Case, stack: ExitStack) -> bool:
+    """Takes the directory's lock until `stack` closes, and returns whether there is anything left to do."""
+    communicator = case.ensemble.communicator
+    is_complete = False
+    with communicator.together():
+        if communicator.is_root:
+            stack.enter_context(case.directory.claimed())
+            is_complete = resumption.is_complete(case.settings)
+            if is_complete:  # Finished results must not pass for those of other inputs.
+                input_checks.require_same_forcing(case)
+    return not communicator.broadcast(is_complete)
+
+
+def _open_simulation(case: Case, timers: Timers, stack: ExitStack) -> Simulation:
+    """Starts the threads that read, write and save. They end when `stack` closes."""
+    setup = case.setup
+    communicator = case.ensemble.communicator
+    coupler = Coupler(case.forcing.wiring, setup.device, communicator, timers)
+    history = History(case.streams, case.stores, communicator.new_group(), timers)
+    restarts = Restarts(case.directory, setup.calendar, case.ensemble, case.settings.restart.keep, timers)
+    for part in (restarts, history, coupler):
+        stack.enter_context(closing(part))
+    return Simulation(
+        setup=setup,
+        seed=case.settings.ensemble.seed,
+        models=case.models,
+        wiring=case.forcing.wiring,
+        ensemble=case.ensemble,
+        coupler=coupler,
+        history=history,
+        restarts=restarts,
+        restart_schedule=RestartSchedule(case.settings.restart, setup, communicator),
+        timers=timers,
+    )
+
+
+def _resume(case: Case, simulation: Simulation) -> bool:
+    """Takes up the run's latest usable restart, and returns whether there is one."""
+    began = time.monotonic()
+    found = resumption.find_restart(case.directory, case.streams, case.stores, case.ensemble, case.setup)
+    if found is None:
+        if not case.control:  # A branch's history may hold records of its control's.
+            resumption.require_nothing_written(case.directory, case.stores, case.ensemble.communicator)
         return False
-    facts = input_checks.forcing_read(case.directory) or {"forcing_until": case.setup.stop}
-    with using_kernels(case.kernels):
-        input_checks.changed_inputs(case, case.directory.provenance, facts)
+    path, snapshot = found
+    simulation.restarts.follow(path, time.monotonic() - began)
+    simulation.restore(snapshot)
     return True
 
 
-def _begin(case: Case, simulation: Simulation, changed: list[str]) -> None:
-    """Records the leg, with the inputs that have `changed` since the last."""
-    setup, directory, text = case.setup, case.directory, case.setup.calendar.text
-    about, processes = {name: model.spec.about for name, model in case.models.items()}, case.communicator.size
-    known = directory.provenance.get("inputs", {})
-    starting = directory.provenance.get("initial_inputs", list(known)) if case.begun else list(case.initial_inputs)
-    facts: dict[str, Any] = {
-        "about": about,
-        "numerics": case.numerics,
-        "reference_kernels": sorted(case.kernels.avoided),
-        "weights": case.weights,
-        "inputs": {path: mark for path, mark in known.items() if path in starting} | case.inputs,
-        "fixed_inputs": case.fixed_inputs,
-        "initial_inputs": starting,
-        "fallbacks": case.fallbacks,
-        "old_edits_until": input_checks.old_edits_until(case, directory),
-    }
-    if not case.begun:
-        facts["initial_checksums"] = input_checks.initial_checksums(case)
-    leg = {
-        "coupled": case.ensemble.coupled,
-        "processes": processes,
-        "precision": case.precisions,
-        "start": text(min(simulation.time, setup.stop)),
-        "changed_inputs": changed,
-    }
-    directory.begin_leg(case.settings.resolved(), setup.device, leg, **facts, samples=input_checks.sample_forcing(case))
-    where = f"{setup.device.type}, in {processes} processes" if processes > 1 else setup.device
-    log.info("Running %d members from %s to %s on %s.", case.ensemble.size, leg["start"], text(setup.stop), where)
-    log_failures(case.kernels)
-    log.debug("It uses %s.", describe_kernels(case.kernels.avoided))
-    for name, words in about.items():
-        log.info("%s, in %s: %s", name, case.precisions[name], words)
-    for line in describe_changes(case.fallbacks, case.settings.resolved()["edits"]):
-        log.info("%s", line)
-    for line in describe_effects(case.effects):
-        log.info("%s", line)
-    if changed:
-        log.warning(
-            "These inputs have changed since the last leg, but not where the run has read them: %s.", ", ".join(changed)
-        )
+def _run_and_record(case: Case, simulation: Simulation, stopper: Stopper, is_resumed: bool) -> None:
+    """Runs the leg, and records in the provenance how it ended."""
+    setup = case.setup
+    first = min(simulation.time, setup.stop)
+    began = time.monotonic()
 
-
-def _leg(case: Case, simulation: Simulation, stopper: Stopper, fresh: bool) -> None:
-    setup, timers, text = case.setup, simulation.timers, case.setup.calendar.text
-    first, began = min(simulation.time, setup.stop), time.monotonic()
-
-    def standing() -> dict:
+    def facts_so_far() -> dict[str, Any]:
         now = min(simulation.time, setup.stop)
-        speed = (now - first) / YEAR * DAY / (time.monotonic() - began)
-        facts = {"end": text(now), "years_per_day": speed, "seconds": dict(timers.seconds)}
-        facts["coupled"] = case.ensemble.coupled
-        on_gpu = setup.device.type == "cuda"
-        return facts | ({"gpu_bytes": torch.cuda.max_memory_reserved(setup.device)} if on_gpu else {})
+        facts = {
+            "end": setup.calendar.text(now),
+            "years_per_day": (now - first) / YEAR * DAY / (time.monotonic() - began),
+            "seconds": dict(simulation.timers.seconds),
+            "coupled": case.ensemble.coupled,
+        }
+        if setup.device.type == "cuda":
+            facts["gpu_bytes"] = torch.cuda.max_memory_reserved(setup.device)
+        return facts
 
-    case.directory.news = standing
+    def last_facts() -> dict[str, Any]:
+        return facts_so_far() | {"forcing_read": simulation.forcing_read}
+
+    case.directory.news = facts_so_far
     try:
-        with recording_the_end(
-            case.directory, case.communicator.is_root, lambda: standing() | {"forcing_read": simulation.forcing_read}
-        ):
-            reason = _step(case, simulation, stopper, fresh)
-            facts = standing()
+        with recording_the_end(case.directory, case.ensemble.communicator.is_root, last_facts):
+            reason = _run(case, simulation, stopper, is_resumed)
+            facts = facts_so_far()
             speed = f"{facts['years_per_day']:,.0f}"
             log.info("Reached %s in %.1f s: %s simulated years a day.", facts["end"], time.monotonic() - began, speed)
-            log.debug("Time by part:\n%s", "\n".join(timers.table()))
+            log.debug("Time by part:\n%s", "\n".join(simulation.timers.table()))
             if reason:
                 words = f"Stopped by {reason} at {facts['end']}, with a restart. Run the same command to continue."
                 raise Stopped(words, reason)
@@ -154,20 +149,30 @@ def _leg(case: Case, simulation: Simulation, stopper: Stopper, fresh: bool) -> N
         case.directory.news = dict  # Or a cycle would keep the models, and their memory on the GPU, alive.
 
 
-def _step(case: Case, simulation: Simulation, stopper: Stopper, fresh: bool) -> str | None:
+def _run(case: Case, simulation: Simulation, stopper: Stopper, is_resumed: bool) -> str | None:
     """Steps until the stop, or returns the reason for stopping before it. Either way, all output is then stored."""
     setup = case.setup
+    communicator = case.ensemble.communicator
+    first = min(simulation.time, setup.stop)
 
     def describe(now: float, rate: float) -> str:
         return f"{setup.calendar.text(int(now))}, {rate * DAY / YEAR:,.0f} years a day"
 
-    first = min(simulation.time, setup.stop)
+    def stop_requested() -> str | None:
+        """Any process's reason is everyone's. After a failed write, the save that follows raises its error."""
+        if simulation.history.failing:
+            return communicator.first_not_none("a failed write")
+        return communicator.first_not_none(stopper.reason(reserve=2 * simulation.restarts.seconds + 1))
+
     try:
         with using_kernels(case.kernels):
-            _prepare(case, simulation, fresh)
+            if is_resumed:
+                _open_output(case, simulation, simulation.steps_done)
+            else:
+                _start(case, simulation)
             stopper.start()
-            with progress(first, setup.stop, describe, case.communicator.is_root) as bar:
-                reason = simulation.run(lambda: _reason(simulation, stopper), bar)
+            with progress(first, setup.stop, describe, communicator.is_root) as bar:
+                reason = simulation.run(stop_requested, bar)
         with simulation.timers("waiting for output"):
             simulation.restarts.wait()
     except RunError as error:
@@ -179,32 +184,28 @@ def _step(case: Case, simulation: Simulation, stopper: Stopper, fresh: bool) -> 
     return reason
 
 
-def _reason(simulation: Simulation, stopper: Stopper) -> str | None:
-    """Any process's reason to stop is everyone's. After a failed write, the save that follows raises its error."""
-    own = "a failed write" if simulation.history.failing else stopper.reason(2 * simulation.restarts.seconds + 1)
-    return simulation.case.communicator.first_not_none(own)
-
-
-def _prepare(case: Case, simulation: Simulation, fresh: bool) -> None:
+def _open_output(case: Case, simulation: Simulation, next_steps: dict[str, int]) -> None:
+    """Opens the history stores, while the forcing for each model's next step is being read."""
     with simulation.timers("setting up"):
-        snapshot = case.control.departure(case) if fresh and case.control else None
-        for name, count in (snapshot.facts["steps"] if snapshot else simulation.done).items():
-            simulation.coupler.prefetch(name, count)
-        run = case.settings.run
-        attrs: dict[str, Any] = {"source": f"esmdriver {version('esmdriver')}", "run_id": case.directory.identity}
-        attrs["leg_id"] = case.directory.leg_ids[-1] if case.communicator.is_root else None
-        attrs |= {"start": run.start, **({"summary": run.description} if run.description else {})}
-        changes = describe_changes(case.fallbacks, case.settings.resolved()["edits"])
-        simulation.history.open(attrs | ({"forcing_changes": "\n".join(changes)} if changes else {}))
-    if not fresh:
-        return
-    if case.control and snapshot:
-        simulation.adopt(snapshot, {name: case.control.location(name) for name in case.stores})
+        for model, index in next_steps.items():
+            simulation.coupler.prefetch(model, index)
+        simulation.history.open(leg_record.store_attributes(case))
+
+
+def _start(case: Case, simulation: Simulation) -> None:
+    """Gives a new run its first state, from its control's restart or from its initial fields, and saves that."""
+    control = case.control
+    with simulation.timers("setting up"):
+        departure = control.departure(case.setup, case.models.specs, case.ensemble) if control else None
+    if control and departure:
+        _open_output(case, simulation, departure.facts["steps"])
+        simulation.adopt(departure, {name: control.location(name) for name in case.stores})
         log.info("Branching from the control's restart of %s.", case.setup.calendar.text(simulation.time))
     else:
-        with case.communicator.together():
-            initial = {name: state.read() for name, state in case.initial.items()}
+        _open_output(case, simulation, simulation.steps_done)
+        with case.ensemble.communicator.together():
+            initial = {name: state.read() for name, state in case.forcing.initial.items()}
         simulation.initialize(initial)
-        if case.control:
-            case.control.require_same_start(case, simulation.states)
+        if control:
+            control.require_same_start(simulation.states, case.ensemble, case.setup.device)
     simulation.save()

@@ -11,7 +11,7 @@ from esmdriver.component import Spec
 from esmdriver.errors import InputError
 from esmdriver.grids.shapes import named_grid
 from esmdriver.namelist.output import StreamSettings
-from esmdriver.namelist.values import ComponentSettings
+from esmdriver.namelist.schema import CaseSettings
 from esmkernels import machine
 from esmkernels.threads import CORES
 
@@ -31,11 +31,19 @@ def require_memory(need: float, device: torch.device, what: str, cure: str) -> N
         )
 
 
-def require_room_for_grid(name: str, component: ComponentSettings) -> None:
-    if isinstance(grid := getattr(component, "grid", None), str):
-        require_memory(
-            SETUP_BYTES * named_grid(grid).cells, HOST, f"components.{name} on {grid}", "Use a coarser grid."
-        )
+def require_room_for_grids(settings: CaseSettings) -> None:
+    """Refuses a model whose grid alone is too large, before it is built."""
+    for name in settings.models:
+        grid = getattr(settings.components[name], "grid", None)
+        if isinstance(grid, str):
+            need = SETUP_BYTES * named_grid(grid).cells
+            require_memory(need, HOST, f"components.{name} on {grid}", "Use a coarser grid.")
+
+
+def require_room_for_run(need: int, device: torch.device) -> None:
+    """Refuses a run whose tensors, by the estimate of `tensor_bytes`, do not fit."""
+    cure = "Use fewer members or a coarser grid, or share the members among more machines or GPUs."
+    require_memory(need, device, "The run", cure)
 
 
 def tensor_bytes(

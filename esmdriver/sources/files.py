@@ -4,6 +4,7 @@ import glob
 import os
 import shutil
 import threading
+import time
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -40,13 +41,18 @@ class File:
     hdf5: Path | None = None  # Where it is, if it is a NetCDF-4 file on this machine.
     zarr: Path | None = None  # Likewise for a Zarr store.
     local: Path | None = None  # Likewise for any plain file.
+    found_at: int = field(default_factory=time.time_ns, compare=False)
 
     def require_unchanged(self, fingerprint: str) -> None:
         """A file that is replaced while it is in use would be read by its old description."""
         if self.local and fingerprints.stamp_of(self.local) != self.mark:
             touched_only = fingerprints.same(fingerprint, fingerprints.of_file(self.local))
             if not touched_only:
-                raise InputError(f"{self.location} has changed while it was being read. Run the same command again.")
+                raise self.changed_while_read()
+
+    def changed_while_read(self) -> InputError:
+        """Returns the error for a file that has been written since it was found."""
+        return InputError(f"{self.location} has changed while it was being read. Run the same command again.")
 
     def attempt(self, read: Callable[[], T]) -> T:
         return attempt(self.location, read)

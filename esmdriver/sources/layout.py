@@ -122,7 +122,13 @@ class Layout:
         """Part of the variable, with NaN for all that is not data."""
         with LIBRARY_LOCK:
             variable = dataset().variables[self.variable.name]
-        part = self._unpacked(variable, where)
+        picks = tuple(
+            slice(*pick.indices(size)) if isinstance(pick := where.get(str(dim), slice(None)), slice) else pick
+            for dim, size in variable.sizes.items()
+        )
+        part = self._unpacked(variable, picks)
+        if self._watch and self._watch.was_written(picks):
+            raise self.header.file.changed_while_read()
         invalid = validity.not_data(part.values, variable.attrs, variable.encoding, self._ranged)
         if self._missing is not None:
             marked = np.isclose(part.values, self._missing, rtol=1e-3 if abs(self._missing) > 1e6 else 1e-6, atol=0)
@@ -133,13 +139,9 @@ class Layout:
     def _ranged(self) -> bool:
         return not validity.has_stale_ranges(self.time)
 
-    def _unpacked(self, variable: xr.Variable, where: dict[str, Any]) -> xr.Variable:
+    def _unpacked(self, variable: xr.Variable, picks: tuple[int | slice, ...]) -> xr.Variable:
         """Past xarray, where there is a quicker way to the stored values."""
         file, stored = self.header.file, None
-        picks = tuple(
-            slice(*pick.indices(size)) if isinstance(pick := where.get(str(dim), slice(None)), slice) else pick
-            for dim, size in variable.sizes.items()
-        )
         if file.hdf5 and _worth_all_cores(variable) and not current_choice().avoids("cpu.streams"):
             from esmdriver.sources import chunks
 
@@ -150,12 +152,17 @@ class Layout:
             stored = self._direct.read(picks, size * variable.dtype.itemsize)
         if stored is None:
             with nullcontext() if file.zarr else LIBRARY_LOCK:
-                return variable.isel(where).load()
+                return variable[picks].load()
         dims = [dim for dim, pick in zip(variable.dims, picks) if isinstance(pick, slice)]
         packing = {key: value for key in PACKING if (value := variable.encoding.get(key)) is not None}
         if stored.dtype.kind == "f" and all(np.isnan(value).all() for value in packing.values()):
             return xr.Variable(dims, stored)
         return xr.decode_cf(xr.Dataset({"x": (dims, stored, packing)})).variables["x"].load()
+
+    @cached_property
+    def _watch(self) -> stores.Watch | None:
+        file = self.header.file
+        return stores.Watch(file.zarr, self.variable.name, file.found_at) if file.zarr else None
 
     @cached_property
     def _direct(self) -> stores.Direct | None:

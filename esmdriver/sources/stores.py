@@ -3,14 +3,43 @@
 Importing it takes half a second, so a process first reads enough through Zarr to show that this will pay.
 """
 
+import itertools
 import os
+import time
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import zarr
+
+from esmdriver.files import zarr_store
 
 CALL_BYTES = 1 << 20  # A read costs about this much besides its size.
 WORTH_BYTES = 1 << 28
+
+
+class Watch:
+    """Notices that chunks of a local array have been written since it was opened."""
+
+    def __init__(self, store: str | os.PathLike[str], name: str, opened: int) -> None:
+        """`opened` is by `time.time_ns()`."""
+        self._folder = os.path.join(store, name)
+        self._opened = opened
+        self._array = zarr.open_array(zarr_store(self._folder), mode="r")
+
+    def was_written(self, picks: tuple[int | slice, ...]) -> bool:
+        """Returns whether any file that holds a part of the array is newer. A date in the future does not count."""
+        ranges = [
+            range(pick.start // size, -(-pick.stop // size)) if isinstance(pick, slice) else [pick // size]
+            for pick, size in zip(picks, self._array.shards or self._array.chunks)
+        ]
+        for chunk in itertools.product(*ranges):
+            with suppress(FileNotFoundError):
+                written = os.stat(os.path.join(self._folder, self._array.metadata.encode_chunk_key(chunk))).st_mtime_ns
+                if self._opened < written <= time.time_ns():
+                    return True
+        return False
 
 
 class Direct:

@@ -16,7 +16,7 @@ from esmdriver.cli import main
 from esmdriver.runtime import leg
 from esmkernels.threads import limit_cores
 
-initialize, run_leg = Dlesym.initialize, leg._leg
+initialize, run_leg = Dlesym.initialize, leg._run_and_record
 
 
 def noisy(self, initial, step):
@@ -47,5 +47,5 @@ def metered(*given):
 
 if __name__ == "__main__":
     Dlesym.initialize, Dlesym.advance = noisy, advance
-    leg._leg = metered if "METER" in os.environ else run_leg
+    leg._run_and_record = metered if "METER" in os.environ else run_leg
     main()

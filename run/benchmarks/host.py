@@ -18,7 +18,7 @@ from esmdriver.commands.init import example_path
 from esmdriver.coupler.exchange import Coupler
 from esmdriver.namelist.schema import load_case
 from esmdriver.parallel.communicator import Communicator
-from esmdriver.runtime.case import Case
+from esmdriver.runtime.case import CaseOptions, build_case
 from esmdriver.sources.archive import releasing_files
 from esmdriver.utils.timing import Timers
 from esmkernels.threads import single_threaded
@@ -37,13 +37,17 @@ def _metered(*overrides: str) -> dict[str, float]:
 @releasing_files()
 def _reading(path: str) -> float:
     """The best of three passes over some steps' forcing, scaled to the whole run."""
-    case = Case(load_case(example_path("benchmark"), [*TIMED, *era5.as_forcing(path)]), Communicator(), existing=False)
+    case = build_case(
+        load_case(example_path("benchmark"), [*TIMED, *era5.as_forcing(path)]),
+        Communicator(),
+        CaseOptions(ignore_directory=True),
+    )
     seconds = []
     for _ in range(3):
         began = time.process_time()
         with (
             single_threaded(),
-            closing(Coupler(case.wiring, case.setup.device, case.communicator, Timers())) as coupler,
+            closing(Coupler(case.forcing.wiring, case.setup.device, case.ensemble.communicator, Timers())) as coupler,
         ):
             for step in range(TIMED_STEPS):
                 coupler.collect("ocean", step)

@@ -5,7 +5,7 @@ import esmdriver
 from esmdriver import InputError
 from esmdriver.namelist.schema import load
 from esmdriver.parallel.communicator import Communicator
-from esmdriver.runtime.case import Case
+from esmdriver.runtime.case import CaseOptions, build_case
 from helpers import case, dataset, days, stream
 
 DEMO = {"type": "dlesym", "weights": "builtin:dlesym-demo"}
@@ -54,7 +54,7 @@ def test_another_runs_restart(ocean):
     second = case(
         ocean | {"initial": {"path": "first/restart/2001-01-17T000000"}}, "climatology", start="2001-01-17", members=3
     )
-    state = Case(load(second), Communicator()).initial["ocean"].read()["sst"].cpu().numpy()
+    state = build_case(load(second), Communicator(), CaseOptions()).forcing.initial["ocean"].read()["sst"].cpu().numpy()
     if ocean is DEMO:  # Both of its frames, member by member.
         last = first["out"].sst[-2:].transpose("member", ...).values
         np.testing.assert_array_equal(state[np.isfinite(last)], last[np.isfinite(last)])

@@ -18,6 +18,7 @@ import zarr
 import esmdriver
 from emulators import slab_data, training
 from esmdriver import InputError, RunError, registry
+from esmdriver.commands.submit import write_job
 from esmdriver.errors import GoingBackWarning
 from esmdriver.rundir import fingerprints, ownership
 from helpers import Probe, assert_same, case, cli, command, daily_wind, dataset, days, save, stream
@@ -262,7 +263,98 @@ def test_a_change_that_the_samples_of_a_large_file_miss(monkeypatch):
     esmdriver.run(bucket(directory="changed", length="10d"))
     assert esmdriver.compare("run", "changed").attrs["changes"].startswith("the content of")
     esmdriver.run(bucket(directory="edited", length="10d", edits=[{"fields": "ws10", "scale": 2}]))
+    assert "\nthe content of" in esmdriver.compare("run", "edited").attrs["changes"]
+    os.remove("wind.nc")
     assert "perhaps the content of" in esmdriver.compare("run", "edited").attrs["changes"]
+
+
+def test_runs_are_alike_if_their_forcing_was_only_lengthened():
+    esmdriver.run(bucket(directory="a", length="5d"))
+    daily_wind(np.arange(90) % 7)
+    esmdriver.run(bucket(directory="b", length="5d", edits=[{"fields": "ws10", "scale": 2}]))
+    assert "content" not in esmdriver.compare("a", "b").attrs["changes"]
+
+
+def test_the_source_of_an_anomaly_may_grow_but_not_change():
+    def run(length, normal):
+        daily_wind(normal, "normal.nc")
+        anomaly = {"gust": {"field": "ws10", "anomaly": {"path": "normal.nc", "stamp": "start"}}}
+        esmdriver.run(bucket(length=length, diagnostics=anomaly, history={"out": stream("gust")}))
+
+    run("5d", np.ones(8))
+    run("10d", np.ones(30))
+    with pytest.raises(InputError, match=r"anomaly gust has changed.*normal\.nc"):
+        run("15d", 1 + (np.arange(30) == 2))
+
+
+def test_a_store_that_is_written_in_mid_leg_stops_the_run(monkeypatch):
+    from toys import Bucket
+
+    def advance(self, state, inputs, step, real=Bucket.advance):
+        if step.start - self.origin == 5 * 86400:
+            zarr.open_array("in.zarr/ws10", mode="r+")[20] = 9
+        return real(self, state, inputs, step)
+
+    dataset(days(60), ws10=WIND).to_zarr("in.zarr", encoding={"ws10": {"chunks": (1, 6, 12)}})
+    monkeypatch.setattr(Bucket, "advance", advance)
+    monkeypatch.setattr("esmdriver.sources.layout.SLAB_BYTES", 1)
+    with pytest.raises(InputError, match="changed while it was being read"):
+        esmdriver.run(bucket(), ["components.atmosphere.path=in.zarr"])
+
+
+@pytest.mark.parametrize("damage", ["time", "lat", "another run's array", "attributes"])
+def test_other_damage_to_a_store_is_named_and_mended(damage):
+    for name, scale in (("run", 1), ("whole", 1), ("twin", 2)):
+        esmdriver.run(bucket(directory=name, length="5d", edits=[{"fields": "ws10", "scale": scale}]))
+    store = Path("run/history/at.zarr")
+    if damage == "time":
+        shutil.rmtree(store / "time/c")
+    elif damage == "lat":
+        (store / "lat/c/0").write_bytes(b"cut short")
+    elif damage == "attributes":
+        xr.Dataset().to_zarr(store, mode="a")
+    else:
+        shutil.copytree("twin/history/at.zarr/level", store / "level", dirs_exist_ok=True)
+    with pytest.raises(InputError, match=r"at\.zarr has lost"):
+        esmdriver.open_run("run")["at"]
+    with warnings.catch_warnings(action="ignore"):
+        esmdriver.run("run/namelist.yaml")
+    assert_same("whole", "run")
+
+
+def test_a_campaign_outlives_its_initial_files_and_refuses_a_start_from_other_ones():
+    def campaign(directory, sst):
+        if sst:
+            dataset(days(9), sst=np.full(9, sst)).to_netcdf("sea.nc")
+        ocean = {"type": "slab", "grid": "hpx1", "initial": [{"path": "sea.nc"}, "climatology"]}
+        starts, more = ["2001-01-02", "2001-01-03"], {"history": {"out": stream("sst")}, "compute": {"processes": 1}}
+        return esmdriver.run(case(ocean, "climatology", directory, "1d" if sst else "2d", start=starts, **more))
+
+    campaign("twin", 290)
+    campaign("run", 285)
+    os.remove("sea.nc")
+    assert campaign("run", None)["out"].sizes["lead_time"] == 2
+    shutil.rmtree("run/starts/2001-01-03")
+    shutil.copytree("twin/starts/2001-01-03", "run/starts/2001-01-03")
+    with pytest.raises(InputError, match=r"made from another .*sea\.nc"):
+        esmdriver.open_run("run")["out"]
+
+
+def test_annotated_results_and_edited_job_scripts_are_the_users():
+    esmdriver.run(bucket(length="2d"))
+    exported, page = esmdriver.export("run")[0], esmdriver.report("run")
+    with netCDF4.Dataset(exported, "a") as file:
+        file.doi = "mine"
+    page.write_text(page.read_text().replace("<h1>", "<p>Mine</p><h1>"))
+    for command_again in (esmdriver.export, esmdriver.report):
+        with pytest.raises(InputError, match="exists, and is not"):
+            command_again("run")
+
+    script, _ = write_job("run/namelist.yaml")
+    script.write_text(script.read_text() + "# Mine\n")
+    shutil.copytree("run", "copy")
+    with pytest.raises(InputError, match="has been edited, and would run in"):
+        write_job("copy/namelist.yaml")
 
 
 @pytest.mark.parametrize("part", ["history", "restart/2001-01-21T000000"])

@@ -53,5 +53,6 @@ class Page:
         template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
         ownership.require_ours(path, "report", "Move it away.")
         with files.writing(path):
-            files.write_text(path, jinja2.Template(template, autoescape=True).render(vars(self)))
+            page = jinja2.Template(template, autoescape=True).render(vars(self))
+            files.write_text(path, ownership.sealed_page(page))
         return path

@@ -90,11 +90,15 @@ def _streams(paths: Sequence[Path], name: str | None) -> list[Stored]:
         ):
             raise InputError(f"The stream '{name}' differs between {opened[0].directory} and {results.directory}.")
         pooled = ("run.start", "ensemble.seed", "ensemble.members", *twins.HARMLESS)
-        if unlike := [line for line in twins.changes(opened[0], results) if not line.startswith(pooled)]:
+        changes = list(twins.changes(opened[0], results)) if results is not opened[0] else []
+        if unlike := [line for line in changes if not line.startswith(pooled)]:
             raise InputError(
                 f"{opened[0].directory} and {results.directory} are different experiments, so they are not pooled. "
                 f"They differ in {unlike[0]}. Score each by itself."
             )
+        for line in changes:
+            if line.startswith("perhaps"):
+                log.warning("%s and %s differ in %s.", opened[0].directory, results.directory, line)
         if not results.finished:
             log.warning("%s has not finished. Only its complete records are scored.", results.directory)
         streams += written(results, name)

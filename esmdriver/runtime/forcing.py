@@ -1,0 +1,109 @@
+"""All that a run's models receive: the sources, the edits, the wiring between them, and the initial states."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from esmdriver.clock import Schedule
+from esmdriver.component import Setup, Spec
+from esmdriver.coupler.edits import Change, require_effect
+from esmdriver.coupler.effects import Effect, measure_effects
+from esmdriver.coupler.initial import InitialState
+from esmdriver.coupler.links import SourceLink, intervals
+from esmdriver.coupler.reader import Reader
+from esmdriver.coupler.wiring import Wiring
+from esmdriver.errors import InputError, suggest
+from esmdriver.namelist.schema import CaseSettings
+from esmdriver.namelist.values import SourceSettings
+from esmdriver.parallel.ensemble import Ensemble
+
+
+class Forcing:
+    """The sources of a run, opened and wired to its models.
+
+    A run that `has_restart` needs no initial state, whose files may be gone.
+    """
+
+    def __init__(
+        self, settings: CaseSettings, specs: Mapping[str, Spec], setup: Setup, ensemble: Ensemble, has_restart: bool
+    ) -> None:
+        self._setup = setup
+        self._has_restart = has_restart
+        changes = [Change(number, edit, setup.calendar) for number, edit in enumerate(settings.edits)]
+        of_forcing = [change for change in changes if change.edit.target == "forcing"]
+        of_initial_state = [change for change in changes if change.edit.target == "initial"]
+        self._changes = of_forcing if has_restart else changes
+
+        reading = replace(setup, first_need=_first_need(specs, setup))
+        self.sources = {
+            name: Reader(component, reading)
+            for name, component in settings.components.items()
+            if isinstance(component, SourceSettings)
+        }
+        self.wiring = Wiring(specs, self.sources, of_forcing, setup, ensemble)
+        self.initial: dict[str, InitialState] = {}
+        if not has_restart:
+            for name, spec in specs.items():
+                self.initial[name] = InitialState(name, spec, of_initial_state, setup, settings.ensemble, ensemble)
+            self._require_perturbable(settings)
+        self.effects: list[Effect] = []  # What each edit does. `probe` measures it.
+
+    @property
+    def source_links(self) -> dict[str, tuple[SourceLink, str]]:
+        """Each import from a source, under a key such as `ocean.ws10`, with the name of its model."""
+        return {
+            f"{model}.{link.need.name}": (link, model)
+            for model in self.wiring.specs
+            for link in self.wiring.source_links(model)
+        }
+
+    @property
+    def initial_readers(self) -> list[Reader]:
+        """The sources of the initial states."""
+        return [reader for state in self.initial.values() for reader in state.readers]
+
+    @property
+    def fallbacks(self) -> dict[str, str]:
+        """Each import that comes from a fallback, with the name of that source."""
+        links = self.source_links.items()
+        return {key: link.source_field.origin for key, (link, _) in links if "fallback" in link.notes}
+
+    def require_effective_edits(self, before_the_stop: bool) -> None:
+        """Refuses an edit that would do less than it says. With `before_the_stop`, each must begin within the run."""
+        stop = self._setup.stop if before_the_stop else None
+        require_effect(self._changes, self._setup.start, stop, self._has_restart)
+        for change in self._changes:
+            change.require_sea(self.wiring.specs.values())
+
+    def require_used(self) -> None:
+        """Refuses a source from which nothing is taken."""
+        for name, reader in self.sources.items():
+            reader.require_used(f"components.{name}")
+        for state in self.initial.values():
+            state.require_used()
+
+    def probe(self) -> None:
+        """Reads the initial states and the first and last record of forcing, to find bad data before any is written."""
+        for state in self.initial.values():
+            for link in state.links:
+                link.gather(0)
+        for link, model in self.source_links.values():
+            last_step = self.wiring.counts[model] - 1
+            link.regridded.probe(*max(intervals(link.need, link.steps, last_step)))
+        self.effects = measure_effects(self.wiring, self.initial)
+
+    def _require_perturbable(self, settings: CaseSettings) -> None:
+        fields = {link.need.name for state in self.initial.values() for link in state.links}
+        for number, perturbation in enumerate(settings.ensemble.perturb):
+            for name in perturbation.fields:
+                if name not in fields:
+                    raise InputError(f"ensemble.perturb.{number}: no model starts from {name}. {suggest(name, fields)}")
+
+
+def _first_need(specs: Mapping[str, Spec], setup: Setup) -> int | None:
+    """Returns the first time at which any model reads an import."""
+    times = []
+    for spec in specs.values():
+        steps = Schedule(setup.calendar, setup.start, spec.step)
+        for need in spec.imports:
+            times += [begin for begin, _ in intervals(need, steps, 0)]
+    return min(times, default=None)
