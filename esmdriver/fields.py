@@ -39,7 +39,7 @@ FIELDS = {
     field.name: field
     for field in [
         Field("sst", "K", "sea_surface_temperature", "sea surface temperature", (260, 320), marine=True),
-        Field("sic", "1", "sea_ice_area_fraction", "sea ice concentration", (0, 1.01), (0, 1), marine=True),
+        Field("sic", "1", "sea_ice_area_fraction", "sea ice concentration", (0, 1.03), (0, 1), marine=True),
         Field("sit", "m", "sea_ice_thickness", "sea ice thickness", (0, 15), POSITIVE, marine=True),
         Field("ssh", "m", "sea_surface_height_above_geoid", "sea surface height", (-5, 5), marine=True),
         Field("thetao", "K", "sea_water_potential_temperature", "sea temperature", (260, 320), ANY, True, True),

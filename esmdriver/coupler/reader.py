@@ -11,7 +11,7 @@ from esmdriver import registry
 from esmdriver.clock import DAY
 from esmdriver.component import Series, Setup, Source
 from esmdriver.coupler import old_meaning
-from esmdriver.coupler.editor import Editor, plan
+from esmdriver.coupler.editor import SURFACE, Editor, plan
 from esmdriver.coupler.edits import Change
 from esmdriver.coupler.resampled import Resampled
 from esmdriver.coupler.source_field import SourceField
@@ -30,6 +30,7 @@ class Reader:
         self.settings, self.setup = settings, setup
         self.source: Source = registry.build(settings, setup)
         self._used = False
+        self._from_fallback: list[Field] = []
         self.fallback = Reader(settings.fallback, setup) if settings.fallback else None
         self.beyond = Reader(settings.beyond, setup, continues=self) if settings.beyond else None
         self._others: list[Reader] = [reader for reader in (self.fallback, self.beyond) if reader]
@@ -54,6 +55,12 @@ class Reader:
         if own_files and not self._used:
             cure = getattr(self.source, "describe_mismatch", str)()
             raise InputError(f"{label} takes nothing from {own_files[0]}. {cure} Otherwise remove the source.")
+        for field in self._from_fallback:
+            if own_files and (cure := getattr(self.source, "describe_overlooked", lambda _: "")(field)):
+                raise InputError(
+                    f"{label} takes {field.name} from its fallback, though {own_files[0]} seems to hold it. {cure} "
+                    "To leave it out, list what you want from the source under 'fields'."
+                )
         for change, replacement in self._replacements.items():
             replacement.require_used(change.label)
 
@@ -65,6 +72,8 @@ class Reader:
             self._used = self._used or source_field is not None
             if source_field is None and self.fallback and (source_field := self.fallback.source_field(field, changes)):
                 source_field.notes.insert(0, "fallback")
+                if self.settings.fields is None or field.name in self.settings.fields:
+                    self._from_fallback.append(field)
             self._source_fields[key] = source_field
         return self._source_fields[key]
 
@@ -122,6 +131,9 @@ class Reader:
         ingredients = [series for series in found if series]
         if len(ingredients) < len(found):
             return None
+        depth = ingredients[0].depth
+        if field.name == "sst" and depth and depth[0] > SURFACE:
+            return None
         ingredients = _on_common_records(ingredients, field)
         compute, text = derivation.compute, derivation.text
         if field.name == "ws10":
@@ -174,7 +186,10 @@ def _on_common_records(ingredients: list[Series], field: Field) -> list[Series]:
     picks = [np.searchsorted(series.bounds[:, 1], common) for series in ingredients]
     for series, pick in zip(ingredients, picks):
         if not len(common) or series.grid != lead.grid or (series.bounds[pick] != lead.bounds[picks[0]]).any():
-            raise InputError(f"{field.name} needs {lead.origin} and {series.origin} on one grid and at the same times.")
+            raise InputError(
+                f"{field.name} is made from {' and '.join(DERIVED[field.name].inputs)}, which must be on one grid and "
+                f"at the same times. In {lead.origin} they are not. Interpolate one to the other first."
+            )
 
     def subset(series: Series, pick: np.ndarray) -> Series:
         return replace(series, bounds=series.bounds[pick], load=lambda record: series.load(int(pick[record])))

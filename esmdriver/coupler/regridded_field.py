@@ -14,6 +14,7 @@ from esmdriver.grids.shapes import EARTH_RADIUS, Grid, Mesh
 MAX_FILL = 500e3  # Metres, beyond two cells, over which a field may be carried into a sea cell that it lacks.
 MAX_REMOTE = 0.05  # The share of the sea that an ocean field may lack by more than that: inland and ice-bound seas.
 MAX_ZEROS = {"sst": 0.05, "ssh": 0.05, "thetao": 0.005, "so": 0.005}  # The share of the sea that can be exactly 0.
+MAX_ZEROS_OF_PRODUCTS = 0.15  # On other grids than a model's own, where values are often rounded.
 
 
 class RegriddedField:
@@ -47,8 +48,9 @@ class RegriddedField:
                 f"{series.origin} has only missing values for {name} at {source_field.calendar.text(first)}."
             )
         what = f"{name} in {series.origin}"
-        if isinstance(series.grid, Mesh) and name in MAX_ZEROS:
-            _refuse_zeros_for_land(source_field.record(self._first)[0].numpy()[self.wet], MAX_ZEROS[name], what)
+        if name in MAX_ZEROS:
+            limit = MAX_ZEROS[name] if isinstance(series.grid, Mesh) else MAX_ZEROS_OF_PRODUCTS
+            _refuse_zeros_for_land(source_field.record(self._first)[0].numpy()[self.wet], limit, what)
         self.remapping = Remapping(
             series.grid, self.wet, source_field.depth, grid, depth, what, source_field.bilinear, component
         )
@@ -92,8 +94,8 @@ def _refuse_zeros_for_land(values: np.ndarray, limit: float, what: str) -> None:
     zero = (values == 0) | (abs(values - 273.15) < 5e-5)
     if zero.mean() > limit and not zero.all():
         raise InputError(
-            f"{what} is exactly 0 in {zero.mean():.0%} of its cells, which must be land. Give the variable a "
-            "_FillValue of 0. For a field at the surface, you can name the model's land-sea mask under 'mask'."
+            f"{what} is exactly 0 in {zero.mean():.0%} of its cells, which must be land. Give the source "
+            "'variables: {FIELD: {missing: 0}}'. For a field at the surface, you can name a land-sea mask under 'mask'."
         )
 
 

@@ -17,7 +17,7 @@ from esmdriver.namelist.sources import FileSettings, MaskSettings, VariableSetti
 from esmdriver.rundir.completeness import STORE_FORMAT, Contents
 from esmdriver.sources import files, names
 from esmdriver.sources.header import read_header
-from esmdriver.sources.ice import MissingIce, is_floe_thickness
+from esmdriver.sources.ice import MissingIce, is_floe_thickness, shows_open_water
 from esmdriver.sources.layout import Layout
 from esmdriver.sources.records import Records, Times, dated_times
 from esmdriver.sources.space import space_of_mask
@@ -107,6 +107,15 @@ class Archive:
         guesses = ", ".join(f"{field}: {name}" for name, field in taken.items())
         return words + (f" If that is what they are, give the source 'variables: {{{guesses}}}'." if guesses else "")
 
+    def describe_overlooked(self, field: Field) -> str:
+        """For a field that is to come from a fallback: how to take it from these files, if they seem to hold it."""
+        if variable := names.overlooked(self.headers[0], field):
+            return f"To use its {variable.name}, give the source 'variables: {{{field.name}: {variable.name}}}'."
+        lacking = [name for name in ("u10", "v10") if not self.layouts(FIELDS[name])]
+        if field.name in ("u10", "v10", "ws10") and len(lacking) == 1:
+            return f"It has one component of the wind. Add the files of {lacking[0]} to its 'path'."
+        return ""
+
     def sea(self, layout: Layout, mask: MaskSettings | None = None) -> np.ndarray | None:
         """The cells that a separate mask calls sea: where a sea fraction is above half, or a land fraction is not."""
         if not (mask := mask or self.settings.mask):
@@ -181,8 +190,24 @@ class Archive:
         """Many files leave ice missing over open water. Another field then tells that from land."""
         for name in ("sst", "ssh", "thetao"):
             if (layouts := self.layouts(FIELDS[name])) and layouts[0].space.grid == ice.space.grid:
-                first = layouts[0].reader(partial(self.dataset, layouts[0].header.file))(0, 0).values[0, 0, 0]
-                if (sea := np.isfinite(layouts[0].space.arrange(first))).any():
+                sea = np.isfinite(self._first_map(layouts[0]))
+                if sea.any():
                     return sea
-        coded = (name for name in ("land", "slmsk") if name in ice.header.variables)
-        return next((self.sea(ice, MaskSettings(land=name)) for name in coded), None)
+        for name in ("land", "slmsk"):
+            if name in ice.header.variables:
+                return self.sea(ice, MaskSettings(land=name))
+        own = self._first_map(ice)
+        if shows_open_water(own, ice.space.grid):
+            return None
+        covers = [layout for layout in self.layouts(FIELDS["sic"])[:1] if layout.space.grid == ice.space.grid]
+        if covers and shows_open_water(cover := self._first_map(covers[0]), ice.space.grid):
+            return np.isfinite(cover)
+        raise InputError(
+            f"{ice.what} is missing over open water as well as on land, and nothing tells the two apart. Add files "
+            "with the same product's sst to the source's 'path', or give the source a 'mask'."
+        )
+
+    def _first_map(self, layout: Layout) -> np.ndarray:
+        """Returns a variable's first record, at its top level and in the file's units."""
+        slab = layout.reader(partial(self.dataset, layout.header.file))(0, 0)
+        return layout.space.arrange(slab.values[0, 0, 0])

@@ -45,6 +45,7 @@ def _seconds(units: str, calendar: Calendar, values: np.ndarray, what: str) -> n
 
     unit, origin = re.split(" since ", units, maxsplit=1, flags=re.IGNORECASE)
     unit = unit.strip().lower()
+    origin = re.sub(r"([ T]\d\d?)(?=Z?$| UTC$)", r"\1:00", origin.strip())  # cftime drops an hour with no minutes.
     zero = calendar.time_of(cftime.num2date(0, f"seconds since {origin}", calendar.name, has_year_zero=True))
     if unit.startswith(("month", "year")):  # People mean the calendar's, which cftime and UDUNITS do not give.
         months = values.astype(float) * (12 if unit.startswith("year") else 1)

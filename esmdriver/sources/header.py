@@ -61,7 +61,7 @@ class Header:
 
 def read_header(file: File) -> Header:
     scan = partial(file.attempt, partial(_scan, file))
-    arrays = cached("header-3", f"{file.location} {file.mark}", scan) if file.mark else scan()
+    arrays = cached("header-4", f"{file.location} {file.mark}", scan) if file.mark else scan()
     arrays = {name: _shared(values) for name, values in arrays.items()}
     attrs, entries = json.loads(arrays["text"].tobytes())
     variables = {
@@ -85,7 +85,7 @@ def _is_place(variable: xr.Variable) -> bool:
 def _scan(file: File) -> Arrays:
     arrays, entries = {}, []
     with LIBRARY_LOCK, file.open() as dataset:
-        bounds = {variable.attrs.get("bounds") for variable in dataset.variables.values()}
+        bounds = {own.attrs.get(key) for own in dataset.variables.values() for key in ("bounds", "climatology")}
         for k, (name, variable) in enumerate(dataset.variables.items()):
             small = variable.ndim <= 1 or (
                 variable.ndim == 2

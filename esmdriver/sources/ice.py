@@ -21,6 +21,16 @@ def is_floe_thickness(variable: Variable) -> bool:
     return variable.name.lower() in ("sithick", "icetk", "sithic")
 
 
+def shows_open_water(values: np.ndarray, grid: Grid) -> bool:
+    """Returns whether a record of ice can be taken to be missing only on land.
+
+    That is so if it stores open water as 0, or if too little is missing to be the land and the open ocean.
+    """
+    seen = ~np.isnan(values)
+    stores_zeros = np.count_nonzero(values[seen] == 0) > 0.1 * seen.sum()
+    return stores_zeros or not seen.any() or grid.area[seen].sum() > 0.4 * grid.area.sum()
+
+
 class MissingIce:
     """Settles the cells of `sea` in which a record of ice has no value.
 

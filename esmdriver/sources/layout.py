@@ -42,6 +42,9 @@ def _worth_all_cores(variable: xr.Variable) -> bool:
 def _with_leads(header: Header, variable: Variable, time: Variable | None, what: str) -> Variable | None:
     """The time for which each record is valid, where a variable lies along starts and leads, as NCAR's ERA5 does."""
     lead = next((header.variables.get(dim) for dim in variable.dims if dim in names.LEADS), None)
+    if time and not lead and time.text("standard_name") == "forecast_reference_time":
+        scalars = (own for own in header.coordinates(variable) if not own.dims)
+        lead = next((own for own in scalars if own.text("standard_name") == "forecast_period"), None)
     if not time or not lead or time.values is None or not dates.is_dated(time) or lead.name in time.dims:
         return time
     if not measures(lead.text("units"), "s") or time.name == "valid_time":
@@ -49,7 +52,8 @@ def _with_leads(header: Header, variable: Variable, time: Variable | None, what:
     calendar, starts = dates.decode(time, time.values, what)
     valid = np.add.outer(starts, np.rint(lead.flat * conversion(lead.text("units"), "s", what)[0]).astype(np.int64))
     timing = {"units": "seconds since 1970-01-01", "calendar": calendar.name}
-    return Variable("valid_time", (*time.dims, lead.name), valid.shape, timing, (), valid)
+    valid = valid.reshape((*time.shape, *lead.shape))
+    return Variable("valid_time", (*time.dims, *lead.dims), valid.shape, timing, (), valid)
 
 
 class Layout:

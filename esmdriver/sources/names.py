@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 import numpy as np
 
 from esmdriver.errors import InputError
-from esmdriver.fields import VECTORS, Field, conversion, measures
+from esmdriver.fields import FIELDS, VECTORS, Field, conversion, measures
 from esmdriver.sources.dates import is_dated
 from esmdriver.sources.header import Header, Variable
 from esmdriver.sources.ice import is_floe_thickness
@@ -116,6 +116,8 @@ def identify(header: Header, field: Field) -> Variable | None:
     named = [variable for variable in maps if known_as(variable, field.name)]
     if field.name in VECTORS:  # CESM's U10 is a speed.
         exact, named = ([v for v in own if not _is_speed(v)] for own in (exact, named))
+    if field.name in _HEIGHTS:
+        named = [variable for variable in named if not _is_aloft(header, variable)]
     if field.name == "sit":
         named = [variable for variable in named if not is_floe_thickness(variable)] or named
         maps = named if len(named) == 1 else maps
@@ -144,6 +146,28 @@ def identify(header: Header, field: Field) -> Variable | None:
     return found[0] if found else None
 
 
+def _is_aloft(header: Header, variable: Variable) -> bool:
+    """Whether a variable lies far above the surface, by its coordinates or by its description."""
+    heights = [c.flat for c in header.coordinates(variable) if c.text("standard_name") == "height"]
+    words = f"{variable.text('long_name')} {variable.text('level_desc')}".lower()
+    is_high = bool(heights) and all(height.min() > 20 for height in heights)
+    return is_high or bool(re.search(r"\d ?(hpa|mb)|tropopause|pressure level|model level|\b\d{3,} ?m", words))
+
+
+def overlooked(header: Header, field: Field) -> Variable | None:
+    """Returns a variable that describes itself as a near-surface field, and that nothing has identified as that."""
+    patterns = {
+        "ws10": r"wind.speed",
+        "t2m": r"(2 ?m|10 ?m|reference.height|surface).*air.temperature|height temperature",
+    }
+    for variable in header.variables.values() if field.name in patterns else ():
+        words = variable.text("long_name").lower()
+        is_other = re.search(r"max|min|gust|error|anomal|neutral|deviation", words) or _is_aloft(header, variable)
+        if re.search(patterns[field.name], words) and not is_other and measures(variable.text("units"), field.units):
+            return variable
+    return None
+
+
 def _is_speed(variable: Variable) -> bool:
     words = f"{variable.text('standard_name')} {variable.text('long_name')}".lower()
     return bool(re.search(r"wind.speed", words)) and not re.search(r"east|north|zonal|merid|\b[uv]\b|component", words)
@@ -156,6 +180,9 @@ def likely_match(header: Header, field: Field) -> Variable | None:
         return SequenceMatcher(None, variable.text("long_name").lower() or variable.name, field.long_name).ratio()
 
     suited = [v for v in header.variables.values() if v.values is None and measures(v.text("units"), field.units)]
+    unknown = [v for v in suited if not any(known_as(v, name) for name in FIELDS)]
+    suited = unknown + [v for v in suited if field.name == "ws10" and _is_speed(v)]
+    suited = [v for v in suited if not (field.marine and "air" in v.text("long_name").lower())]
     return max(suited, key=likeness, default=None)
 
 
@@ -167,4 +194,9 @@ def _plain(header: Header, variable: Variable, field: Field) -> bool:
         return True
     heights = [c.flat for c in header.coordinates(variable) if c.text("standard_name") == "height"]
     near = not heights or any(np.allclose(height, _HEIGHTS[field.name], atol=0.6) for height in heights)
-    return near and not known_as(variable, "aloft") and not coordinate(header, variable, "pressure")
+    return (
+        near
+        and not _is_aloft(header, variable)
+        and not known_as(variable, "aloft")
+        and not coordinate(header, variable, "pressure")
+    )

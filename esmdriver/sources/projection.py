@@ -1,12 +1,12 @@
 """The centres and corners of a grid that is given by x, y and a CF grid mapping."""
 
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from esmdriver.errors import InputError
-from esmdriver.fields import conversion
+from esmdriver.fields import conversion, measures
 from esmdriver.grids.shapes import digest, unit_vectors
 from esmdriver.sources.header import Header, Variable
 
@@ -80,11 +80,24 @@ def _systems(header: Header, variable: Variable) -> list["CRS"]:
     systems = []
     with suppress(CRSError, KeyError, TypeError, ValueError):
         # Without a prime meridian, pyproj spends a third of a second on looking up Greenwich.
-        systems.append(CRS.from_cf({"longitude_of_prime_meridian": 0.0} | mapping.attrs))
+        systems.append(CRS.from_cf({"longitude_of_prime_meridian": 0.0} | _cf_attributes(header, variable, mapping)))
     for text in filter(None, map(mapping.text, PROJ_STRINGS)):
         with suppress(CRSError):
             systems.append(CRS(text))
     return [crs for crs in systems if crs.is_projected or crs.is_derived]
+
+
+def _cf_attributes(header: Header, variable: Variable, mapping: Variable) -> dict[str, Any]:
+    """Returns a grid mapping's attributes as pyproj takes them. CF gives the false origin in the units of the axes."""
+    attrs = dict(mapping.attrs)
+    for key, axis in zip(("false_northing", "false_easting"), projected_axes(header, variable)):
+        if key in attrs and measures(axis.text("units"), "m"):
+            attrs[key] = float(attrs[key]) * conversion(axis.text("units"), "m", axis.name)[0]
+    # NSIDC gives the meridian that points up on the map, where CF means the one that points down.
+    vertical, origin = "straight_vertical_longitude_from_pole", "longitude_of_projection_origin"
+    if vertical in attrs and origin in attrs and (float(attrs[vertical]) - float(attrs[origin])) % 360 == 180:
+        attrs[vertical] = attrs[origin]
+    return attrs
 
 
 def _unprojected(crs: "CRS", y: Variable, x: Variable, corners: bool) -> np.ndarray:

@@ -14,18 +14,21 @@ from esmdriver.component import Series
 from esmdriver.errors import InputError
 from esmdriver.fields import Field, convert
 from esmdriver.namelist.sources import FileSettings, VariableSettings
-from esmdriver.sources import dates, names, timeline, units, validity
+from esmdriver.sources import accumulation, dates, names, timeline, units, validity
 from esmdriver.sources.files import File
 from esmdriver.sources.header import Header
 from esmdriver.sources.layout import Layout, Slab
-from esmdriver.sources.stamps import evidence_of, implied_bounds, is_open, may_be_of_the_month_before
+from esmdriver.sources.stamps import (
+    ASK,
+    evidence_of,
+    implied_bounds,
+    is_open,
+    require_clear_months,
+    require_plain_values,
+)
 from esmdriver.sources.timeline import Timeline
 
 Times = tuple[Calendar, np.ndarray, np.ndarray | None]  # Stamps, and perhaps their bounds.
-
-HOUR = 3600
-MEAN_OLR = 240  # W m-2.
-ASK = "say what the stamps mark, with 'stamp: instant', 'start', 'middle' or 'end'."
 
 
 def dated_times(layout: Layout) -> Times:
@@ -75,6 +78,9 @@ class Records:
             raise InputError(f"{layouts[0].what} has no complete records. If it is being written, let that finish.")
         known = [bounds for *_, bounds in times if bounds is not None]
         self.bounds = np.concatenate(known)[self._order[firsts]] if len(known) == len(times) else None
+        self._spacing = 0  # Of the samples that each record was made from, where the bounds show it.
+        if self.bounds is not None:
+            self.bounds, self._spacing = timeline.whole_intervals(self.bounds)
         self._partly_bounded = 0 < len(known) < len(times)
         self._readers = [layout.reader(partial(dataset, layout.header.file)) for layout in layouts]
         self._slabs: list[tuple[int, Slab]] = []
@@ -89,56 +95,49 @@ class Records:
 
     @cached_property
     def timeline(self) -> Timeline:
+        """What the stamps mean, by the bounds, the namelist and the file's attributes, in that order."""
         lead, calendar, stamps, bounds = self.layouts[0], self.calendar, self.stamps, self.bounds
-        evidence, unsaid = evidence_of(lead), bounds is None and not self._stamp
-        if evidence.method in ("maximum", "minimum") and self.field.standard_name and not self._named:
-            raise InputError(
-                f"{lead.what} is the {evidence.method} over each interval, and so is not {self.field.name}. "
-                f"To use it all the same, give 'variables: {{{self.field.name}: {lead.variable.name}}}'."
-            )
-        if unsaid and may_be_of_the_month_before(evidence, calendar, stamps):
-            raise InputError(
-                f"{lead.what} has lost its time bounds, and CESM stamps a mean at its end. Put them back, or {ASK}"
-            )
-        if unsaid and (bounds := implied_bounds(evidence, calendar, stamps)) is None and self._partly_bounded:
-            raise InputError(f"Only some files of {self.origin} have time bounds. Add them to the rest, or {ASK}")
-        line = timeline.interpret(calendar, stamps, bounds, self._stamp, evidence.method, lead.what)
+        evidence = evidence_of(lead)
+        if not self._named and self.field.standard_name:
+            require_plain_values(lead, evidence, self.field)
+        is_unsaid = bounds is None and not self._stamp
+        if is_unsaid:
+            require_clear_months(lead, evidence, calendar, stamps)
+            bounds = implied_bounds(evidence, calendar, stamps)
+            if bounds is None and self._partly_bounded:
+                raise InputError(f"Only some files of {self.origin} have time bounds. Add them to the rest, or {ASK}")
+        method = "mean" if self._spacing else evidence.method  # cdo keeps the method of the samples that it averaged.
+        line = timeline.interpret(calendar, stamps, bounds, self._stamp, method, lead.what)
 
-        processed = self.accumulated or names.known_as(lead.variable, "net_longwave")
-        if processed and bounds is None and not line.monthly and (self.accumulated or not self._stamp):
-            periods = np.stack([stamps - self._period, stamps], 1)
+        is_era5_flux = self.accumulated or names.known_as(lead.variable, "net_longwave")
+        if is_era5_flux and bounds is None and not line.monthly and (self.accumulated or not self._stamp):
+            period = self._period_of_totals if self.accumulated else accumulation.single_period(lead)
+            is_daily_sum = period > 3 * accumulation.HOUR
+            starts = stamps // DAY * DAY if is_daily_sum else stamps - period
+            periods = np.stack([starts, starts + (DAY if is_daily_sum else period)], 1)
             return timeline.interpret(calendar, stamps, periods, None, None, lead.what)
-        if unsaid and is_open(evidence, calendar, stamps):
+        if is_unsaid and is_open(evidence, calendar, stamps):
             question = f"{lead.what} has a record for each month, and nothing says if those are means or instants."
             return replace(line, question=f"{question} For a state, {ASK}")
         return line
 
     @cached_property
-    def _period(self) -> int:
-        """ERA5's totals and mean rates are over the hour before each stamp, however the stamps were thinned.
-
-        Those of its ensemble are over three.
-        """
-        lead = self.layouts[0]
-        if lead.sizes.get("number") == 10 or lead.variable.text("GRIB_stream") == "enda":
-            return 3 * HOUR
-        return self._possible_period([HOUR, 3 * HOUR]) if self.accumulated else HOUR
-
-    @cached_property
     def _period_of_totals(self) -> int:
-        """ERA5's monthly means are of daily totals. The CDS's daily statistics are means or sums of some hours."""
-        if self.timeline.monthly:
-            return DAY
-        daily = evidence_of(self.layouts[0]).period == "day" and timeline.cadence_of(self.stamps) in (0, DAY)
-        return self._possible_period([HOUR, 4 * HOUR, 8 * HOUR, DAY]) if daily else self._period
-
-    def _possible_period(self, periods: list[int]) -> int:
-        """The usual one, which is the first, unless it would make the Earth radiate more than it can."""
-        entry = self._order[0]
+        """The seconds over which each of ERA5's totals was gathered, or 0 where each is the sum of several."""
+        lead, entry = self.layouts[0], self._order[0]
         total = float(self._stored(entry, alone=True).nanmedian()) * self._units[self._files[entry]].scale
-        if not total / periods[0] > self.field.typical[1]:
-            return periods[0]
-        return min(periods, key=lambda period: abs(np.log(total / period / MEAN_OLR)))
+        single = accumulation.single_period(lead)
+        evidence = evidence_of(lead)
+        if self._spacing and evidence.method != "mean":
+            summed = self._samples_in(0) * single
+            return 0 if accumulation.possible_period(total, [summed, single]) == summed else single
+        is_monthly = evidence.period == "month" or timeline.is_monthly(self.calendar, self.stamps)
+        periods = accumulation.candidate_periods(single, timeline.cadence_of(self.stamps), is_monthly)
+        return accumulation.possible_period(total, periods)
+
+    def _samples_in(self, record: int) -> int:
+        assert self.bounds is not None
+        return int(self.bounds[record, 1] - self.bounds[record, 0]) // self._spacing
 
     def series(self, line: Timeline, dated: bool = True) -> Series:
         """The records on a timeline that has been aligned with a run."""
@@ -212,7 +211,11 @@ class Records:
 
     def _accumulation(self, record: int) -> int:
         """The seconds over which a record was accumulated."""
-        return self._period_of_totals if self.bounds is None else int(self.bounds[record, 1] - self.bounds[record, 0])
+        is_era5 = names.known_as(self.layouts[0].variable, "net_longwave")
+        is_processed = self._spacing or evidence_of(self.layouts[0]).method == "mean"
+        if self.bounds is not None and not (is_era5 and is_processed):
+            return int(self.bounds[record, 1] - self.bounds[record, 0])
+        return self._period_of_totals or self._samples_in(record) * accumulation.single_period(self.layouts[0])
 
 
 def _on_beat(every: Duration | None, stamps: np.ndarray) -> np.ndarray:

@@ -34,6 +34,20 @@ def is_monthly(calendar: Calendar, stamps: np.ndarray) -> bool:
     return 28 * DAY <= cadence_of(stamps) <= 31 * DAY and calendar.month(stamps[0]) != calendar.month(stamps[1])
 
 
+def whole_intervals(bounds: np.ndarray) -> tuple[np.ndarray, int]:
+    """Widens bounds that run from a mean's first sample to its last, as cdo's do: a day from 00:00 to 23:00.
+
+    Returns the bounds, and the spacing of those samples, or 0 if the bounds are not of that kind.
+    """
+    lengths = bounds[:, 1] - bounds[:, 0]
+    spacing = int((bounds[1:, 0] - bounds[:-1, 1]).min()) if len(bounds) > 1 else int(-lengths[0] % DAY)
+    is_half_a_day = 2 * spacing == DAY and bounds[0, 0] % DAY == 0
+    if not 60 < spacing <= DAY or (lengths % spacing).any() or np.median(lengths) < spacing + (not is_half_a_day):
+        return bounds, 0
+    are_centred = bounds[0, 0] % spacing == spacing // 2
+    return bounds + np.array([0, spacing]) - (spacing // 2 if are_centred else 0), spacing
+
+
 def interpret(
     calendar: Calendar, stamps: np.ndarray, bounds: np.ndarray | None, stamp: str | None, method: str | None, what: str
 ) -> Timeline:

@@ -53,7 +53,7 @@ def plausible(values: Tensor, field: Field, meaning: Meaning, what: str, date: C
         return False
     low, high = field.typical
     typical = float(sample.max() if field.name == "sic" else sample.median())
-    if not low <= typical <= high or (field.name == "sic" and meaning.scale < 1 and 0 < typical <= 0.0101):
+    if not low <= typical <= high or (field.name == "sic" and meaning.scale < 1 and 0 < typical <= 0.0103):
         raise InputError(
             f"{what} is said to be in '{meaning.units}', which would make {field.name} "
             f"{'reach only' if low <= typical <= high else 'about'} {typical:.4g} (in units of {field.units}) "

@@ -10,6 +10,7 @@ from esmdriver.errors import InputError
 from esmdriver.fields import Field
 from esmdriver.sources.header import Variable
 
+MOST_CODES = 8
 _LIMITS = ("valid_range", "valid_min", "valid_max")
 
 
@@ -32,19 +33,33 @@ def not_data(
             numbers = numbers.astype(int) % (1 << 8 * stored.itemsize)
         return numbers * scale + offset, abs(scale) / 2
 
-    declared = [key for key in (*_LIMITS * ranged, "flag_values") if np.asarray(attrs.get(key)).dtype.kind in "iuf"]
-    if not declared:
-        return None
-    invalid = np.zeros(values.shape, bool)
-    for key in declared:
-        numbers, room = unpacked(key)
-        if key == "flag_values":
-            invalid |= np.any([abs(values - flag) <= room for flag in numbers], 0)
-        if key in ("valid_range", "valid_min"):
-            invalid |= values < numbers.min() - room
-        if key in ("valid_range", "valid_max"):
-            invalid |= values > numbers.max() + room
-    return invalid
+    masks = []
+    if ranged and (limits := [key for key in _LIMITS if _is_number(attrs.get(key))]):
+        outside = np.zeros(values.shape, bool)
+        for key in limits:
+            numbers, room = unpacked(key)
+            if key != "valid_max":
+                outside |= values < numbers.min() - room
+            if key != "valid_min":
+                outside |= values > numbers.max() + room
+        if _are_codes_or_outliers(values[outside], values.size):
+            masks.append(outside)
+    if _is_number(attrs.get("flag_values")):
+        flags, room = unpacked("flag_values")
+        masks += [abs(values - flag) <= room for flag in flags]
+    code: Any = encoding.get("missing_value")
+    if stored == np.float32 and _is_number(code):  # xarray misses a code that was given in float64.
+        masks += [values == own for own in np.atleast_1d(code).astype(np.float32) if own != encoding.get("_FillValue")]
+    return np.any(masks, 0) if masks else None
+
+
+def _is_number(value: Any) -> bool:
+    return np.asarray(value).dtype.kind in "iuf"
+
+
+def _are_codes_or_outliers(invalid: np.ndarray, size: int) -> bool:
+    """Where much of a record is invalid, in many different values, the range is from before a change of units."""
+    return invalid.size < 0.01 * size or len(np.unique(invalid)) <= MOST_CODES
 
 
 def has_stale_ranges(time: Variable | None) -> bool:

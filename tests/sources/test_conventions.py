@@ -270,3 +270,94 @@ def test_real_files(shared, path, keys, field, times, expected):
     values, lat = source.read(field, *times), source.source_field(field).series.grid.lat
     mean = np.average(values[np.isfinite(values)], weights=np.cos(np.radians(lat))[np.isfinite(values)])
     assert (np.nanmax(values) if expected is None else mean) == pytest.approx(expected or 0.8, rel=1e-5)
+
+
+def as_cdo_writes(data, samples, method):
+    """Reduces runs of samples to one record each, with bounds from the first sample to the last."""
+    times = data.time.values.reshape(-1, samples)
+    reduced = getattr(data.coarsen(time=samples), method)(keep_attrs=True)
+    for array in reduced.values():
+        array.attrs["cell_methods"] = f"time: {method}"
+    reduced["time_bnds"] = ("time", "bnds"), times[:, [0, -1]]
+    reduced.time.attrs["bounds"], reduced.time.encoding["units"] = "time_bnds", "minutes since 2001-01-01"
+    return reduced
+
+
+@pytest.mark.parametrize(("freq", "first", "samples"), [("h", "00:00", 24), ("h", "00:30", 24), ("12h", "00:00", 2)])
+def test_cdos_daily_means_cover_the_whole_day(freq, first, samples):
+    data = dataset(days(3 * samples, f"2001-01-01T{first}", freq), t2m=np.repeat([290, 280, 285], samples))
+    assert probe(as_cdo_writes(data, samples, "mean")).value("t2m", "2001-01-02", "2001-01-03") == 280
+
+
+@pytest.mark.parametrize(
+    ("freq", "samples", "method"), [("h", 6, "sum"), ("6h", 4, "sum"), ("h", 24, "mean"), ("h", 24, None)]
+)
+def test_radiation_that_cdo_or_xarray_has_reduced(freq, samples, method):
+    data = dataset(days(72, freq=freq), ttr=np.full(72, -240 * 3600))
+    data.ttr.attrs["units"] = "J m**-2"
+    reduced = as_cdo_writes(data, samples, method) if method else data.resample(time="D").sum(keep_attrs=True)
+    assert probe(reduced).value("olr", "2001-01-02", "2001-01-03") == pytest.approx(240)
+
+
+@pytest.mark.parametrize("link", ["bounds", "climatology"])
+def test_climatological_bounds(link):
+    data = dataset(days(12, "2005-02-01", "MS"), t2m=280 + np.arange(12))
+    data["b"] = ("time", "nv"), np.stack([days(12, "2001-01-01", "MS"), days(12, "2005-02-01", "MS")], 1)
+    data.time.attrs[link], data.time.encoding["units"] = "b", "days since 2001-01-01"
+    assert probe(data, type="climatology").value("t2m", "2001-03-01", "2001-04-01") == 282
+
+
+def test_ice_that_is_missing_over_open_water_needs_something_that_shows_the_sea():
+    data = dataset(days(2), **FINE, sic=[0.5, 0.5], sit=[1, 1])
+    data["sit"] = data.sit.where(data.lat > 70)
+    with pytest.raises(InputError, match="missing over open water as well as on land"):
+        probe(data[["sit"]]).source_field("sit")
+    data["sic"] = data.sic.where(data.lat > 70, 0)
+    assert probe(data).read("sit", "2001-01-01")[[0, -1]].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "attrs",
+    [
+        {"cell_methods": "time: standard_deviation"},
+        {"standard_name": "sea_surface_temperature standard_error"},
+        {"long_name": "SST anomaly"},
+    ],
+)
+def test_a_statistic_of_a_field_is_not_the_field(attrs):
+    data = dataset(days(2), sst=[1, 1])
+    data.sst.attrs |= {"units": "degC", **attrs}
+    with pytest.raises(InputError, match="so is not sst"):
+        probe(data).source_field("sst")
+
+
+def test_a_field_is_not_taken_from_another_level():
+    data = dataset(days(2), thetao=[280, 280], air=[210, 210], sfcWind=[9, 9])
+    data["thetao"] = data.thetao.expand_dims(depth=[500.0], axis=1)
+    data.air.attrs = {"units": "K", "standard_name": "air_temperature", "level_desc": "Tropopause"}
+    assert not probe(data).source_field("t2m") and not probe(data).source_field("sst")
+    assert not probe(data.assign_coords(height=((), 100.0, {"standard_name": "height"}))).source_field("ws10")
+
+
+def test_an_origin_with_only_an_hour_and_a_scalar_lead():
+    timing = {"units": "hours since 2001-1-1 12", "standard_name": "forecast_reference_time"}
+    data = numbered([0, 24], timing, t2m=[280, 290])
+    data.coords["forecast_period"] = (), 6.0, {"units": "hours", "standard_name": "forecast_period"}
+    assert probe(data).value("t2m", "2001-01-01T18:00") == 280
+
+
+def test_a_valid_range_from_before_a_change_of_units_deletes_nothing():
+    data = dataset(days(2), sic=np.linspace(0, 100, 144).reshape(2, 6, 12))
+    data.sic.attrs = {"units": "%", "valid_range": [0.0, 1.0]}
+    assert np.isfinite(probe(data).read("sic", "2001-01-01")).all()
+
+
+@pytest.mark.parametrize(("name", "long_name"), [("U10", "10m wind speed"), ("uas", "")])
+def test_a_files_own_wind_is_not_passed_over_for_a_fallback(name, long_name):
+    data = dataset(days(12), t2m=np.full(12, 285), ws10=np.full(12, 20)).rename(ws10=name)
+    data[name].attrs["long_name"] = long_name
+    data.to_netcdf("air.nc")
+    source = {"path": "air.nc", "fallback": "climatology"}
+    with pytest.raises(InputError, match="takes ws10 from its fallback, though"):
+        esmdriver.check(case(SLAB, source))
+    assert esmdriver.check(case(SLAB, source | {"fields": ["t2m"]})).wiring

@@ -12,7 +12,7 @@ from esmdriver.fields import Field
 from esmdriver.namelist.sources import FileSettings
 from esmdriver.namelist.values import Location, Several
 from esmdriver.sources.archive import Archive
-from esmdriver.sources.dates import is_dated
+from esmdriver.sources.dates import decode, is_dated
 from esmdriver.sources.layout import Layout
 from esmdriver.sources.records import Times, dated_times
 from esmdriver.sources.timeline import align
@@ -26,7 +26,9 @@ class Climatology:
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         self._setup, self._archive = setup, Archive(settings, fill=not setup.observed_only)
-        self.inputs, self.describe_mismatch = self._archive.inputs, self._archive.describe_mismatch
+        self.inputs = self._archive.inputs
+        self.describe_mismatch = self._archive.describe_mismatch
+        self.describe_overlooked = self._archive.describe_overlooked
         if settings.path == EMBEDDED:
             self._archive.origin = "the embedded climatology"
 
@@ -56,12 +58,27 @@ class Climatology:
         return records.series(align(line, self._setup, lambda month: first + (month - first) % 12), dated=False)
 
 
+def _months_of_climatological_bounds(layout: Layout) -> np.ndarray | None:
+    """Returns each record's month, if there are 12 whose bounds run from a month of one year to that of a later one."""
+    time = layout.time
+    assert time
+    stored = layout.header.variables.get(time.text("climatology")) or layout.header.time_bounds(time)
+    if stored is None or stored.values is None or stored.shape != (12, 2):
+        return None
+    calendar, bounds = decode(stored if is_dated(stored) else time, stored.values, layout.what)
+    months = np.array([calendar.month(start) % 12 + 1 for start in bounds[:, 0].tolist()])
+    spans_years = (np.diff(bounds) > 366 * DAY).all() or stored.name == time.text("climatology")
+    return months if spans_years and len(set(months)) == 12 else None
+
+
 def _times(layout: Layout) -> Times:
     """A climatology's axis may hold dates, or just number the months or days."""
     time = layout.time
-    if time is None or time.values is None or is_dated(time):
+    if time is None or time.values is None:
         return dated_times(layout)
-    numbers = np.rint(time.values.ravel()).astype(int)
+    numbers = _months_of_climatological_bounds(layout) if is_dated(time) else np.rint(time.flat).astype(int)
+    if numbers is None:
+        return dated_times(layout)
     if len(numbers) == 12 or time.name == "month":
         calendar = Calendar("noleap")
         months = 12 * 1970 + numbers - (numbers.min() if len(numbers) == 12 else 1)

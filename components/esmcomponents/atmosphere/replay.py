@@ -29,7 +29,9 @@ class Replay:
     def __init__(self, settings: Settings, setup: Setup) -> None:
         self._settings, self._setup = settings, setup
         self._archive = Archive(settings, fill=not setup.observed_only)
-        self.inputs, self.describe_mismatch = self._archive.inputs, self._archive.describe_mismatch
+        self.inputs = self._archive.inputs
+        self.describe_mismatch = self._archive.describe_mismatch
+        self.describe_overlooked = self._archive.describe_overlooked
         self._delay = Duration()
 
     def delay(self, years: int) -> None:
