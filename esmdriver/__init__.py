@@ -53,6 +53,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("esmdriver")
     if name not in _HOMES:
         raise AttributeError(f"module 'esmdriver' has no attribute {name!r}")
     return getattr(import_module(f"esmdriver.{_HOMES[name]}"), name)

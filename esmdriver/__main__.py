@@ -1,3 +1,5 @@
+"""`python -m esmdriver` is the `esmdriver` command."""
+
 from esmdriver.cli import main
 
 if __name__ == "__main__":

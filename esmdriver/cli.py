@@ -37,6 +37,21 @@ Regions = Annotated[
 ]
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"esmdriver {esmdriver.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Prints the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def demo(
     directory: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("demo"), overrides: Overrides = None
@@ -86,25 +101,47 @@ def run(namelist: Namelist, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def status(run: RunPath, as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False) -> None:
-    """Shows progress, speed, restarts, time by part, and why the last leg ended."""
+def status(
+    directory: Annotated[Path, typer.Argument(metavar="RUN", help="Or a campaign, a training, or a folder of them.")],
+    as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False,
+) -> None:
+    """Shows the model, the edits, progress, time left, restarts, and why the last leg ended."""
     import json
 
-    from esmdriver.commands import status as standing
+    from esmdriver.commands.status import TABLE_HEADS, lines, table_rows
 
-    facts = standing.status(run)
-    print(json.dumps(facts, indent=1) if as_json else "\n".join(standing.lines(facts)))
+    facts = esmdriver.status(directory)
+    if as_json:
+        print(json.dumps(facts, indent=1))
+    elif facts["kind"] == "folder":
+        _table(TABLE_HEADS, table_rows(facts))
+    else:
+        print(*lines(facts), sep="\n")
+
+
+@app.command("list")
+def list_names(
+    topic: Annotated[
+        str | None, typer.Argument(metavar="[TOPIC]", help="components, fields, regions, indices or data.")
+    ] = None,
+) -> None:
+    """Lists the components, fields, regions, indices and built-in data that a namelist can name."""
+    from esmdriver.commands.listing import tables
+
+    for heads, rows in tables(topic):
+        _table(heads, rows)
 
 
 @app.command()
 def verify(namelist: Namelist, overrides: Overrides = None) -> None:
     """Tests on a short stretch that restarts and the number of processes change no bit of this case."""
-    from esmdriver.commands import verify as verification
+    from esmdriver.commands.verify import verify as run_tests
 
     differences = []
-    for test, difference in verification.verify(namelist, overrides or []):
+    for test, difference in run_tests(namelist, overrides or []):
         print(f"FAIL {test}: {difference}" if difference else f"PASS {test}", flush=True)
-        differences += [difference] if difference else []
+        if difference:
+            differences.append(difference)
     if differences:
         raise esmdriver.RunError(f"This case is not exact. The first difference is {differences[0]}.")
 
@@ -117,12 +154,13 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Writes the job script and submits nothing.")] = False,
 ) -> None:
     """Runs a case or a training under Slurm, job after job, until it is done."""
-    from esmdriver.commands import submit as jobs
+    from esmdriver.commands.submit import submit as submit_job
+    from esmdriver.commands.submit import write_job
 
-    script, edited = jobs.write_job(namelist, overrides or [], options or [])
+    script, edited = write_job(namelist, overrides or [], options or [])
     print(f"Kept your edits to {script}" if edited else f"Wrote {script}")
     if not dry_run:
-        print(f"Submitted job {jobs.submit(script)}")
+        print(f"Submitted job {submit_job(script)}")
 
 
 @app.command()
@@ -250,6 +288,7 @@ def _skip_last_collection() -> None:
 
 
 def main() -> None:
+    """Runs the command, and turns an expected error into one message and its exit code."""
     gc.set_threshold(50_000)  # Importing torch makes millions of objects that never die.
     atexit.register(_skip_last_collection)
     warnings.simplefilter("ignore", GoingBackWarning)  # The log says the same.

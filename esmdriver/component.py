@@ -26,6 +26,8 @@ Depth = tuple[float, ...] | None
 
 @dataclass(frozen=True)
 class Setup:
+    """What a component is told of its run when it is built. Times are whole seconds on the calendar."""
+
     calendar: Calendar
     start: int
     stop: int
@@ -36,7 +38,7 @@ class Setup:
 
     @property
     def plain_precision(self) -> str:
-        """That of a network that holds its own operands: on a GPU it may use TF32, unless float32 is asked for."""
+        """The precision of a plain torch network: on a GPU it may use TF32, unless float32 is asked for."""
         return "tf32" if self.device.type == "cuda" and self.precision != "float32" else "float32"
 
 
@@ -61,12 +63,12 @@ class Series:
 
 
 class Source(Protocol):
-    """Data that depend on time alone."""
+    """A component that gives fields which depend on time alone, and has no state."""
 
     inputs: Mapping[str, str]  # The files read, each with a mark that changes when its content does.
 
     def series(self, field: Field) -> Series | None:
-        """The field, or None if the source does not hold it."""
+        """Returns the field's records, or None if the source does not hold it."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ class Export:
 
 @dataclass(frozen=True)
 class Spec:
+    """What a model declares: its grid, its step, and the fields that it reads and gives."""
+
     grid: Grid
     wet: np.ndarray  # `(cell,)`: True where the model's fields have a value.
     step: Duration
@@ -130,13 +134,13 @@ class Model(Protocol):
     spec: Spec
 
     def initialize(self, initial: Tensors, step: "Step") -> tuple[Tensors, Tensors]:
-        """The state at the run's start, and each export's frame that ends there."""
+        """Returns the state at the run's start, and each export's frame that ends there."""
 
     def advance(self, state: Tensors, inputs: Tensors, step: "Step") -> tuple[Tensors, Tensors]:
-        """The state at `step.end`, and the frames of at least `step.wanted`."""
+        """Returns the state at `step.end`, and the frames of at least the exports in `step.wanted`."""
 
 
 def wet_of(export: Export, spec: Spec) -> np.ndarray:
-    """The cells in which an export has values, as `([depth,] cell)`."""
+    """Returns the cells in which an export has values, as `([depth,] cell)`."""
     shape = (len(export.depth), spec.grid.cells) if export.depth else (spec.grid.cells,)
     return np.broadcast_to(spec.wet if export.wet is None else export.wet, shape)

@@ -5,19 +5,19 @@ from difflib import get_close_matches
 
 
 class RunError(Exception):
-    """The run failed: a state blew up, or a write did."""
+    """The work failed: a state blew up, or a write did. It is the base of the other errors. The exit code is 1."""
 
     exit_code = 1
 
 
 class InputError(RunError):
-    """The namelist or an input is wrong."""
+    """The namelist or an input is wrong. The message names the cause and the cure. The exit code is 2."""
 
     exit_code = 2
 
 
 class Stopped(RunError):
-    """The run stopped early with a restart. The same command continues it."""
+    """The run stopped early with a restart, and the same command continues it. The exit code is 75."""
 
     exit_code = 75
 
@@ -31,7 +31,7 @@ class GoingBackWarning(UserWarning):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or all of them."""
+    """Returns a sentence that offers the choice nearest to a word, or all of them."""
     options = sorted(choices)
     nearest = get_close_matches(word, options, 1) or get_close_matches(word.lower(), options, 1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(options) or '(none)'}."

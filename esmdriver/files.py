@@ -23,19 +23,21 @@ T = TypeVar("T")
 
 
 def retry(location: str, action: Callable[[], T]) -> T:
-    """Tries again if `location` is a URL, since networks fail now and then."""
-    passing = retry_if_exception(
-        lambda error: isinstance(error, Exception) and not isinstance(error, InputError | ImportError)
+    """Returns the result of an action on a location. For a URL it tries several times, since networks fail."""
+    if "://" not in location:
+        return action()
+
+    def may_pass(error: BaseException) -> bool:
+        return isinstance(error, Exception) and not isinstance(error, InputError | ImportError)
+
+    retrying = Retrying(
+        stop=stop_after_attempt(ATTEMPTS), wait=BACKOFF, retry=retry_if_exception(may_pass), reraise=True
     )
-    return (
-        Retrying(stop=stop_after_attempt(ATTEMPTS), wait=BACKOFF, retry=passing, reraise=True)(action)
-        if "://" in location
-        else action()
-    )
+    return retrying(action)
 
 
 def zarr_store(location: str) -> Any:
-    """For Zarr and xarray, which would take a local path with `::` in it for a chain of URLs."""
+    """Returns a location as Zarr and xarray should get it. They would take a path with `::` for a chain of URLs."""
     from zarr.storage import LocalStore
 
     return location if "://" in location else LocalStore(location)
@@ -51,7 +53,7 @@ def sync(path: Path) -> None:
 
 
 def sync_all(paths: Iterable[Path]) -> None:
-    """All at once, so that the file system can commit them together."""
+    """Forces many files onto the disk at once, so that the file system can commit them together."""
     with ThreadPoolExecutor(16, "esmdriver-sync") as pool:
         list(pool.map(sync, paths))
 
@@ -95,33 +97,39 @@ def unshare(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replaces a file's content, durably and in one step."""
     with replacing(path) as aside:
         aside.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Replaces a file's content with JSON, durably and in one step."""
     write_text(path, json.dumps(content, indent=1) + "\n")
 
 
 def checksum(path: Path) -> str:
+    """Returns the SHA-256 of a file, for a component to give under `Spec.inputs`."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def checksum_of(content: Any) -> str:
+    """Returns the SHA-256 of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def attempt(location: str, read: Callable[[], T]) -> T:
-    """Turns any library's failure into one error. A remote read is tried again first."""
+    """Returns what `read` reads, and turns any library's failure into one error. A remote read is tried again."""
     try:
         return retry(location, read)
     except InputError:
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".") or repr(error)
-        cure = "It must be a whole NetCDF, GRIB or ZIP file or a Zarr store; if it is a download, fetch it again."
-        cure = f"That was the last of {ATTEMPTS} attempts." if "://" in location else cure
-        raise InputError(
-            f"Cannot read {location}: {cause}. {'' if isinstance(error, ImportError) else cure}"
-        ) from error
+        if isinstance(error, ImportError):
+            cure = ""
+        elif "://" in location:
+            cure = f"That was the last of {ATTEMPTS} attempts."
+        else:
+            cure = "It must be a whole NetCDF, GRIB or ZIP file or a Zarr store; if it is a download, fetch it again."
+        raise InputError(f"Cannot read {location}: {cause}. {cure}") from error

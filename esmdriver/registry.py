@@ -17,30 +17,38 @@ def _group(name: str) -> EntryPoints:
 
 
 def component_types() -> list[str]:
+    """Returns the names that a namelist can give as a component's `type`."""
     return sorted(_group("components").names)
 
 
 def component_class(name: str) -> Any:
+    """Imports and returns the class of a component's `type`."""
     found = {entry.value: entry for entry in _group("components").select(name=name)}
     if not found:
         raise ValueError(f"there is no component of type '{name}'. {suggest(name, component_types())}")
     if len(found) > 1:
         raise ValueError(f"two installed packages offer the type '{name}': {' and '.join(found)}")
-    return found.popitem()[1].load()
+    (entry,) = found.values()
+    return entry.load()
 
 
 def build(settings: Any, setup: Any) -> Any:
+    """Returns the source or model that a component's settings describe."""
     return component_class(settings.type)(settings, setup)
 
 
+def builtin_files() -> dict[str, Path]:
+    """Returns the data and weights that installed packages ship, by their names after `builtin:`."""
+    folders = [Path(str(resources.files(entry.value))) for entry in _group("builtin")]
+    paths = (path for folder in folders for path in folder.iterdir())
+    return {path.stem: path for path in paths if path.suffix in (".nc", ".safetensors")}
+
+
 def locate(location: str) -> str:
-    """The path behind `builtin:NAME`. Any other location stays as it is."""
+    """Returns the path behind `builtin:NAME`. Any other location stays as it is."""
     if not location.startswith(BUILTIN):
         return location
-    folders = [Path(str(resources.files(entry.value))) for entry in _group("builtin")]
-    files = {
-        path.stem: path for folder in folders for path in folder.iterdir() if path.suffix in (".nc", ".safetensors")
-    }
+    files = builtin_files()
     name = location.removeprefix(BUILTIN)
     if name not in files:
         raise InputError(f"There is no {location}. {suggest(name, files)}")

@@ -17,6 +17,8 @@ from esmkernels.threads import parallel
 
 @dataclass(frozen=True)
 class Step:
+    """One step of a model: its times, and the driver's noise, micro-batches and ensemble statistics."""
+
     calendar: Calendar
     start: int
     end: int  # The same as `start` in `initialize`.
@@ -32,12 +34,12 @@ class Step:
         return self.ensemble.members
 
     def noise(self, label: str, *shape: int) -> Tensor:
-        """Standard normal `(member, *shape)`. The same label in the same step gives the same values."""
+        """Returns standard normal `(member, *shape)`. The same label in the same step gives the same values."""
         key = (*self.key, "initialize" if self.start == self.end else "advance", label)
         return noise.normal(key, self.members, self.start, shape, self.device)
 
     def statistics(self, values: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
-        """`mean`, `std`, `min`, `max` or `qNN` over the whole ensemble, each with a member axis of one."""
+        """Returns `mean`, `std`, `min`, `max` or `qNN` over the whole ensemble, each with a member axis of one."""
         self.ensemble.coupled = True
         reduced = self.ensemble.statistics(values, names)
         return dict(zip(names, reduced.split(1)))
@@ -60,7 +62,8 @@ class Step:
 
         def work(k: int) -> None:
             slots = batches[k]
-            low, high = max(slots.start, 0), min(slots.stop, count)
+            low = max(slots.start, 0)
+            high = min(slots.stop, count)
 
             def batch_of(tensor: Tensor) -> Tensor:
                 if len(tensor) == 1:

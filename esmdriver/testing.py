@@ -33,7 +33,9 @@ NAME = "tested"
 def check_component(
     component: Component, forcing: Component = "climatology", start: str = "2001-01-01", calendar: str = "standard"
 ) -> None:
-    """Raises `AssertionError` with the first promise that is broken. Components are given as in a namelist.
+    """Tests a source or a model, and raises `AssertionError` with the first promise that it breaks.
+
+    `component` and `forcing` are given as in a namelist.
 
     A model takes a few steps from `start` under `forcing`. Its shapes must be those that it declares. It must keep no
     state of its own, and change no tensor. A restart must change no bit. And unless it declares its members coupled,
@@ -43,12 +45,13 @@ def check_component(
         period = {"directory": folder, "start": start, "calendar": calendar}
         namelist = {"run": period | {"length": "1y"}, "components": {"forcing": forcing, NAME: component}}
         settings = load_case(namelist)
-        own, setup = settings.components[NAME], Setup(Calendar(settings.run.calendar), *settings.run.times)
-        if isinstance(own, SourceSettings):
+        tested = settings.components[NAME]
+        setup = Setup(Calendar(settings.run.calendar), *settings.run.times)
+        if isinstance(tested, SourceSettings):
             with releasing_files():
-                _check_source(registry.build(own, setup), registry.build(own, setup))
+                _check_source(registry.build(tested, setup), registry.build(tested, setup))
         else:
-            _check_model(settings.resolved(), registry.build(own, setup), setup, Path(folder))
+            _check_model(settings.resolved(), registry.build(tested, setup), setup, Path(folder))
 
 
 def _require(condition: object, complaint: str) -> None:
@@ -57,47 +60,45 @@ def _require(condition: object, complaint: str) -> None:
 
 
 def _check_source(source: Source, fresh: Source) -> None:
+    """`fresh` is a second instance, which reads the records in another order."""
     found = {field: series for field in FIELDS.values() if (series := source.series(field))}
     _require(found, f"The source has none of the fields {', '.join(FIELDS)}.")
     for field, series in found.items():
-        bounds, again = series.bounds, fresh.series(field)
-        _require(
-            bounds.ndim == 2
-            and len(bounds)
-            and (np.diff(bounds.ravel()) >= 0).all()
-            and (np.diff(bounds[:, 1]) > 0).all(),
-            f"The records of {field.name} are not in the order of time, or they overlap.",
-        )
-        shape = (series.members, *([len(series.depth)] if series.depth else []), series.grid.cells)
+        bounds = series.bounds
+        has_records = bounds.ndim == 2 and len(bounds)
+        is_ordered = has_records and (np.diff(bounds.ravel()) >= 0).all() and (np.diff(bounds[:, 1]) > 0).all()
+        _require(is_ordered, f"The records of {field.name} are not in the order of time, or they overlap.")
+
+        levels = [len(series.depth)] if series.depth else []
+        shape = (series.members, *levels, series.grid.cells)
         records = sorted({0, min(1, len(bounds) - 1), len(bounds) // 2, len(bounds) - 1})
-        first = {record: series.load(record).clone() for record in records}
+        first_reading = {record: series.load(record).clone() for record in records}
+        again = fresh.series(field)
         for record in reversed(records):
-            got = first[record]
+            got = first_reading[record]
             _require(
                 (got.shape, got.dtype) == (shape, torch.float32),
                 f"{field.name} must be float32 of the shape {shape}, and is {got.dtype} of {tuple(got.shape)}.",
             )
-            same = again and all(_equal(got, own.load(record)) for own in (series, again))
-            _require(same, f"Hidden state: a record of {field.name} depends on what was read before it.")
+            is_same = again and all(_equal(got, own.load(record)) for own in (series, again))
+            _require(is_same, f"Hidden state: a record of {field.name} depends on what was read before it.")
 
 
 def _check_model(namelist: dict[str, Any], model: Model, setup: Setup, folder: Path) -> None:
-    spec, text = model.spec, setup.calendar.text
-    steps, members = Schedule(setup.calendar, setup.start, spec.step), spec.batch + 2
+    spec = model.spec
+    steps = Schedule(setup.calendar, setup.start, spec.step)
+    members = spec.batch + 2
     stream = {"component": NAME, "variables": [export.name for export in spec.exports], "members": True}
     namelist["history"] = {"exports": stream | {"every": str(spec.step), "time": "instant"}}
 
     def run(name: str, size: int, stops: list[int], watched: bool = False) -> Run:
         def build(settings: ComponentSettings, setup: Setup) -> Model:
-            made = registry.build(settings, setup)
-            return (
-                _Watched(made)
-                if watched and made.spec.exports and settings.resolved() == namelist["components"][NAME]
-                else made
-            )
+            built = registry.build(settings, setup)
+            is_tested = built.spec.exports and settings.resolved() == namelist["components"][NAME]
+            return _Watched(built) if watched and is_tested else built
 
         for stop in stops:
-            namelist["run"] |= {"directory": str(folder / name), "stop": text(stop)}
+            namelist["run"] |= {"directory": str(folder / name), "stop": setup.calendar.text(stop)}
             namelist["ensemble"]["members"] = size
             try:
                 run_leg(load_case(namelist), Communicator(), Stopper(None, 0), CaseOptions(build=build))
@@ -112,9 +113,11 @@ def _check_model(namelist: dict[str, Any], model: Model, setup: Setup, folder: P
     difference = first_difference(whole, run("legs", members, [steps.tick(1), steps.tick(STEPS)]))
     _require(not difference, f"A restart changes the result: {difference}. Keep all that changes in the state.")
     if not spec.coupled:
-        few, all_ = run("few", 2, [steps.tick(STEPS)])["exports"], whole["exports"].isel(member=[0, 1])
+        alone = run("few", 2, [steps.tick(STEPS)])["exports"]
+        among_others = whole["exports"].isel(member=[0, 1])
         for name in (export.name for export in spec.exports):
-            _require(few[name].equals(all_[name]), _DEPENDENT.format(f"{name} depends on the ensemble's size"))
+            complaint = _DEPENDENT.format(f"{name} depends on the ensemble's size")
+            _require(alone[name].equals(among_others[name]), complaint)
 
 
 _DEPENDENT = "Members are not independent: {}. Compute through `step.map`, or declare `coupled=True` in the Spec."
@@ -138,7 +141,9 @@ class _Watched:
     """Repeats each step in ways that must not matter."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self.spec, self.initialize = model, model.spec, model.initialize
+        self._model = model
+        self.spec = model.spec
+        self.initialize = model.initialize
 
     def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         given = _copy(state, inputs)

@@ -21,6 +21,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Weights:
+    """The content of a weights file: a model's tensors, and what it says of itself."""
+
     location: str
     checksum: str
     tensors: dict[str, Tensor]
@@ -30,7 +32,7 @@ class Weights:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """For a model to build itself in."""
+        """Turns a model's failure to build itself from these weights, in this block, into one error."""
         try:
             yield
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -40,18 +42,20 @@ class Weights:
 
 
 def save(path: Path, kind: str, tensors: Mapping[str, Tensor], model: Any, about: str, training: Any) -> None:
+    """Writes the weights of a model of the type `kind`, with its description and that of its training."""
     card = {"format": FORMAT, "type": kind, "model": model, "about": about, "training": training}
     write(path, tensors, card)
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], card: Any) -> None:
+    """Writes tensors as safetensors, with a `card` of anything that JSON can hold."""
     content = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
     with files.replacing(path) as aside:
         aside.write_bytes(safetensors.torch.save(content, {"esmdriver": json.dumps(card)}))
 
 
 def read(location: str) -> tuple[dict[str, Tensor], Any, str]:
-    """The tensors, the card and the checksum of a file that `write` made."""
+    """Returns the tensors, the card and the checksum of a file that `write` made."""
     try:
         path = registry.locate(location)
         with fsspec.open(path, expand=False) if "://" in path else open(path, "rb") as file:
@@ -76,6 +80,7 @@ def read(location: str) -> tuple[dict[str, Tensor], Any, str]:
 
 
 def load(location: str, kind: str) -> Weights:
+    """Reads the weights of a model of the type `kind` from a path, a URL or `builtin:NAME`."""
     tensors, card, checksum = read(location)
     if card.get("type") != kind:
         raise InputError(f"{location} holds {card.get('type', 'a training checkpoint')}, not weights for {kind}.")

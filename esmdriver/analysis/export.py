@@ -12,7 +12,7 @@ import xarray as xr
 from esmdriver import files
 from esmdriver.analysis.stored import written
 from esmdriver.errors import InputError, RunError
-from esmdriver.rundir import ownership
+from esmdriver.rundir import ownership, seals
 from esmdriver.rundir.results import Run, open_run
 
 BLOCK_BYTES = 1 << 26  # What is copied at a time.
@@ -101,7 +101,7 @@ def _write(dataset: xr.Dataset, path: Path) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(path) as aside, netCDF4.Dataset(aside, "w") as file:
             _fill(file, dataset)
-            file.setncatts(ownership.seal_of(file))
+            file.setncatts(seals.seal_of(file))
     except ValueError as error:  # A chunk fails its checksum.
         raise InputError(
             f"Cannot read the stream {path.stem} for {path}: {error}. `esmdriver report` names the damaged record."

@@ -8,7 +8,7 @@ import xarray as xr
 
 from esmdriver import files
 from esmdriver.errors import InputError
-from esmdriver.rundir import ownership
+from esmdriver.rundir import ownership, seals
 
 Table = tuple[list[str], list[list[str]]]
 
@@ -98,7 +98,7 @@ def save(result: xr.Dataset | xr.DataTree, path: Path) -> Path:
     require_output(path, result.attrs["esmdriver_kind"])
     result = result.copy()
     with netCDF4.Dataset("in memory", memory=result.to_netcdf(engine="netcdf4")) as file:
-        result.attrs = result.attrs | ownership.seal_of(file)
+        result.attrs = result.attrs | seals.seal_of(file)
     content = result.to_netcdf(engine="netcdf4")  # The netCDF library would call a full disk a lack of permission.
     with files.writing(path), files.replacing(path) as aside:
         aside.write_bytes(content)

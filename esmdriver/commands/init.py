@@ -1,4 +1,4 @@
-"""The example namelists that ship with the package. The first line of each says what it is."""
+"""`init`: the example namelists that ship with the package. The first line of each says what it is."""
 
 import re
 from importlib import resources
@@ -8,17 +8,17 @@ from esmdriver.errors import InputError, suggest
 
 
 def _paths() -> dict[str, Path]:
-    return {
-        path.stem: path
-        for path in sorted(Path(str(resources.files("esmdriver.examples"))).glob("*.yaml"), key=lambda path: path.stem)
-    }
+    folder = Path(str(resources.files("esmdriver.examples")))
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"), key=lambda path: path.stem)}
 
 
 def examples() -> dict[str, str]:
+    """Returns each example's name, with what it is."""
     return {name: path.read_text("utf-8").splitlines()[0].lstrip("# ") for name, path in _paths().items()}
 
 
 def example_path(name: str) -> Path:
+    """Returns the file of an example."""
     if name not in _paths():
         raise InputError(f"There is no example '{name}'. {suggest(name, _paths())}")
     return _paths()[name]
@@ -34,7 +34,10 @@ def _family(name: str) -> list[str]:
 
 
 def copy_example(name: str, directory: Path) -> list[Path]:
-    """The example comes first. A relative of it that is already there is the user's, and stays."""
+    """Copies an example and those that it names into a directory, and returns the paths that it wrote.
+
+    The example comes first. Another that is already there is the user's, and stays.
+    """
     target, *relatives = (directory / f"{own}.yaml" for own in _family(name))
     try:
         if target.exists() and target.read_bytes() != example_path(name).read_bytes():

@@ -1,6 +1,7 @@
 """`submit`: a Slurm job script that runs a case and submits itself again until the run is done."""
 
 import json
+import math
 import re
 import shlex
 import subprocess
@@ -16,7 +17,7 @@ import yaml
 from esmdriver import files
 from esmdriver.errors import InputError, RunError
 from esmdriver.namelist import text, training
-from esmdriver.namelist.schema import CampaignSettings, CaseSettings, Namelist, load
+from esmdriver.namelist.schema import CampaignSettings, CaseSettings, ComputeSettings, Namelist, load
 from esmdriver.namelist.training import TrainingSettings
 from esmdriver.runtime.campaign import check_starts
 from esmdriver.runtime.case import CaseOptions, checked_case
@@ -24,7 +25,8 @@ from esmdriver.runtime.model_cache import ModelCache
 from esmdriver.sources.files import find
 
 SPARE_MINUTES = 2  # That a job asks for beyond `compute.walltime`.
-CORES_FOR_A_GPU, MOST_CORES = 8, 32
+CORES_FOR_A_GPU = 8
+MOST_CORES = 32
 
 
 @dataclass(frozen=True)
@@ -39,32 +41,38 @@ class _Work:
 
 
 def _checked_work(settings: CaseSettings | CampaignSettings | TrainingSettings) -> _Work:
-    compute, processes = settings.compute, settings.compute.processes or 1
+    """Checks a namelist as far as a login node can, and returns what its job would use."""
+    compute = settings.compute
+    processes = compute.processes or 1
     on_gpu = compute.device.startswith("cuda")
+
     if isinstance(settings, TrainingSettings):
         if settings.model is None or settings.train is None:
             raise InputError("A namelist for training needs the sections 'model' and 'train'.")
         find(settings.train.data)
-        samples = -(-settings.train.batch // processes)
-        return _Work("train", Path(settings.train.directory), processes, CORES_FOR_A_GPU if on_gpu else samples, 1)
-    on_cpu = settings.on_cpu()  # On a login node.
+        cores = CORES_FOR_A_GPU if on_gpu else math.ceil(settings.train.batch / processes)
+        return _Work("train", Path(settings.train.directory), tasks=processes, cores=cores, gpus=1)
+
     folder = Path(settings.run.directory)
-    if isinstance(on_cpu, CampaignSettings):  # It is one task, which starts its own workers.
-        check_starts(on_cpu, on_cpu.run.starts, ModelCache(), elsewhere=True)
+    if isinstance(settings, CampaignSettings):  # It is one task, which starts its own workers.
+        starts = settings.run.starts
+        check_starts(settings.on_cpu(), starts, ModelCache(), elsewhere=True)
         if compute.scheduler:
-            return _Work("run", folder, 1, 1, 0)
-        cores = processes * CORES_FOR_A_GPU if on_gpu else compute.processes or len(on_cpu.run.starts)
-        return _Work("run", folder, 1, cores, processes)
-    case = checked_case(on_cpu, CaseOptions(elsewhere=True))
+            return _Work("run", folder, tasks=1, cores=1, gpus=0)
+        cores = processes * CORES_FOR_A_GPU if on_gpu else compute.processes or len(starts)
+        return _Work("run", folder, tasks=1, cores=cores, gpus=processes)
+
+    case = checked_case(settings.on_cpu(), CaseOptions(elsewhere=True))
     if processes > settings.ensemble.members:
         raise InputError(f"compute.processes is {compute.processes}, which is more than the members.")
-    batches = -(-settings.ensemble.members // (processes * min(spec.batch for spec in case.models.specs.values())))
-    # One more core reads and writes.
-    return _Work("run", folder, processes, CORES_FOR_A_GPU if on_gpu else batches + 1, 1)
+    smallest_batch = min(spec.batch for spec in case.models.specs.values())
+    batches = math.ceil(settings.ensemble.members / (processes * smallest_batch))
+    cores = CORES_FOR_A_GPU if on_gpu else batches + 1  # One more core reads and writes.
+    return _Work("run", folder, tasks=processes, cores=cores, gpus=1)
 
 
 def _cores_for(work: _Work) -> int:
-    """As many as each task can use, but no more than lets all the tasks share the cluster's smallest node."""
+    """Returns the cores that a task can use, but no more than lets all tasks share the cluster's smallest node."""
     try:
         said = subprocess.run(["sinfo", "--noheader", "--exact", "--format=%c"], capture_output=True, text=True).stdout
     except FileNotFoundError:  # The script is for another machine.
@@ -77,47 +85,67 @@ def write_job(namelist: Namelist, overrides: Iterable[str] = (), options: Sequen
     """Checks the case and writes its `job.sh`. Returns the path, and whether the user's edits were kept."""
     tree = text.read(namelist, overrides)
     settings = training.load(tree) if "train" in tree else load(tree)
-    compute, work = settings.compute, _checked_work(settings)
-    folder = work.folder
-    remembered = folder / ".job.options"  # So that a plain `submit` extends a run with the options of the first.
-    given, options = options, options or (json.loads(remembered.read_bytes()) if remembered.exists() else [])
-    defaults = [f"--job-name=esmdriver-{files.checksum_of(str(folder))[:8]}", f"--ntasks={work.tasks}"]
-    if not any(word.startswith("--cpus-per-gpu") for word in options):  # Slurm takes only one of the two.
-        defaults.append(f"--cpus-per-task={_cores_for(work)}")
-    defaults += [f"--time={-(-compute.walltime.nominal // 60) + SPARE_MINUTES}"] if compute.walltime else []
-    if compute.device.startswith("cuda") and work.gpus:
-        defaults += [f"--gpus-per-task={work.gpus}", "--gpu-bind=none"]
-    # Slurm expands % in the whole path of the log, even where that is given as relative.
-    defaults += [f"--output={str(folder).replace('%', '%%') + '/' if '%' in str(folder) else ''}slurm-%j.out"]
-    if bad := [word for word in [*defaults, *options] if not word.isprintable() or set(word) & set('"\\')]:
-        raise InputError(
-            f"The option {bad[0]!r} cannot go in an #SBATCH line. Leave out double quotes, backslashes and line breaks."
-        )
-    lines: list[str] = []
-    for word in [*defaults, *options]:  # An option's value goes on its line.
-        word = f'"{word}"' if set(word) & set(" #'") else word
-        lines += [word if word.lstrip('"').startswith("-") or not lines else f"{lines.pop()} {word}"]
+    work = _checked_work(settings)
+    script = work.folder / "job.sh"
+    generated = work.folder / ".job.sh.generated"  # The script as it was written, before any edits.
+    remembered = work.folder / ".job.options"  # So that a plain `submit` extends a run with the options of the first.
+    _require_own_job(work.folder, script, generated)
+    is_edited = script.exists() and (not generated.exists() or script.read_bytes() != generated.read_bytes())
+    if is_edited and options:
+        raise InputError(f"{script} has been edited, so options are not added to it. Put them there, or remove it.")
+    if not options and remembered.exists():
+        options = json.loads(remembered.read_bytes())
+
     template = resources.files("esmdriver.templates").joinpath("job.sh").read_text("utf-8")
     content = jinja2.Template(template, keep_trailing_newline=True, trim_blocks=True).render(
-        options=lines, command=work.command, directory=shlex.quote(str(folder)), python=shlex.quote(sys.executable)
+        options=_sbatch_lines([*_default_options(work, settings.compute, options), *options]),
+        command=work.command,
+        directory=shlex.quote(str(work.folder)),
+        python=shlex.quote(sys.executable),
     )
-    script, generated = folder / "job.sh", folder / ".job.sh.generated"
-    _require_own_job(folder, script, generated)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        edited = script.exists() and (not generated.exists() or script.read_bytes() != generated.read_bytes())
-        if edited and given:
-            raise InputError(f"{script} has been edited, so options are not added to it. Put them there, or remove it.")
-        files.write_text(
-            folder / "submitted.yaml", yaml.safe_dump(settings.resolved(), sort_keys=False, allow_unicode=True)
-        )
-        if not edited:
+        work.folder.mkdir(parents=True, exist_ok=True)
+        resolved = yaml.safe_dump(settings.resolved(), sort_keys=False, allow_unicode=True)
+        files.write_text(work.folder / "submitted.yaml", resolved)
+        if not is_edited:
             files.write_text(script, content)
             files.write_text(generated, content)
             files.write_json(remembered, list(options))
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
-    return script, edited
+        raise InputError(f"Cannot write to {work.folder}: {error.strerror}.") from None
+    return script, is_edited
+
+
+def _default_options(work: _Work, compute: ComputeSettings, given: Sequence[str]) -> list[str]:
+    """Returns the options of sbatch that follow from the namelist. The user's come later, and so override them."""
+    folder = str(work.folder)
+    options = [f"--job-name=esmdriver-{files.checksum_of(folder)[:8]}", f"--ntasks={work.tasks}"]
+    if not any(word.startswith("--cpus-per-gpu") for word in given):  # Slurm takes only one of the two.
+        options.append(f"--cpus-per-task={_cores_for(work)}")
+    if compute.walltime:
+        options.append(f"--time={math.ceil(compute.walltime.nominal / 60) + SPARE_MINUTES}")
+    if compute.device.startswith("cuda") and work.gpus:
+        options += [f"--gpus-per-task={work.gpus}", "--gpu-bind=none"]
+    # Slurm expands % in the whole path of the log, even where that is given as relative.
+    log_folder = folder.replace("%", "%%") + "/" if "%" in folder else ""
+    return [*options, f"--output={log_folder}slurm-%j.out"]
+
+
+def _sbatch_lines(words: Sequence[str]) -> list[str]:
+    """Returns the text of an #SBATCH line for each option, with its value."""
+    lines: list[str] = []
+    for word in words:
+        if not word.isprintable() or set(word) & set('"\\'):
+            raise InputError(
+                f"The option {word!r} cannot go in an #SBATCH line. Leave out double quotes, backslashes and line "
+                "breaks."
+            )
+        quoted = f'"{word}"' if set(word) & set(" #'") else word
+        if word.startswith("-") or not lines:
+            lines.append(quoted)
+        else:
+            lines[-1] += f" {quoted}"
+    return lines
 
 
 def _require_own_job(folder: Path, script: Path, generated: Path) -> None:
@@ -137,7 +165,7 @@ def _require_own_job(folder: Path, script: Path, generated: Path) -> None:
 
 
 def submit(script: Path) -> str:
-    """Returns the job's number."""
+    """Hands a job script to Slurm, and returns the job's number."""
     try:
         done = subprocess.run(["sbatch", "--parsable", script.name], cwd=script.parent, capture_output=True, text=True)
     except FileNotFoundError:

@@ -47,28 +47,20 @@ def spread(
     Workers import `module` before they take a task.
     """
     done = 0
-    if compute.scheduler is None and (compute.processes == 1 or (compute.processes is None and gpus < 2)):
-        with ThreadPoolExecutor(1, "esmdriver-task") as executor:
-            # Other workers take seconds to start, so this process goes on alone until it sees that they would pay.
-            began = None
-            while done < len(tasks):
-                yield _result(executor.submit(_perform, work, CORES, *tasks[done]), meanwhile)
-                done, now = done + 1, time.monotonic()
-                began = began or now  # The first task also loads what the others share.
-                pace = (now - began) / (done - 1) if done > 1 else 0
-                if not compute.processes and not gpus and CORES > 1 and pace * (len(tasks) - done - 1) > WORTH_SECONDS:
-                    break
-    if not (tasks := tasks[done:]):
+    is_local = compute.scheduler is None
+    if is_local and (compute.processes == 1 or (compute.processes is None and gpus < 2)):
+        may_recruit = not compute.processes and not gpus and CORES > 1
+        for result in _alone(work, tasks, meanwhile, may_recruit):
+            done += 1
+            yield result
+    tasks = tasks[done:]
+    if not tasks:
         return
-    count = min(compute.processes or (1 if compute.scheduler else gpus or CORES), len(tasks))
+
+    default_count = (gpus or CORES) if is_local else 1
+    count = min(compute.processes or default_count, len(tasks))
     with ExitStack() as stack:
-        cores = (
-            CORES_OF_JOB
-            if isinstance(compute.scheduler, SlurmJobs)
-            else None
-            if compute.scheduler
-            else max(1, CORES // count)
-        )
+        cores = _cores_of_a_worker(compute, count)
         stack.callback(limit_cores, CORES)
         client = _client(compute, count, gpus, module, stack)
         workers = client.get_executor(pure=False)
@@ -78,6 +70,29 @@ def spread(
         while futures:
             yield _result(futures.popleft(), meanwhile)
             futures.extend(islice(submitted, 1))
+
+
+def _alone(
+    work: Callable[..., T], tasks: Sequence[tuple[Any, ...]], meanwhile: Callable[[], None], may_recruit: bool
+) -> Iterator[T]:
+    """Does tasks in this process. Other workers take seconds to start, so it stops only once they would pay."""
+    with ThreadPoolExecutor(1, "esmdriver-task") as executor:
+        began = 0.0
+        for number, task in enumerate(tasks):
+            yield _result(executor.submit(_perform, work, CORES, *task), meanwhile)
+            if number == 0:  # The first task also loads what the others share, so it does not count.
+                began = time.monotonic()
+                continue
+            seconds_each = (time.monotonic() - began) / number
+            if may_recruit and seconds_each * (len(tasks) - number - 2) > WORTH_SECONDS:
+                return
+
+
+def _cores_of_a_worker(compute: ComputeSettings, count: int) -> int | None:
+    """Returns None for a worker of the user's scheduler, which has as many cores as threads."""
+    if isinstance(compute.scheduler, SlurmJobs):
+        return CORES_OF_JOB
+    return None if compute.scheduler else max(1, CORES // count)
 
 
 def _result(future: Future, meanwhile: Callable[[], None]) -> Any:
@@ -169,7 +184,9 @@ def _on_this_machine(count: int, gpus: int, module: str, stack: ExitStack) -> An
     )
     cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
     for number in range(1, count):
-        environment = python_environment() | ({"CUDA_VISIBLE_DEVICES": cards[number % gpus]} if gpus > 1 else {})
+        environment = python_environment()
+        if gpus > 1:
+            environment["CUDA_VISIBLE_DEVICES"] = cards[number % gpus]
         command = [sys.executable, "-m", __name__]
         worker = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, env=environment, start_new_session=True)
         stack.enter_context(worker)

@@ -4,6 +4,7 @@ Processes exchange members and never partial results, so no value depends on how
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -21,23 +22,25 @@ def even_shares(count: int, parts: int) -> list[range]:
 
 
 class Ensemble:
+    """The members of a run, shared among its processes. `members` are the numbers of this process's own."""
+
     def __init__(self, size: int, batch: int, communicator: Communicator) -> None:
         """Each process gets whole micro-batches where there are enough."""
         if communicator.size > size:
             raise InputError(
                 f"{communicator.size} processes cannot share {size} members. Use no more processes than members."
             )
-        batch = batch if -(-size // batch) >= communicator.size else 1
-        self.size, self.communicator = size, communicator
-        self.coupled = False  # Whether a model's members affect each other, by its word or by its deeds.
-        self._all = [
-            range(batch * part.start, min(batch * part.stop, size))
-            for part in even_shares(-(-size // batch), communicator.size)
-        ]
+        if math.ceil(size / batch) < communicator.size:
+            batch = 1
+        self.size = size
+        self.communicator = communicator
+        self.coupled = False  # Whether a model's members affect each other: it says so, or has asked for statistics.
+        batches = even_shares(math.ceil(size / batch), communicator.size)
+        self._all = [range(batch * share.start, min(batch * share.stop, size)) for share in batches]
         self.members = self._all[communicator.rank]
 
     def statistics(self, values: Tensor, names: Sequence[str]) -> Tensor:
-        """`(statistic, ...)` over the whole ensemble, from this process's `(member, ...)`."""
+        """Returns `(statistic, ...)` over the whole ensemble, from this process's `(member, ...)`."""
         return self._reduce(values, lambda x: torch.stack(list(statistics(x, names).values())))
 
     def _reduce(self, values: Tensor, reduction: Callable[[Tensor], Tensor]) -> Tensor:
@@ -45,28 +48,34 @@ class Ensemble:
 
         Each process reduces its own range of cells, and all get the whole result.
         """
-        flat, communicator = values.reshape(len(values), -1), self.communicator
+        flat = values.reshape(len(values), -1)
+        communicator = self.communicator
         if communicator.size == 1:
             return reduction(flat).view(-1, *values.shape[1:])
         cells = even_shares(flat.shape[1], communicator.size)
-        own = len(cells[communicator.rank])
-        parts = communicator.all_to_all(
-            [flat[:, part.start : part.stop] for part in cells], [len(held) * own for held in self._all]
-        )
-        # With no cells of its own, a process still needs the number of results.
-        reduced = reduction(torch.cat(parts).view(self.size, own) if own else flat.new_zeros(self.size, 1))[:, :own]
-        parts = communicator.all_to_all([reduced] * communicator.size, [len(reduced) * len(part) for part in cells])
-        return torch.cat([x.view(len(reduced), len(part)) for x, part in zip(parts, cells)], 1).view(
-            -1, *values.shape[1:]
-        )
+        own_cells = len(cells[communicator.rank])
+        outgoing = [flat[:, share.start : share.stop] for share in cells]
+        received = communicator.all_to_all(outgoing, [len(held) * own_cells for held in self._all])
+        if own_cells:
+            reduced = reduction(torch.cat(received).view(self.size, own_cells))
+        else:  # It still needs the number of results.
+            reduced = reduction(flat.new_zeros(self.size, 1))[:, :0]
+
+        results = len(reduced)
+        received = communicator.all_to_all([reduced] * communicator.size, [results * len(share) for share in cells])
+        whole = torch.cat([part.view(results, len(share)) for part, share in zip(received, cells)], 1)
+        return whole.view(-1, *values.shape[1:])
 
     def collect(self, values: Tensor, block: range, owner: int) -> Tensor | None:
         """Brings a block of members to one process. The others get None."""
-        communicator, first = self.communicator, self.members.start
+        communicator = self.communicator
+        first = self.members.start
         own = values[max(block.start - first, 0) : max(block.stop - first, 0)]
         if communicator.size == 1:
             return own
         counts = [len(range(max(block.start, held.start), min(block.stop, held.stop))) for held in self._all]
-        sizes = [count * values[0].numel() * (communicator.rank == owner) for count in counts]
-        parts = communicator.all_to_all([own if k == owner else own[:0] for k in range(communicator.size)], sizes)
-        return torch.cat(parts).view(-1, *values.shape[1:]) if communicator.rank == owner else None
+        is_owner = communicator.rank == owner
+        sizes = [count * values[0].numel() if is_owner else 0 for count in counts]
+        outgoing = [own if rank == owner else own[:0] for rank in range(communicator.size)]
+        received = communicator.all_to_all(outgoing, sizes)
+        return torch.cat(received).view(-1, *values.shape[1:]) if is_owner else None

@@ -1,4 +1,4 @@
-"""Forms a run's team: from the processes that `torchrun` or `srun` started, or by starting `compute.processes`."""
+"""Joins a run's processes: those that `torchrun` or `srun` started, or `compute.processes` new ones."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -29,28 +29,46 @@ Job = Callable[..., object]  # It takes the settings as a mapping, the communica
 
 @contextmanager
 def communicator_for(settings: Settings, size: int, job: Job) -> Iterator[Communicator]:
-    """Processes that are started here call `job`, with the settings as a mapping."""
+    """Gives this process its communicator: with a launcher's processes if there is one, and otherwise with `size`.
+
+    Processes that are started here call `job`, with the settings as a mapping.
+    """
     env = os.environ
     if "MASTER_ADDR" in env and "RANK" in env and int(env.get("WORLD_SIZE", 1)) > 1:
-        rank, size, alone = int(env["RANK"]), int(env["WORLD_SIZE"]), env.get("LOCAL_WORLD_SIZE") == env["WORLD_SIZE"]
-        communicator = joined("env://", rank, size, int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", 0))), alone)
+        joining = _joined_under_torchrun()
     elif int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not _in_slurm_shell():
-        rank, size, alone = (
-            int(env["SLURM_PROCID"]),
-            int(env["SLURM_STEP_NUM_TASKS"]),
-            env.get("SLURM_STEP_NUM_NODES", "1") == "1",
-        )
-        host = "127.0.0.1" if alone else _first_host(env["SLURM_STEP_NODELIST"])
-        port = 15000 + (31 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 15000
-        address = f"tcp://{env.get('MASTER_ADDR', host)}:{env.get('MASTER_PORT', port)}"
-        communicator = joined(address, rank, size, int(env["SLURM_LOCALID"]), alone)
+        joining = _joined_under_srun()
     elif size > 1:
-        communicator = _started(settings, size, job)
+        joining = _started(settings, size, job)
     else:
-        yield Communicator()
-        return
-    with communicator as formed:
-        yield formed
+        joining = nullcontext(Communicator())
+    with joining as communicator:
+        yield communicator
+
+
+def _joined_under_torchrun() -> AbstractContextManager[Communicator]:
+    env = os.environ
+    return joined(
+        address="env://",
+        rank=int(env["RANK"]),
+        size=int(env["WORLD_SIZE"]),
+        local_rank=int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", 0))),
+        one_node=env.get("LOCAL_WORLD_SIZE") == env["WORLD_SIZE"],
+    )
+
+
+def _joined_under_srun() -> AbstractContextManager[Communicator]:
+    env = os.environ
+    one_node = env.get("SLURM_STEP_NUM_NODES", "1") == "1"
+    host = "127.0.0.1" if one_node else _first_host(env["SLURM_STEP_NODELIST"])
+    port = 15000 + (31 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 15000
+    return joined(
+        address=f"tcp://{env.get('MASTER_ADDR', host)}:{env.get('MASTER_PORT', port)}",
+        rank=int(env["SLURM_PROCID"]),
+        size=int(env["SLURM_STEP_NUM_TASKS"]),
+        local_rank=int(env["SLURM_LOCALID"]),
+        one_node=one_node,
+    )
 
 
 def _in_slurm_shell() -> bool:
@@ -65,12 +83,13 @@ def _in_slurm_shell() -> bool:
 
 
 def _first_host(nodes: str) -> str:
-    """Of a Slurm host list, such as `gpu[03-05,9],cpu1`."""
+    """Returns the first of a Slurm host list, such as `gpu[03-05,9],cpu1`."""
     return re.sub(r"\[(\d+)[^]]*\]", r"\1", nodes).partition(",")[0]
 
 
 @contextmanager
 def joined(address: str, rank: int, size: int, local_rank: int, one_node: bool) -> Iterator[Communicator]:
+    """Joins the processes that meet at an address, and shares the machine's cores with them."""
     with ExitStack() as stack:
         if one_node and "GLOO_SOCKET_IFNAME" not in os.environ:
             os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
@@ -87,9 +106,11 @@ def joined(address: str, rank: int, size: int, local_rank: int, one_node: bool) 
 
 @contextmanager
 def _started(settings: Settings, size: int, job: Job) -> Iterator[Communicator]:
-    """This process leads. The others end when their standard input closes, so they cannot outlive it."""
+    """Starts the other processes, as their root. They end when their standard input closes, so cannot outlive it."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        workers, address, over = [], f"file://{folder}/meeting", threading.Event()
+        workers = []
+        address = f"file://{folder}/meeting"
+        over = threading.Event()
         environment = python_environment()
         for rank in range(1, size):
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -116,7 +137,7 @@ def _started(settings: Settings, size: int, job: Job) -> Iterator[Communicator]:
 
 
 def python_environment() -> dict[str, str]:
-    """In which another Python finds the same packages."""
+    """Returns an environment in which another Python finds the same packages."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 

@@ -37,7 +37,7 @@ def record_bounds(group: zarr.Group) -> np.ndarray:
 
 
 def files_of(array: zarr.Array, record: int) -> list[str]:
-    """The files that hold a record, by their names within the array."""
+    """Returns the files that hold a record, by their names within the array."""
     if not (unit := array.shards or array.chunks):
         return [array.metadata.encode_chunk_key(())]
     others = itertools.product(*(range(-(-size // step)) for size, step in zip(array.shape[1:], unit[1:])))
@@ -83,7 +83,7 @@ class Contents:
         return [name for name, array in arrays.items() if not retry(self._location, partial(_is_whole, array))]
 
     def lost_records(self, counts: Mapping[str, int], listed: bool = True) -> dict[str, list[int]]:
-        """For each array that lacks any of its first records, those records.
+        """Returns, for each array that lacks any of its first `counts` records, those records.
 
         With `listed=False` they have just been written, and so need not be in the inventory yet.
         """
@@ -99,7 +99,8 @@ class Contents:
         array = self._group.get(name) if f"{name}/zarr.json" in self._sizes else None
         if not isinstance(array, zarr.Array):
             return list(range(count))
-        sizes, endings = (inventory["sizes"], inventory["endings"]) if inventory else ({}, {})
+        sizes = inventory["sizes"] if inventory else {}
+        endings = inventory["endings"] if inventory else {}
         changed = {file for file, ending in endings.items() if self._ending(f"{name}/{file}") != ending}
 
         def is_whole(file: str) -> bool:
@@ -115,7 +116,10 @@ class Contents:
         return _lost_of_last_chunk(array, count)
 
     def missing_files(self) -> list[str]:
-        """Those in any inventory that are gone. A store that serves as an input may have been edited on purpose."""
+        """Returns the files of any inventory that are gone.
+
+        Their sizes do not count, since a store that serves as an input may have been edited on purpose.
+        """
         names = [key.rpartition("/")[0] for key in self._sizes if key.endswith(f"/{INVENTORY}")]
         keys = (f"{name}/{file}" for name in names for file in (self._inventory(name) or {"sizes": {}})["sizes"])
         return sorted(key for key in keys if key not in self._sizes)

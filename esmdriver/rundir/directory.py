@@ -30,6 +30,11 @@ log = logging.getLogger("esmdriver")
 
 
 class RunDirectory:
+    """The directory of a run, a campaign or a training, with its provenance.
+
+    Paths in the provenance follow the directory, if that has been moved or copied.
+    """
+
     CURE_FOR_A_COPY = (
         "Move it away. But if provenance.json is older than the rest, as after an interrupted copy, copy that again."
     )
@@ -45,26 +50,37 @@ class RunDirectory:
 
     @property
     def identity(self) -> str:
-        """What its stores and restarts are marked with. Empty before its first leg."""
+        """The ID that its stores and restarts are marked with. It is empty before its first leg."""
         return self.provenance.get("id", "")
 
     @property
     def leg_ids(self) -> list[str | None]:
+        """The ID of each leg so far."""
         return [leg.get("id") for leg in self.provenance.get("legs", [])]
 
     def run_namelist(self) -> dict[str, Any]:
-        """That of the run or campaign that is here."""
+        """Returns the namelist of the run or campaign that is here."""
         return run_namelist_in(self.provenance, self.path)
 
     def store(self, stream: str, path: str | None) -> str:
-        """Where a history stream lies, given its `path` in the namelist."""
+        """Returns where a history stream lies, given its `path` in the namelist."""
         return path or str(self.path / "history" / f"{stream}.zarr")
 
     def require_own_store(self, stream: str, path: str | None, cure: str, writing: bool = False) -> None:
-        """Copies of a run share its identity and then go their own ways, so the store must be of this copy too."""
+        """Refuses a store that is not this run's.
+
+        Copies of a run share its identity and then go their own ways, so the store must be of this copy too.
+        """
         location = self.store(stream, path)
-        mark = ownership.require_ours(location, "history", cure, self.identity)
-        if not mark or (self.has_leg(mark.leg_id) and not (writing and self._original_writes(stream, location))):
+        try:
+            mark = ownership.require_ours(location, "history", cure, self.identity)
+        except InputError:
+            self._require_no_newcomer()
+            raise
+        if mark is None:
+            return
+        is_the_originals = writing and self._original_writes(stream, location)
+        if self.has_leg(mark.leg_id) and not is_the_originals:
             return
         if Path(location).resolve().is_relative_to(self.path.resolve()):
             cure = self.CURE_FOR_A_COPY
@@ -73,7 +89,10 @@ class RunDirectory:
         raise InputError(f"{location} belongs to another copy of the run in {self.path}. {cure}")
 
     def has_leg(self, leg_id: str | None) -> bool:
-        """Version 0.2 marked nothing with its leg. A leg may also have begun since the provenance was read."""
+        """Returns whether a leg is this copy's own.
+
+        Version 0.2 marked nothing with its leg. A leg may also have begun since the provenance was read.
+        """
         return leg_id in (None, *self.leg_ids) or leg_id in RunDirectory(self.path).leg_ids
 
     def _original(self) -> "RunDirectory | None":
@@ -90,7 +109,7 @@ class RunDirectory:
         return os.path.realpath(original.store(stream, path)) == os.path.realpath(location)
 
     def require_own_folders(self) -> None:
-        """A link, to scratch space for example, is copied as a link, and so still leads to the original's folder."""
+        """Refuses a copy whose links, to scratch space for example, still lead to the original's folders."""
         if not (original := self._original()):
             return
         for name in OWNED:
@@ -101,12 +120,20 @@ class RunDirectory:
                 )
 
     def require_free(self) -> None:
+        """Refuses a directory that holds no work of ours, and has files with the names that we would write."""
         if not self.provenance and (taken := [name for name in OWNED if (self.path / name).exists()]):
+            self._require_no_newcomer()
             raise InputError(f"{self.path} holds a {taken[0]} but no run of ours. Use a new directory.")
 
+    def _require_no_newcomer(self) -> None:
+        """What is in the way may be the work of a process that has begun here since the provenance was read."""
+        if not self.provenance and read_provenance(self.path):
+            raise InputError(f"Another process is running in {self.path}. Wait for it, or stop it.")
+
     def require_weights(self, weights: Mapping[str, str]) -> None:
-        for path, mark in self.provenance.get("weights", {}).items():
-            if weights.get(path) != mark:
+        """Refuses weights other than those that the work here started with."""
+        for path, checksum in self.provenance.get("weights", {}).items():
+            if weights.get(path) != checksum:
                 raise InputError(
                     f"{path} has changed since the run started, in {self.path}. Put it back, or start a new run."
                 )
@@ -137,6 +164,7 @@ class RunDirectory:
     def begin_leg(
         self, namelist: Mapping[str, Any], device: torch.device, own: Mapping[str, Any], **facts: Any
     ) -> None:
+        """Adds a leg to the provenance, with its `own` facts, and updates the `facts` of the whole work."""
         legs = self.provenance.get("legs", [])
         leg: dict[str, Any] = {
             "id": uuid.uuid4().hex,
@@ -164,6 +192,7 @@ class RunDirectory:
             )
 
     def end_leg(self, outcome: str, **facts: Any) -> None:
+        """Records how the last leg ended."""
         self.provenance["legs"][-1] |= {"ended": _now(), "outcome": outcome, **facts}
         files.write_json(self.path / "provenance.json", self.provenance)
 
@@ -174,11 +203,13 @@ class _Log(logging.FileHandler):
 
 
 def describe_platform(device: torch.device) -> dict[str, str]:
-    """All that the bits of a result depend on."""
+    """Returns the hardware and software that a result depends on, bit for bit."""
     from llvmlite.binding import get_host_cpu_name
 
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({get_host_cpu_name()})"
-    packages = ["esmdriver", "torch", "numba", "numpy", *["triton"] * (device.type == "cuda")]
+    packages = ["esmdriver", "torch", "numba", "numpy"]
+    if device.type == "cuda":
+        packages.append("triton")
     return {"device": kind, **{name: version(name) for name in packages}}
 
 

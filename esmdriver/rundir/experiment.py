@@ -8,7 +8,7 @@ from esmdriver.errors import InputError
 
 
 def experiment_of(namelist: Mapping[str, Any], models: Collection[str]) -> dict[str, Any]:
-    """All in a resolved namelist that decides a run's states. `models` names the components that are not sources."""
+    """Returns all in a resolved namelist that decides a run's states. `models` are the names of its models."""
     return {
         "run": {key: namelist["run"][key] for key in ("start", "calendar")},
         "edits": dict(enumerate(namelist["edits"])),
@@ -19,9 +19,10 @@ def experiment_of(namelist: Mapping[str, Any], models: Collection[str]) -> dict[
 
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Each key under which two nested settings differ, with its two values."""
+    """Yields each key under which two nested settings differ, with its two values."""
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and old and isinstance(old[0], Mapping):
-        old, new = dict(enumerate(old)), dict(enumerate(new))
+        old = dict(enumerate(old))
+        new = dict(enumerate(new))
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         for name in {**old, **new}:
             yield from differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)

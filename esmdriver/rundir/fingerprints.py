@@ -19,9 +19,11 @@ import numpy as np
 
 from esmdriver.utils.cache import cached
 
-SEPARATOR, SAMPLED = " digest:", "~"
+SEPARATOR = " digest:"
+SAMPLED = "~"
 WHOLE_BYTES = 1 << 24  # Up to this size, every byte counts.
-SAMPLES, SAMPLE_BYTES = 64, 1 << 14  # Of a larger file.
+SAMPLES = 64
+SAMPLE_BYTES = 1 << 14  # Of a larger file.
 REMOTE_SAMPLES = 4
 LISTED_FILES = 20_000  # Of a store. A larger one is known by its metadata and by these first files.
 METADATA = re.compile(r"zarr\.json|\.zarray|\.zattrs|manifest\.json")
@@ -29,18 +31,24 @@ VALUES = re.compile(r"c|(c\.)?[0-9.]+|members-.*\.safetensors")
 
 
 def stamp_of(path: Path) -> str:
+    """Returns a file's size and date."""
     status = path.stat()
     return f"{status.st_size}@{status.st_mtime_ns}"
 
 
 def of_file(path: Path, stamp: str | None = None, whole: bool = False) -> str:
-    """`stamp` is that of the original, where the file is an unpacked or downloaded copy."""
+    """Returns a local file's fingerprint: of samples if it is large, unless it is to be `whole`.
+
+    `stamp` is that of the original, where the file is an unpacked or downloaded copy.
+    """
     whole = whole or path.stat().st_size <= WHOLE_BYTES
     digest = _remembered(path, stamp_of(path), whole, lambda: _digest_of_file(path, whole))
     return (stamp_of(path) if stamp is None else stamp) + SEPARATOR + digest
 
 
 def of_remote_file(location: str, stamp: str, size: int, opener: Callable[[], IO[bytes]]) -> str:
+    """Returns the fingerprint of a file that is read in ranges. Its `stamp` is empty if the server gives no version."""
+
     def digest() -> str:
         with opener() as file:
             return _digest_of_samples(file, size, REMOTE_SAMPLES)
@@ -49,7 +57,7 @@ def of_remote_file(location: str, stamp: str, size: int, opener: Callable[[], IO
 
 
 def of_store(path: Path, whole: bool = False) -> str:
-    """Of a Zarr store or a restart: every file's name and size, and the content of all or of a sample."""
+    """Returns a Zarr store's or a restart's fingerprint: each file's name and size, and all or some content."""
     found = list(itertools.islice(_files_in(path), None if whole else LISTED_FILES))
     stamps = {os.path.relpath(file, path): stamp_of(file) for file in found}
     sizes = {name: int(stamp.partition("@")[0]) for name, stamp in stamps.items()}
@@ -66,12 +74,12 @@ def of_store(path: Path, whole: bool = False) -> str:
 
 
 def of_description(description: Any) -> str:
-    """Of a remote store, whose files are too many to list, by what its metadata and coordinates say."""
+    """Returns a remote store's fingerprint, from its metadata and coordinates. Its files are too many to list."""
     return SEPARATOR + _digest_of_text(description) + SAMPLED
 
 
 def in_full(inputs: Mapping[str, str]) -> dict[str, str]:
-    """The same inputs, with every byte of the local ones counted. This is for work that reads all of them anyway."""
+    """Returns the same inputs with every byte of the local ones counted, for work that reads them all anyway."""
 
     def whole(location: str, fingerprint: str) -> str:
         if not fingerprint.endswith(SAMPLED) or not os.path.exists(location):
@@ -82,23 +90,29 @@ def in_full(inputs: Mapping[str, str]) -> dict[str, str]:
 
 
 def same(old: str, new: str) -> bool:
-    """Whether two fingerprints, or two checksums, are of the same content as far as they can tell."""
-    (old_stamp, _, old_digest), (new_stamp, _, new_digest) = old.partition(SEPARATOR), new.partition(SEPARATOR)
+    """Returns whether two fingerprints, or two checksums, are of the same content as far as they can tell."""
+    old_stamp, _, old_digest = old.partition(SEPARATOR)
+    new_stamp, _, new_digest = new.partition(SEPARATOR)
     if old_digest and new_digest and old.endswith(SAMPLED) == new.endswith(SAMPLED):
         return old_digest == new_digest
     return old_stamp == new_stamp or not old or not new
 
 
 def in_doubt(old: str, new: str) -> bool:
-    """Whether a large input has been written since, and its samples could have missed the change."""
+    """Returns whether a large input has been written since, and its samples could have missed the change."""
     return old.endswith(SAMPLED) and old != new and same(old, new)
 
 
 def changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """The inputs of `before` whose content is no longer among those of `now`, under any name."""
-    digests = {mark.partition(SEPARATOR)[2] for mark in now.values()} - {""}
-    gone = (path for path, mark in before.items() if path not in now and mark.partition(SEPARATOR)[2] not in digests)
-    return [*(path for path, mark in before.items() if path in now and not same(mark, now[path])), *gone]
+    """Returns the inputs of `before` whose content is no longer among those of `now`, under any name."""
+    digests = set(map(_digest_in, now.values())) - {""}
+    altered = [path for path, old in before.items() if path in now and not same(old, now[path])]
+    gone = [path for path, old in before.items() if path not in now and _digest_in(old) not in digests]
+    return altered + gone
+
+
+def _digest_in(fingerprint: str) -> str:
+    return fingerprint.partition(SEPARATOR)[2]
 
 
 def suspects(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
@@ -109,9 +123,12 @@ def suspects(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 
 def summary(inputs: Mapping[str, str]) -> str:
-    """One mark for many inputs, which is the same only where there are no `suspects`."""
-    marks = (mark if mark.endswith(SAMPLED) else mark.rpartition(SEPARATOR)[2] for mark in inputs.values())
-    return _digest_of_text(sorted(marks))
+    """Returns one fingerprint for many inputs, which stays the same only while there are no `suspects`."""
+    parts = (
+        fingerprint if fingerprint.endswith(SAMPLED) else fingerprint.rpartition(SEPARATOR)[2]
+        for fingerprint in inputs.values()
+    )
+    return _digest_of_text(sorted(parts))
 
 
 def _remembered(location: object, stamp: str, whole: bool, digest: Callable[[], str]) -> str:

@@ -19,13 +19,17 @@ log = logging.getLogger("esmdriver")
 
 
 def kind_of(namelist: Mapping[str, Any]) -> str:
+    """Returns whether a resolved namelist is of a `run`, a `campaign` or a `training`."""
     if "run" not in namelist:
         return "training"
     return "run" if isinstance(namelist["run"]["start"], str) else "campaign"
 
 
 def earlier_settings(directory: RunDirectory, settings: S, load: Callable[[Any], Any], free: Iterable[str]) -> S | None:
-    """Those of the work's last leg, or None if it is new. They may differ from `settings` only in the `free` keys."""
+    """Returns the settings of the work's last leg, or None if it is new.
+
+    They may differ from `settings` only in the `free` keys. `load` makes settings of a stored namelist.
+    """
     directory.require_free()
     if not (stored := directory.provenance.get("namelist")):
         return None
@@ -38,15 +42,15 @@ def earlier_settings(directory: RunDirectory, settings: S, load: Callable[[Any],
 
 
 def ended_in_order(leg: Mapping[str, Any]) -> bool:
-    """Whether a leg of the provenance finished or was stopped, and so saved all that it did."""
+    """Returns whether a leg of the provenance finished or was stopped, and so saved all that it did."""
     return str(leg["outcome"]).startswith(("finished", "stopped"))
 
 
 @contextmanager
 def recording_the_end(
-    directory: RunDirectory, leads: bool = True, facts: Callable[[], Mapping[str, Any]] = dict
+    directory: RunDirectory, is_root: bool = True, facts: Callable[[], Mapping[str, Any]] = dict
 ) -> Iterator[None]:
-    """Records how the leg in this block ends, with its last `facts`. Only the process that `leads` writes."""
+    """Records how the leg in this block ends, with its last `facts`. Only the process that `is_root` writes."""
     outcome = "interrupted"
     try:
         yield
@@ -54,14 +58,17 @@ def recording_the_end(
     except Stopped as error:
         outcome = f"stopped by {error.reason}"
         raise
+    except RunError as error:
+        outcome = f"failed: {error}"
+        log.debug("%s", error)
+        raise
     except Exception as error:
-        expected = isinstance(error, RunError)
-        outcome = f"failed: {error}" if expected else f"failed: {error!r}"
-        log.debug("%s", outcome.capitalize() if not expected else error, exc_info=not expected)
+        outcome = f"failed: {error!r}"
+        log.debug("%s", outcome.capitalize(), exc_info=True)
         raise
     finally:
         try:
-            if leads:
+            if is_root:
                 directory.end_leg(outcome, **facts())
         except OSError:
             if outcome == "finished":  # Otherwise a full disk would hide the error that it has caused.

@@ -21,7 +21,8 @@ from typing import Any
 from esmdriver.errors import InputError
 from esmdriver.files import replacing
 
-RENEWAL, EXPIRY = 3.0, 30.0  # Seconds.
+RENEWAL = 3.0
+EXPIRY = 30.0  # Seconds.
 
 log = logging.getLogger("esmdriver")
 
@@ -36,7 +37,7 @@ def _lease(directory: Path) -> dict[str, Any] | None:
 
 
 def holder(directory: Path) -> dict[str, Any] | None:
-    """The lease, if its holder seems alive. This takes no lock and does not wait."""
+    """Returns the lease, if its holder seems alive. This takes no lock and does not wait."""
     lease = _lease(directory)
     if not lease or time.time() - lease["renewed"] > EXPIRY:
         return None
@@ -52,55 +53,73 @@ def holder(directory: Path) -> dict[str, Any] | None:
 
 @contextmanager
 def locked(directory: Path, news: Callable[[], Any], task: str = "") -> Iterator[None]:
-    """Each renewal carries the latest `news`, for `status`."""
+    """Holds a directory for this process. Each renewal of the lease carries the latest `news`, for `status`.
+
+    `task` says what the holder does, for the message that another process gets.
+    """
     busy = f"Another process is {task or f'running in {directory}'}"
     try:
         directory.mkdir(parents=True, exist_ok=True)
-        lock = (directory / ".lock").open("a")
+        lock_file = (directory / ".lock").open("a")
     except OSError as error:
         raise InputError(f"Cannot write to the directory {directory}: {error.strerror}.") from None
-    with lock:
+    with lock_file:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            cleared = platform.node()  # The host on which no holder can be left.
+            fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            cleared_host = platform.node()  # No holder can be left on it.
         except BlockingIOError:
             raise InputError(f"{busy}. Wait for it, or stop it.") from None
         except OSError:  # Some parallel file systems are mounted without locks.
-            cleared = ""
-        old, path = _lease(directory), directory / ".lease"
-        if old and old["host"] != cleared and time.time() - old["renewed"] < 20 * EXPIRY:
-            log.info("Waiting up to %d s, to see whether the run on %s is still alive.", EXPIRY, old["host"])
-            deadline = time.monotonic() + EXPIRY
-            while (new := _lease(directory)) == old and time.monotonic() < deadline:
-                time.sleep(RENEWAL / 10)
-            if new not in (old, None):
-                raise InputError(f"{busy}, on {old['host']}. Wait for it, or stop it.")
-        own, over = {"host": platform.node(), "pid": os.getpid(), "token": uuid.uuid4().hex}, threading.Event()
-
-        def text() -> str:
-            return json.dumps(own | {"renewed": time.time(), "news": news()})
-
-        def renew() -> None:
-            while not over.wait(RENEWAL):
-                with suppress(OSError):  # The run itself will report a full disk.
-                    if (_lease(directory) or own)["token"] != own["token"]:
-                        print(f"error: Another process has taken {directory} over.", file=sys.stderr, flush=True)
-                        os._exit(1)
-                    with replacing(path, durable=False) as aside:
-                        aside.write_text(text())
-
-        try:
-            if old is not None:
-                path.unlink(missing_ok=True)
-            with path.open("x") as file:
-                file.write(text())
-        except FileExistsError:
-            raise InputError(f"{busy}. Wait for it, or stop it.") from None
-        renewer = threading.Thread(target=renew, name="esmdriver-lease", daemon=True)
-        renewer.start()
-        try:
+            cleared_host = ""
+        _remove_dead_lease(directory, cleared_host, busy)
+        with _leased(directory, news, busy):
             yield
-        finally:
-            over.set()
-            renewer.join()
-            path.unlink(missing_ok=True)
+
+
+def _remove_dead_lease(directory: Path, cleared_host: str, busy: str) -> None:
+    """Removes an earlier holder's lease, once it is clear that no one renews it."""
+    old = _lease(directory)
+    if old is None:
+        return
+    if old and old["host"] != cleared_host and time.time() - old["renewed"] < 20 * EXPIRY:
+        log.info("Waiting up to %d s, to see whether the run on %s is still alive.", EXPIRY, old["host"])
+        deadline = time.monotonic() + EXPIRY
+        while _lease(directory) == old and time.monotonic() < deadline:
+            time.sleep(RENEWAL / 10)
+        if _lease(directory) not in (old, None):
+            raise InputError(f"{busy}, on {old['host']}. Wait for it, or stop it.")
+    (directory / ".lease").unlink(missing_ok=True)
+
+
+@contextmanager
+def _leased(directory: Path, news: Callable[[], Any], busy: str) -> Iterator[None]:
+    """Takes the lease, and renews it on a thread until the block ends."""
+    path = directory / ".lease"
+    own = {"host": platform.node(), "pid": os.getpid(), "token": uuid.uuid4().hex}
+    is_over = threading.Event()
+
+    def text() -> str:
+        return json.dumps(own | {"renewed": time.time(), "news": news()})
+
+    def renew() -> None:
+        while not is_over.wait(RENEWAL):
+            with suppress(OSError):  # The run itself will report a full disk.
+                if (_lease(directory) or own)["token"] != own["token"]:
+                    print(f"error: Another process has taken {directory} over.", file=sys.stderr, flush=True)
+                    os._exit(1)
+                with replacing(path, durable=False) as aside:
+                    aside.write_text(text())
+
+    try:
+        with path.open("x") as file:
+            file.write(text())
+    except FileExistsError:
+        raise InputError(f"{busy}. Wait for it, or stop it.") from None
+    renewer = threading.Thread(target=renew, name="esmdriver-lease", daemon=True)
+    renewer.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        renewer.join()
+        path.unlink(missing_ok=True)

@@ -6,25 +6,22 @@ Everything that esmdriver writes says what it is, and a run's output also says w
 import json
 import os
 import re
-import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import zarr
 
 from esmdriver.errors import InputError
 from esmdriver.files import attempt, zarr_store
+from esmdriver.rundir import seals
 from esmdriver.rundir.completeness import INVENTORY
 
 RESTART_NAME = re.compile(r"\d{4}-\d\d-\d\dT\d{6}(\+\d{9})?")
 RESTART_FILE = re.compile(r"manifest\.json|members-\d{5}-[0-9a-f]{8}\.safetensors|\.partial-[0-9a-f]{8}-.*")
 REPORT_TITLE = b": esmdriver report</title>"
-SEAL = "esmdriver_checksum"
-PAGE_SEAL = f"\n<!-- {SEAL} "
-WHOLE_VALUES = 1 << 20  # Up to this size, every value of a variable counts in the seal.
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Mark:
 
 
 def mark_at(location: str | Path) -> Mark | None:
-    """None if nothing is there."""
+    """Returns what the file or store at a path says of itself, or None if nothing is there."""
     path = Path(location)
     if "://" in str(location) or path.is_dir():
         return _mark_of_store(str(location))
@@ -50,34 +47,24 @@ def mark_at(location: str | Path) -> Mark | None:
     except OSError:
         return Mark()
     if head.startswith(b"<!doctype html>") and REPORT_TITLE in head:
-        return Mark("report", edited=_is_edited_page(path.read_bytes()))
+        return Mark("report", edited=seals.is_edited_page(path.read_bytes()))
     return _mark_of_netcdf(path)
-
-
-def sealed_page(page: str) -> str:
-    """Returns a report with the checksum that tells it from one that a user has annotated."""
-    return f"{page}{PAGE_SEAL}{zlib.crc32(page.encode()):08x} -->"
-
-
-def _is_edited_page(content: bytes) -> bool:
-    """A report of version 0.2 has no checksum."""
-    page, has_seal, _ = content.decode(errors="replace").rpartition(PAGE_SEAL)
-    return bool(has_seal) and sealed_page(page).encode() != content
 
 
 def require_ours(location: str | Path, kind: str, cure: str, run_id: str | None = None) -> Mark | None:
     """Refuses a path that holds anything but our own earlier output of that kind, and of that run if one is named."""
     mark = mark_at(location)
-    if mark and (mark.edited or mark.kind != kind or (run_id is not None and mark.run_id != run_id)):
+    if mark is None:
+        return None
+    is_another_runs = run_id is not None and mark.run_id != run_id
+    if mark.edited or mark.kind != kind or is_another_runs:
         whose = "this run's" if run_id is not None else "an earlier"
         raise InputError(f"{location} exists, and is not {whose} {kind}. {cure}")
     return mark
 
 
 def attributes_of(location: str) -> dict[str, Any] | None:
-    """The attributes of the Zarr group that is there, if one is."""
-    import zarr
-
+    """Returns the attributes of the Zarr group at a path, or None if there is none."""
     try:
         return dict(zarr.open_group(zarr_store(location), mode="r", use_consolidated=False).attrs)
     except (FileNotFoundError, zarr.errors.ContainsArrayError):
@@ -87,8 +74,9 @@ def attributes_of(location: str) -> dict[str, Any] | None:
 def _mark_of_store(location: str) -> Mark | None:
     attrs = attempt(location, partial(attributes_of, location))
     if attrs:
-        kind = "prepared store" if "esmdriver_namelist" in attrs else "history" if "run_id" in attrs else None
-        return Mark(kind, attrs.get("run_id"), attrs.get("leg_id"))
+        if "esmdriver_namelist" in attrs:
+            return Mark("prepared store")
+        return Mark("history", attrs["run_id"], attrs.get("leg_id")) if "run_id" in attrs else Mark()
     for inventory in Path(location).glob(f"*/{INVENTORY}"):  # xarray clears the attributes when it adds an array.
         with suppress(OSError, ValueError):
             owner = json.loads(inventory.read_bytes())
@@ -118,7 +106,7 @@ def _mark_of_netcdf(path: Path) -> Mark:
     try:
         with netCDF4.Dataset(path) as file:
             attrs = {name: str(file.getncattr(name)) for name in file.ncattrs()}
-            edited = SEAL in attrs and attrs[SEAL] != _checksum_of_variables(file)
+            edited = seals.is_edited_netcdf(file)
     except OSError:
         return Mark()
     # A program that has since changed the file puts its own line first.
@@ -126,33 +114,8 @@ def _mark_of_netcdf(path: Path) -> Mark:
     return Mark("export" if exported else attrs.get("esmdriver_kind"), attrs.get("run_id"), edited=edited)
 
 
-def seal_of(file: Any) -> dict[str, str]:
-    """The attribute that tells an open NetCDF file of ours from one derived from it, which has its attributes too."""
-    return {SEAL: _checksum_of_variables(file)}
-
-
-def _checksum_of_variables(group: Any) -> str:
-    """Of every name, shape and attribute, and of the values: of a large variable, only the first and last record."""
-    group.set_auto_maskandscale(False)
-    total = zlib.crc32(
-        repr([(name, _checksum_of_variables(own)) for name, own in sorted(group.groups.items())]).encode()
-    )
-    total = zlib.crc32(_attributes_as_text(group).encode(), total)
-    for name, variable in sorted(group.variables.items()):
-        total = zlib.crc32(repr((name, variable.shape, _attributes_as_text(variable))).encode(), total)
-        for where in (0, -1) if variable.size > WHOLE_VALUES else (...,):
-            values = np.asarray(variable[where])
-            total = zlib.crc32(repr(values.tolist()).encode() if values.dtype == object else values.tobytes(), total)
-    return f"{total:08x}"
-
-
-def _attributes_as_text(owner: Any) -> str:
-    names = sorted(name for name in owner.ncattrs() if name != SEAL)
-    return repr([(name, np.asarray(owner.getncattr(name)).tolist()) for name in names])
-
-
 def own_restarts(folder: Path) -> list[Path]:
-    """The restarts, whole or not, that a run made in its folder. A link to one that was archived is the user's."""
+    """Returns the restarts, whole or not, that a run made in its folder. A link to an archived one is the user's."""
     found = (path for path in folder.glob("*") if RESTART_NAME.fullmatch(path.name))
     return sorted(path for path in found if path.is_dir() and not path.is_symlink())
 

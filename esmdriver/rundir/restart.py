@@ -56,7 +56,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def listed(folder: Path) -> list[Path]:
-    """The restarts that count, oldest first."""
+    """Returns the restarts in a folder that have their manifests, oldest first."""
     with _reading(folder):
         paths = folder.iterdir() if folder.exists() else ()
         return sorted(
@@ -66,11 +66,15 @@ def listed(folder: Path) -> list[Path]:
 
 def set_aside(path: Path) -> None:
     """Renames a restart that the run cannot use, so that it no longer counts."""
-    names = (f"damaged-{path.name}{f'.{k}' if k else ''}" for k in itertools.count())
-    path.rename(next(path.with_name(name) for name in names if not os.path.lexists(path.with_name(name))))
+    target = path.with_name(f"damaged-{path.name}")
+    numbers = itertools.count(1)
+    while os.path.lexists(target):
+        target = path.with_name(f"damaged-{path.name}.{next(numbers)}")
+    path.rename(target)
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
+    """Returns a restart's manifest. Raises `Damaged` if it is not as it was written."""
     with _reading(path):
         content = (path / MANIFEST).read_bytes()
     try:
@@ -84,7 +88,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 
 def latest_facts(folder: Path) -> dict[str, Any]:
-    """Those of the latest restart whose manifest is whole. Empty if there is none."""
+    """Returns the facts of the latest restart whose manifest is whole. They are empty if there is none."""
     for path in reversed(listed(folder)):
         with suppress(Damaged):
             return read_manifest(path)["facts"]
@@ -120,7 +124,7 @@ def load(path: Path, members: range, device: torch.device, prefix: str = "") -> 
 
 
 class Restarts:
-    """Saves in the background, one restart at a time."""
+    """Saves a run's restarts in the background, one at a time, and prunes the older ones."""
 
     def __init__(
         self, directory: RunDirectory, calendar: Calendar, ensemble: Ensemble, keep: int, timers: Timers
@@ -138,12 +142,14 @@ class Restarts:
 
     def follow(self, path: Path, seconds: float) -> None:
         """Goes on from a restart that took so many seconds to load."""
-        manifest, there = read_manifest(path), [found.name for found in listed(self._folder)]
-        self.latest, self.seconds = manifest["time"], 3 * seconds
+        manifest = read_manifest(path)
+        there = [found.name for found in listed(self._folder)]
+        self.latest = manifest["time"]
+        self.seconds = 3 * seconds
         self._kept = [name for name in there if name in manifest.get("kept", there)]
 
     def save(self, time: int, snapshot: Snapshot, history: Future[None]) -> None:
-        """The restart counts only after `history`, the output up to it, is safely stored."""
+        """Begins to save a snapshot. The restart counts only after `history`, the output up to it, is safely stored."""
         self._saver.wait()
         size = sum(tensor.nbytes for tensor in snapshot.tensors.values())
         count = len(self._members)
@@ -168,18 +174,28 @@ class Restarts:
         entries = {name: entry for part in self._communicator.all_gather(own) for name, entry in part.items()}
         with self._communicator.together(), reported("writing restarts"):
             if self._communicator.is_root:
-                manifest = {"format": FORMAT, "time": self._calendar.text(time), "calendar": self._calendar.name}
-                known = sorted({*self._kept, path.name})
-                self._kept = sorted({known[0], *known[-self._keep :], path.name})
-                owner = {"run_id": self._directory.identity, "leg_id": self._directory.leg_ids[-1]}
-                manifest |= {"files": entries, "facts": facts | owner, "kept": self._kept}
-                files.write_json(path / MANIFEST, manifest | {"checksum": files.checksum_of(manifest)})
-                files.sync(self._folder)
-                files.sync(self._folder.parent)
-                self._prune(set(known) - set(self._kept))
-                ownership.remove_restart_files(path, {*entries, MANIFEST})
-        self.latest, self.seconds = self._calendar.text(time), max(self.seconds, monotonic() - began)
+                self._commit(path, time, entries, facts)
+        self.latest = self._calendar.text(time)
+        self.seconds = max(self.seconds, monotonic() - began)
         log.debug("Saved the restart of %s.", self.latest)
+
+    def _commit(self, path: Path, time: int, entries: dict[str, Any], facts: dict[str, Any]) -> None:
+        """Writes the manifest, which makes the restart count. Then it keeps only the first and the newest few."""
+        known = sorted({*self._kept, path.name})
+        self._kept = sorted({known[0], *known[-self._keep :], path.name})
+        manifest = {
+            "format": FORMAT,
+            "time": self._calendar.text(time),
+            "calendar": self._calendar.name,
+            "files": entries,
+            "facts": facts | {"run_id": self._directory.identity, "leg_id": self._directory.leg_ids[-1]},
+            "kept": self._kept,
+        }
+        files.write_json(path / MANIFEST, manifest | {"checksum": files.checksum_of(manifest)})
+        files.sync(self._folder)
+        files.sync(self._folder.parent)
+        self._prune(set(known) - set(self._kept))
+        ownership.remove_restart_files(path, kept={*entries, MANIFEST})
 
     def _prune(self, dropped: set[str]) -> None:
         """Removes the restarts that are no longer kept, and what killed legs left."""
@@ -188,9 +204,11 @@ class Restarts:
                 ownership.remove_restart_files(path, set())
 
     def wait(self) -> None:
+        """Waits until every restart that was begun is saved."""
         self._saver.wait()
 
     def close(self) -> None:
+        """Ends the thread that saves."""
         self._saver.close()
 
 
@@ -218,7 +236,8 @@ def _write_files(path: Path, blocks: Mapping[range, Block]) -> dict[str, Any]:
 
 def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors takes only contiguous tensors that share no memory."""
-    seen, out = set(), {}
+    seen = set()
+    out = {}
     for key, tensor in tensors.items():
         storage = tensor.untyped_storage().data_ptr()
         alone = storage not in seen and tensor.is_contiguous()

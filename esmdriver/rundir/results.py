@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -25,16 +26,22 @@ CURE = "Put a copy back, or run the namelist, which writes it again if a restart
 
 
 class Results(Mapping[str, xr.Dataset]):
-    """Each history stream by name, as a lazy dataset of the records that are complete."""
+    """A run or a campaign: a mapping from each stream's name to a lazy dataset of its complete records.
+
+    `directory` is its path, `namelist` its namelist with the defaults filled in, and `provenance` its
+    provenance.json.
+    """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self._found = RunDirectory(os.path.abspath(directory))
         self.namelist: dict[str, Any] = self._found.run_namelist()
-        self.directory, self.provenance = self._found.path, self._found.provenance
+        self.directory = self._found.path
+        self.provenance = self._found.provenance
         self.calendar = Calendar(self.namelist["run"]["calendar"])
 
     @property
     def finished(self) -> bool:
+        """Whether its last leg reached the stop."""
         return self.provenance["legs"][-1]["outcome"] == "finished"
 
     @property
@@ -46,6 +53,7 @@ class Results(Mapping[str, xr.Dataset]):
         """Refuses a finished campaign that has since lost a start."""
 
     def settings(self, stream: str) -> dict[str, Any]:
+        """Returns a stream's section of the namelist."""
         if stream not in self.namelist["history"]:
             raise _NoStream(f"{self.directory} has no stream '{stream}'. {suggest(stream, self)}")
         return self.namelist["history"][stream]
@@ -61,15 +69,19 @@ class Results(Mapping[str, xr.Dataset]):
 
 
 class Run(Results):
+    """One run. `run[name]` opens a history stream as an xarray dataset, and iterating gives the streams' names."""
+
     @property
     def runs(self) -> dict[str, "Run"]:
+        """This run alone, under its start."""
         return {self.namelist["run"]["start"]: self}
 
     def location(self, stream: str) -> str:
+        """Returns the path or URL of a stream's store."""
         return self._found.store(stream, self.settings(stream).get("path"))
 
     def group(self, stream: str) -> zarr.Group:
-        """A stream's store, once it is known to be this run's and to hold every record that it calls complete."""
+        """Returns a stream's Zarr group, once it is known to be this run's and to hold all its complete records."""
         location = self.location(stream)
         self._found.require_own_store(stream, self.settings(stream).get("path"), "Put the run's own store back.")
         try:
@@ -85,23 +97,25 @@ class Run(Results):
         return group
 
     def _require_records(self, group: zarr.Group, location: str, arrays: list[str]) -> None:
-        start, until = (self.calendar.parse(str(group.attrs[key])) for key in ("start", "complete_until"))
+        text = self.calendar.text
+        start = self.calendar.parse(str(group.attrs["start"]))
+        until = self.calendar.parse(str(group.attrs["complete_until"]))
         stop = self.namelist["run"]["stop"]
         if self.finished and until < self.calendar.parse(stop):
-            raise LostRecords(f"{location} has lost the records from {self.calendar.text(until)} to {stop}. {CURE}")
+            raise LostRecords(f"{location} has lost the records from {text(until)} to {stop}. {CURE}")
+
         contents = Contents(location, group, self._found.has_leg)
         if lost := contents.lost_coordinates():
             raise LostRecords(f"{location} has lost the values of {lost[0]}. {CURE}")
-        bounds = record_bounds(group)
-        lost_records = contents.lost_records(dict.fromkeys(arrays, int(np.sum(bounds[:, 1] <= until - start))))
-        for name, records in lost_records.items():
-            first, last = (self.calendar.text(start + int(t)) for t in (bounds[records[0], 0], bounds[records[-1], 1]))
+        bounds = start + record_bounds(group)
+        complete = int(np.sum(bounds[:, 1] <= until))
+        for name, records in contents.lost_records(dict.fromkeys(arrays, complete)).items():
+            first = text(bounds[records[0], 0])
+            last = text(bounds[records[-1], 1])
             raise LostRecords(f"{location} has lost {len(records)} records of {name}, from {first} to {last}. {CURE}")
 
-    def complete_until(self, stream: str) -> int:
-        return self.calendar.parse(str(self.group(stream).attrs["complete_until"]))
-
     def open(self, stream: str, decode_times: bool = True, chunks: Any = "auto") -> xr.Dataset:
+        """Returns a stream's complete records as a lazy dataset. `decode_times` and `chunks` are as in xarray."""
         group = self.group(stream)
         until = self.calendar.parse(str(group.attrs["complete_until"])) - self.calendar.parse(str(group.attrs["start"]))
         raw = xr.open_zarr(
@@ -120,14 +134,20 @@ class Run(Results):
 
 
 class Campaign(Results):
-    """A stream has the axes `init_time` and `lead_time`. `time` gives each record's date, and NaN pads short runs."""
+    """A campaign: one run for each start.
+
+    `campaign[name]` joins the starts' streams along `init_time` and `lead_time`. `time` gives each record's date,
+    and NaN pads short runs.
+    """
 
     @cached_property
     def starts(self) -> list[str]:
+        """The dates of all its starts, whether or not they have begun."""
         return CampaignRun.model_validate(self.namelist["run"], context=self.calendar).starts
 
     @property
     def runs(self) -> dict[str, Run]:
+        """The runs that have begun, by their starts."""
         folders = {start: folder_of(self.directory, start) for start in self.starts}
         runs = {start: Run(folder) for start, folder in folders.items() if (folder / "provenance.json").exists()}
         for start, run in runs.items():
@@ -151,11 +171,14 @@ class Campaign(Results):
 
     @property
     def lost_starts(self) -> list[str]:
-        """Those that had finished, and whose folders have since been deleted or replaced by older copies."""
-        runs = self.runs if self.finished else {}
-        return [start for start in self.starts if self.finished and not (start in runs and runs[start].finished)]
+        """The starts that had finished, and whose folders have since been deleted or replaced by older copies."""
+        if not self.finished:
+            return []
+        finished = {start for start, run in self.runs.items() if run.finished}
+        return [start for start in self.starts if start not in finished]
 
     def require_every_start(self) -> None:
+        """Refuses a finished campaign that has since lost a start."""
         if lost := self.lost_starts:
             raise LostRecords(
                 f"The campaign in {self.directory} has lost {len(lost)} of its starts, the first {lost[0]}. "
@@ -164,36 +187,39 @@ class Campaign(Results):
 
     def __getitem__(self, stream: str) -> xr.Dataset:
         self.require_every_start()
-        every, parts = Duration.parse(self.settings(stream)["every"]), {}
+        every = Duration.parse(self.settings(stream)["every"])
+        parts = {}
         for start, run in self.runs.items():
-            try:
-                parts[self.calendar.parse(start)] = run.open(stream, decode_times=False)
-            except NotWritten:
-                continue
-        if not (parts := {start: part for start, part in parts.items() if part.sizes["time"]}):
+            with suppress(NotWritten):
+                part = run.open(stream, decode_times=False)
+                if part.sizes["time"]:
+                    parts[self.calendar.parse(start)] = part
+        if not parts:
             raise NotWritten(f"No start of {self.directory} has written the stream '{stream}' yet.")
-        origin, leads = min(parts), [_ends(part) for part in parts.values()]
-        longest = max(leads, key=len)
-        if any((own != longest[: len(own)]).any() for own in leads):  # Months differ in length.
-            longest = every.nominal * np.arange(1, len(longest) + 1)
-        pieces = [_by_lead(part, start - origin, longest) for start, part in parts.items()]
-        timed = [name for name, array in pieces[0].data_vars.items() if "lead_time" in array.dims]
-        whole = xr.concat(pieces, "init_time", data_vars=timed, coords="minimal", compat="override", join="outer")
-        timing = {key: parts[origin].time.attrs[key] for key in ("units", "calendar")}
-        whole.coords["init_time"] = (
-            "init_time",
-            np.array(list(parts)) - origin,
-            timing | {"standard_name": "forecast_reference_time"},
-        )
-        whole.attrs = {
-            key: value
-            for key, value in whole.attrs.items()
-            if key not in ("start", "complete_until", "run_id", "leg_id")
-        }
-        lead = whole.lead_time.values.astype("m8[s]").astype("m8[ns]"), {"standard_name": "forecast_period"}
-        return (
-            xr.decode_cf(whole, decode_timedelta=False).set_coords("time").assign_coords(lead_time=("lead_time", *lead))
-        )
+        return _joined(parts, every)
+
+
+def _joined(parts: Mapping[int, xr.Dataset], every: Duration) -> xr.Dataset:
+    """Joins the undecoded datasets of several starts, given by their times, along `init_time` and `lead_time`."""
+    origin = min(parts)
+    all_leads = [_ends(part) for part in parts.values()]
+    leads = max(all_leads, key=len)
+    if any((own != leads[: len(own)]).any() for own in all_leads):  # Months differ in length.
+        leads = every.nominal * np.arange(1, len(leads) + 1)
+
+    pieces = [_by_lead(part, start - origin, leads) for start, part in parts.items()]
+    timed = [name for name, array in pieces[0].data_vars.items() if "lead_time" in array.dims]
+    whole = xr.concat(pieces, "init_time", data_vars=timed, coords="minimal", compat="override", join="outer")
+
+    about_starts = {key: parts[origin].time.attrs[key] for key in ("units", "calendar")}
+    about_starts["standard_name"] = "forecast_reference_time"
+    whole.coords["init_time"] = "init_time", np.array(list(parts)) - origin, about_starts
+    of_one_start = ("start", "complete_until", "run_id", "leg_id")
+    whole.attrs = {key: value for key, value in whole.attrs.items() if key not in of_one_start}
+
+    lead_times = whole.lead_time.values.astype("m8[s]").astype("m8[ns]")
+    decoded = xr.decode_cf(whole, decode_timedelta=False).set_coords("time")
+    return decoded.assign_coords(lead_time=("lead_time", lead_times, {"standard_name": "forecast_period"}))
 
 
 def _by_name(value: Any) -> Any:
@@ -220,11 +246,12 @@ def _outgrown(group: zarr.Group) -> list[str]:
 
 
 def _ends(raw: xr.Dataset) -> np.ndarray:
-    """In seconds from the start."""
+    """Returns the end of each record, in seconds from the start."""
     return (raw["time_bnds"].values[:, 1] if "time_bnds" in raw else raw["time"].values).astype(np.int64)
 
 
 def _by_lead(raw: xr.Dataset, offset: int, leads: np.ndarray) -> xr.Dataset:
+    """Returns a start's dataset along `lead_time`, with its times counted from `offset` seconds earlier."""
     part = raw.assign_coords(lead_time=("time", leads[: raw.sizes["time"]])).swap_dims(time="lead_time")
     part = part.reset_coords("time")
     return part.assign(
@@ -245,4 +272,9 @@ class _NoStream(InputError, KeyError):
 
 
 def open_run(directory: str | os.PathLike[str]) -> Run | Campaign:
+    """Opens the run or the campaign in a directory, for reading.
+
+    The result maps each history stream's name to a lazy xarray dataset of the records that are complete, so it can
+    be used while the run goes on. A store that has lost records is refused with an `InputError`.
+    """
     return Run(directory) if kind_of(stored_namelist(os.fspath(directory))) == "run" else Campaign(directory)

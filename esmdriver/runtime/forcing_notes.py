@@ -9,7 +9,7 @@ _DEFAULTS = {"weight": 1.0, "ramp": "0s", "target": "forcing"}
 
 
 def describe_changes(fallbacks: Mapping[str, str], edits: Sequence[Mapping[str, Any]]) -> list[str]:
-    """A line for each field that comes from a fallback, and one for each edit."""
+    """Returns a line for each field that comes from a fallback, and one for each edit."""
     lines = [f"{field} comes from the fallback: {origin}." for field, origin in fallbacks.items()]
     for number, edit in enumerate(edits):
         shown = {key: value for key, value in edit.items() if _DEFAULTS.get(key) != value}

@@ -92,7 +92,8 @@ def _require_shapes(
 def _require_finite(result: _Result) -> None:
     if result.sums().isfinite().all():
         return
-    spec, step = result.spec, result.step
+    spec = result.spec
+    step = result.step
     for key, tensor, wet in result.tensors:
         bad = ~tensor.isfinite().cpu()
         if wet is not None:
@@ -100,6 +101,7 @@ def _require_finite(result: _Result) -> None:
         if bad.any():
             where = bad.nonzero()[0].tolist()
             place = f" ({spec.grid.place(where[-1])})" if tensor.shape[1:][-1:] == (spec.grid.cells,) else ""
-            member, date = step.members[where[0]], step.calendar.text(step.end)
+            member = step.members[where[0]]
+            date = step.calendar.text(step.end)
             cure = OVERFLOW if spec.precision == "float16" else ""
             raise RunError(f"{key} of {result.model} is not finite in member {member} at {date}{place}.{cure}")

@@ -20,12 +20,12 @@ log = logging.getLogger("esmdriver")
 
 
 def choice_for(setting: str) -> KernelChoice:
-    """What `compute.kernels` asks for, in work that has no past."""
+    """Returns the kernels that `compute.kernels` asks for, in work that has no past."""
     return KernelChoice({EVERY_KERNEL} if setting == "reference" else set(), open=setting == "auto")
 
 
 def continued_choice(setting: str, provenance: Mapping[str, Any], device: torch.device) -> KernelChoice:
-    """The choice of the run with this provenance. Another platform changes the bits anyway, so there it may change."""
+    """Returns the kernels of the run with this provenance. On another platform, they may be chosen anew."""
     choice = choice_for(setting)
     choice.avoided.update(provenance.get("reference_kernels", ()))
     if provenance and provenance["legs"][-1]["platform"] == describe_platform(device):
@@ -46,7 +46,7 @@ def using_kernels(choice: KernelChoice) -> Iterator[None]:
 
 @contextmanager
 def giving_way(choice: KernelChoice) -> Iterator[None]:
-    """For work that keeps no choice from leg to leg: a kernel may give way when it is first used."""
+    """Puts a choice in force for work that keeps none from leg to leg. A kernel may give way at its first use."""
     try:
         with using_kernels(choice):
             yield
@@ -74,7 +74,7 @@ def try_kernels(models: Sequence[Model], statistics: bool, device: torch.device)
 
 
 def close_choice(choice: KernelChoice, communicator: Communicator) -> None:
-    """A kernel that has failed in any process gives way in all. After this, no other may."""
+    """Makes a kernel that has failed in any process give way in all. After this, no other may."""
     for failures in communicator.all_gather(choice.failures):
         choice.avoided.update(failures)
         choice.failures = failures | choice.failures
@@ -91,6 +91,7 @@ def log_failures(choice: KernelChoice) -> None:
 
 
 def describe_kernels(avoided: Iterable[str]) -> str:
+    """Returns words for the kernels in use, given those that are avoided."""
     avoided = sorted(avoided)
     if EVERY_KERNEL in avoided:
         return "the reference kernels"

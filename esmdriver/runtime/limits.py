@@ -21,8 +21,10 @@ HOST = torch.device("cpu")
 
 
 def require_memory(need: float, device: torch.device, what: str, cure: str) -> None:
+    """Refuses `what` if it needs far more bytes than the device, or the job's limit, has."""
     if device.type == "cuda":
-        limit, whose = torch.cuda.get_device_properties(device).total_memory, "the GPU"
+        limit = torch.cuda.get_device_properties(device).total_memory
+        whose = "the GPU"
     else:
         limit, whose = machine.memory()
     if need > DOUBT * limit:
@@ -49,7 +51,7 @@ def require_room_for_run(need: int, device: torch.device) -> None:
 def tensor_bytes(
     specs: Mapping[str, Spec], streams: Iterable[StreamSettings], members: int, device: torch.device
 ) -> int:
-    """An estimate for a run's tensors: old and new states, one being saved, working space, and each stream's sums."""
+    """Estimates the bytes of a run's tensors: old and new states, one being saved, working space, and sums."""
     total = 0
     for spec in specs.values():
         levels = sum(len(export.depth or [0]) for export in spec.exports)
@@ -68,7 +70,8 @@ class AllocationLimit(TorchFunctionMode):
 
     def __init__(self, size: int, complaint: str) -> None:
         super().__init__()
-        self._left, self._complaint = size, complaint
+        self._left = size
+        self._complaint = complaint
 
     def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn) and args:

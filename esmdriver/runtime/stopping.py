@@ -19,36 +19,41 @@ _PARENT = os.getppid()
 
 
 def allocation_left() -> float:
-    """The seconds that remain of this process's Slurm job."""
+    """Returns the seconds that remain of this process's Slurm job."""
     if "SLURM_JOB_END_TIME" in os.environ:
         return int(os.environ["SLURM_JOB_END_TIME"]) - time.time()
     if job := os.environ.get("SLURM_JOB_ID"):  # Slurm sets the above from version 23.02.
         with suppress(OSError, subprocess.SubprocessError):
-            left = subprocess.run(
-                ["squeue", "-h", "-j", job, "-o", "%L"], capture_output=True, text=True, timeout=20
-            ).stdout
-            if re.fullmatch(r"[\d:-]+", left.strip()):
-                return sum(
-                    int(part) * unit for part, unit in zip(re.split("[:-]", left.strip())[::-1], (1, 60, 3600, 86400))
-                )
+            asked = subprocess.run(["squeue", "-h", "-j", job, "-o", "%L"], capture_output=True, text=True, timeout=20)
+            left = asked.stdout.strip()  # As days-hours:minutes:seconds, with leading parts left out.
+            if re.fullmatch(r"[\d:-]+", left):
+                parts = reversed(re.split("[:-]", left))
+                return sum(int(part) * seconds for part, seconds in zip(parts, (1, 60, 3600, 86400)))
     return float("inf")
 
 
 class Stopper:
+    """Says when a leg must stop: at a signal, or in time for a deadline."""
+
     def __init__(self, walltime: Duration | None, began: float) -> None:
         self._deadlines = {"the wall time": began + walltime.nominal} if walltime else {}
         self._signal: str | None = None
         self.start()
 
     def start(self) -> None:
-        """Call when stepping begins."""
-        self._last, self._longest = time.monotonic(), 0.0
+        """Begins to time the steps."""
+        self._last = time.monotonic()
+        self._longest = 0.0
 
     def mind_slurm(self) -> None:
+        """Adds the end of the Slurm allocation, if there is one, to the deadlines."""
         self._deadlines["the end of the Slurm allocation"] = time.monotonic() + allocation_left() - SLURM_MARGIN
 
     def reason(self, reserve: float = 0) -> str | None:
-        """Call between steps. It leaves time for two more of the longest so far, and `reserve` seconds."""
+        """Returns why to stop now, or None. Call it between steps.
+
+        It leaves time for two more of the longest steps so far, and for `reserve` seconds.
+        """
         now = time.monotonic()
         self._last, self._longest = now, max(self._longest, now - self._last)
         if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _PARENT:

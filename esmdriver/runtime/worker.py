@@ -13,9 +13,11 @@ from esmdriver.runtime.stopping import Stopper
 
 
 def main() -> None:
+    """Reads its orders from standard input, joins the other processes, and does its part."""
     address, rank, size, name, namelist = json.loads(sys.stdin.readline())
     follow_parent()
-    job, stopper = pkgutil.resolve_name(name), Stopper(None, time.monotonic())
+    job = pkgutil.resolve_name(name)
+    stopper = Stopper(None, time.monotonic())
     with stopper.listening():
         print("ready", flush=True)
         os.dup2(2, 1)

@@ -11,7 +11,7 @@ from esmdriver.utils.timing import Timers
 
 @contextmanager
 def reported(part: str) -> Iterator[None]:
-    """Each store's library has errors of its own. They all become one message."""
+    """Turns any library's failure in a `part` of the work, such as writing history, into one message."""
     try:
         yield
     except RunError:
@@ -24,13 +24,15 @@ class Background:
     """Runs jobs in order on one thread. After a job fails, the later ones fail too and the main thread is told."""
 
     def __init__(self, part: str, timers: Timers, budget: int) -> None:
-        self._part, self._timers, self._budget = part, timers, budget
+        self._part = part
+        self._timers = timers
+        self._budget = budget
         self._thread = ThreadPoolExecutor(1, f"esmdriver {part}")
         self._jobs: deque[tuple[Future[None], int]] = deque()
         self._load = 0
 
     def submit(self, job: Callable[[], object], cost: int = 0) -> Future[None]:
-        """Waits until the queued jobs leave room in the budget for this one's `cost`."""
+        """Queues a job, once the queued ones leave room in the budget for its `cost`."""
         while self._jobs and (self._jobs[0][0].done() or self._load + cost > self._budget):
             self._retire()
         before = self._jobs[-1][0] if self._jobs else None
@@ -46,6 +48,7 @@ class Background:
         return self._jobs[-1][0]
 
     def wait(self) -> None:
+        """Waits for every job, and raises the error of any that failed."""
         while self._jobs:
             self._retire()
 
@@ -56,4 +59,5 @@ class Background:
         self._load -= cost
 
     def close(self) -> None:
+        """Ends the thread, after the jobs that are queued."""
         self._thread.shutdown()

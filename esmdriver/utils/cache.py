@@ -21,10 +21,12 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def cache_directory() -> Path:
+    """Returns the folder of the cache."""
     return Path(os.environ.get("ESMDRIVER_CACHE") or platformdirs.user_cache_path("esmdriver"))
 
 
 def place(kind: str, key: str) -> Path:
+    """Returns the path under which something of a kind is cached."""
     return cache_directory() / kind / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
@@ -46,7 +48,10 @@ def keep_within_limit(copy: Path) -> None:
 
 
 def cached(kind: str, key: str, compute: Callable[[], Arrays]) -> Arrays:
-    """`kind` carries a version: raise it when `compute` changes its result."""
+    """Returns the arrays for a key, and computes them if they are not in the cache.
+
+    `kind` carries a version: raise it when `compute` changes its result.
+    """
     path = place(kind, key).with_suffix(".npz")
     with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), path.open("rb") as file:
         return dict(np.load(file))

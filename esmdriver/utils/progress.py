@@ -31,12 +31,15 @@ def progress(
 
         def update(position: float) -> None:
             nonlocal logged, shown
-            if (now := time.monotonic()) - shown < 0.2 or position <= first:
+            now = time.monotonic()
+            if now - shown < 0.2 or position <= first:
                 return
-            shown, rate = now, (position - first) / (now - began)
+            shown = now
+            rate = (position - first) / (now - began)
             bar.update(task, completed=position - first, description=describe(position, rate))
             if now - logged > LOG_EVERY:
-                logged, left = now, timedelta(seconds=round(max(last - position, 0) / rate))
+                logged = now
+                left = timedelta(seconds=round(max(last - position, 0) / rate))
                 log.log(
                     logging.DEBUG if console.is_terminal else logging.INFO,
                     "%s, %s left",

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 
 class Timers:
+    """The seconds spent in each named part of a run, and how often each part ran."""
+
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
         self._calls: Counter[str] = Counter()
@@ -16,6 +18,7 @@ class Timers:
 
     @contextmanager
     def __call__(self, part: str, background: bool = False) -> Iterator[None]:
+        """Add the time of a `with` block to a part. A `background` part runs in another thread."""
         begin = time.perf_counter()
         try:
             yield
@@ -27,7 +30,7 @@ class Timers:
                 self._background.add(part)
 
     def table(self) -> list[str]:
-        """Shares are of the main thread's time. Background parts overlap with it."""
+        """The lines of a table of the parts. Shares are of the main thread's time; background parts overlap with it."""
         total = sum(seconds for part, seconds in self.seconds.items() if part not in self._background)
         lines = [f"{'part':<32}{'calls':>8}{'seconds':>11}{'share':>12}"]
         for part, seconds in sorted(self.seconds.items(), key=lambda item: (item[0] in self._background, -item[1])):

@@ -10,7 +10,10 @@ import pytest
 import xarray as xr
 
 import esmdriver
+from emulators import slab_data, training
 from esmdriver.commands import init as catalogue
+from esmdriver.commands import listing
+from esmdriver.commands.status import lines, table_rows
 from helpers import ROOT, case, cli, save
 
 
@@ -73,3 +76,32 @@ def test_the_demo_from_a_wheel_outside_the_checkout():
     )
     indices = xr.open_zarr("my <demo>: 1/history/indices.zarr")
     assert indices.global_sst.shape == (3, 50) and 290 < indices.global_sst.mean() < 293
+
+
+def test_the_version():
+    assert cli("--version").stdout == f"esmdriver {esmdriver.__version__}\n" and esmdriver.__version__[0].isdigit()
+
+
+def test_list_names_all_that_a_namelist_can_use():
+    said = cli("list").stdout
+    for words in ("dlesym", "trainable model", "sea_surface_temperature", "nino34", "builtin:winds", "Weights for"):
+        assert words in said
+    with pytest.raises(esmdriver.InputError, match="Did you mean 'fields'"):
+        listing.tables("field")
+
+
+def test_the_status_of_a_folder_of_runs_and_trainings():
+    namelist = case({"type": "slab", "grid": "hpx1"}, "climatology", "runs/a", edits=[{"fields": "t2m", "add": 1}])
+    with pytest.raises(esmdriver.Stopped):
+        esmdriver.run(namelist, ["compute.walltime=1s"])
+    learning = training("phyoceancast", slab_data("data"), [{"epochs": 1}])
+    esmdriver.train(learning, ["train.directory=runs/more/t", "train.samples=2"])
+    run, trained = esmdriver.status("runs")["work"]
+    assert run["seconds_left"] == pytest.approx(7 / 365.25 / run["years_per_day"] * 86400)
+    assert "Time left: about" in (said := "\n".join(lines(run))) and "ocean is slab" in said and "edits.0" in said
+    assert "Epoch 1 of 1 (100%)" in lines(trained)[1] and "in validation" in lines(trained)[-1]
+    rows = table_rows(esmdriver.status("runs"))
+    assert [row[:6] for row in rows] == [
+        ["a", "run", "slab", "1", "stopped", "12%"],
+        ["more/t", "training", "phyoceancast", "", "finished", "100%"],
+    ]
