@@ -7,39 +7,48 @@ from torch.nn import functional
 from esmkernels.backends import dispatch
 from esmkernels.threads import rowwise
 
+_MAX_BATCH = 1 << 15  # On a GPU, torch makes the batch an axis of its launch, whose size is limited.
+
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    """torch's own, on `(group, head, token, channel)`, with the groups shared out among the cores."""
+    """Returns torch's attention on `(group, head, token, channel)`, with the groups shared out among the cores."""
     if torch.is_grad_enabled() or queries.is_cuda:
         return functional.scaled_dot_product_attention(queries, keys, values, bias)
+
+    def attend_into(destination: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> None:
+        destination.copy_(functional.scaled_dot_product_attention(q, k, v, mask))
+
     out = torch.empty_like(queries)
-    rowwise(
-        lambda part, *given: part.copy_(functional.scaled_dot_product_attention(*given)),
-        out,
-        queries,
-        keys,
-        values,
-        bias,
-    )
+    rowwise(attend_into, out, queries, keys, values, bias)
     return out
 
 
-def attend_columns(x: Tensor, places: Tensor, strength: Tensor, heads: int) -> Tensor:
-    """`x + strength * attention` over the levels of `(..., level, channel)`. Queries and keys are `x + places`."""
-    if places.shape != x.shape[-2:] or x.shape[-1] % heads:
-        raise ValueError(f"{heads} heads and the shapes {tuple(x.shape)} and {tuple(places.shape)} do not fit together")
+def attend_columns(x: Tensor, positions: Tensor, strength: Tensor, heads: int) -> Tensor:
+    """Returns `x + strength * attention` over the levels of `(..., level, channel)`.
+
+    The values are `x`. The queries and the keys are both `x + positions`, which is an embedding `(level, channel)`.
+    """
+    if positions.shape != x.shape[-2:] or x.shape[-1] % heads:
+        shapes = f"{tuple(x.shape)} and {tuple(positions.shape)}"
+        raise ValueError(f"{heads} heads and the shapes {shapes} do not fit together")
     if torch.is_grad_enabled():
-        return reference(x, places, strength, heads)
-    x, places, strength = (tensor.detach().float().contiguous() for tensor in (x, places, strength.view(1)))
-    given = x, places, strength, heads
-    return dispatch("attention", x.device, lambda module: module.attend_columns(*given), lambda: reference(*given))
+        return reference(x, positions, strength, heads)
+    x, positions, strength = (tensor.detach().float().contiguous() for tensor in (x, positions, strength.view(1)))
+    return dispatch(
+        "attention",
+        x.device,
+        tuned=lambda module: module.attend_columns(x, positions, strength, heads),
+        reference=lambda: reference(x, positions, strength, heads),
+    )
 
 
-def reference(x: Tensor, places: Tensor, strength: Tensor, heads: int) -> Tensor:
-    def split(y: Tensor) -> Tensor:
-        return y.flatten(0, -3).unflatten(-1, (heads, -1)).transpose(1, 2)
+def reference(x: Tensor, positions: Tensor, strength: Tensor, heads: int) -> Tensor:
+    """Returns `attend_columns` with plain torch."""
 
-    # On a GPU the batch is a dimension of the launch, which has a limit.
-    parts = zip(split((x + places).to(x.dtype)).split(1 << 15), split(x).split(1 << 15))
-    attended = torch.cat([functional.scaled_dot_product_attention(keys, keys, values) for keys, values in parts])
+    def in_batches(y: Tensor) -> tuple[Tensor, ...]:
+        """Returns `y` as pieces of `(column, head, level, channel)`."""
+        return y.flatten(0, -3).unflatten(-1, (heads, -1)).transpose(1, 2).split(_MAX_BATCH)
+
+    batches = zip(in_batches((x + positions).to(x.dtype)), in_batches(x))
+    attended = torch.cat([functional.scaled_dot_product_attention(keys, keys, values) for keys, values in batches])
     return x + strength * attended.transpose(1, 2).reshape(x.shape)

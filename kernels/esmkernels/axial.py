@@ -13,9 +13,10 @@ from esmkernels.layers import Layer, capped_gelu
 
 
 class Axial(Layer):
-    """Each channel has a cross of taps: `weight[0]` runs north and `weight[1]` east, each with `size` of them.
+    """A convolution in which each channel has its own cross of taps.
 
-    Rows wrap round, and beyond the poles there are zeros. `activated` adds the capped GELU.
+    `weight[0]` runs north and `weight[1]` east, each with `size` taps. Rows wrap round, and beyond the poles there are
+    zeros. `activated` adds the capped GELU.
     """
 
     OPERATION = "axial"
@@ -24,37 +25,44 @@ class Axial(Layer):
         super().__init__()
         if size % 2 == 0:
             raise ValueError(f"a kernel's size is odd, not {size}")
-        self.dilation, self.activated = dilation, activated
+        self.dilation = dilation
+        self.activated = activated
         weight = (torch.rand(2, size, channels) - 0.5) / size**0.5
         weight[:, size // 2] += 0.5  # It starts near the identity.
-        self.weight, self.bias = nn.Parameter(weight), nn.Parameter(torch.zeros(channels))
+        self.weight = nn.Parameter(weight)
+        self.bias = nn.Parameter(torch.zeros(channels))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns the convolution of `[batch, row, column, channel]`."""
         if x.ndim != 4 or x.shape[3] != len(self.bias):
             raise ValueError(f"the layer takes {len(self.bias)} channels on a grid, not the shape {tuple(x.shape)}")
         if not torch.is_grad_enabled():
-            return self._dispatch([x.detach().float().contiguous()], None)
+            return self._dispatch([x.detach().float().contiguous()], skip=None)
         if x.is_cuda or not self.weight.requires_grad or current_choice().avoids("cpu.axial"):
             return self.reference(x)
         y = _Differentiable.apply(x.float().contiguous(), self.weight, self.bias, self.dilation)
         return capped_gelu(y) if self.activated else y
 
     def tuned(self, module: ModuleType, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
+        """Returns the result from a kernel's module."""
         return module.axial(parts[0], self.weight.detach(), self.bias.detach(), self.dilation, self.activated)
 
     def reference(self, *parts: Tensor, skip: Tensor | None = None) -> Tensor:
+        """Returns the result with plain torch, as the sum of two depthwise convolutions."""
         (x,) = parts
         north, east = self.weight.permute(0, 2, 1)[:, :, None]
-        reach, columns = self.weight.shape[1] // 2 * self.dilation, x.shape[2]
+        reach = self.weight.shape[1] // 2 * self.dilation
+        columns = x.shape[2]
         wrapped = x.index_select(2, torch.arange(-reach, columns + reach, device=x.device) % columns)
-        shape: dict[str, Any] = {"dilation": self.dilation, "groups": len(self.bias)}
-        y = functional.conv2d(x.permute(0, 3, 1, 2), north[..., None], self.bias, padding=(reach, 0), **shape)
-        y = (y + functional.conv2d(wrapped.permute(0, 3, 1, 2), east[:, :, None], **shape)).permute(0, 2, 3, 1)
+        options: dict[str, Any] = {"dilation": self.dilation, "groups": len(self.bias)}
+        y = functional.conv2d(x.permute(0, 3, 1, 2), north[..., None], self.bias, padding=(reach, 0), **options)
+        y = y + functional.conv2d(wrapped.permute(0, 3, 1, 2), east[:, :, None], **options)
+        y = y.permute(0, 2, 3, 1)
         return capped_gelu(y) if self.activated else y
 
 
 class _Differentiable(torch.autograd.Function):
-    """For a CPU, where torch's backward pass of a depthwise convolution is many times slower."""
+    """The convolution with a backward pass by the CPU's kernels. That of torch is many times slower."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
@@ -62,7 +70,7 @@ class _Differentiable(torch.autograd.Function):
 
         ctx.save_for_backward(x, weight)
         ctx.dilation = dilation
-        return axial(x.detach(), weight.detach(), bias.detach(), dilation, False)
+        return axial(x.detach(), weight.detach(), bias.detach(), dilation, activated=False)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
@@ -70,6 +78,7 @@ class _Differentiable(torch.autograd.Function):
 
         x, weight = (tensor.detach() for tensor in ctx.saved_tensors)
         grad = grads[0].detach().float().contiguous()
-        by_input = axial(grad, weight.flip(1), torch.zeros(x.shape[3]), ctx.dilation, False)
-        by_weight = weight_gradient(x, grad, weight.shape[1], ctx.dilation)
-        return by_input, by_weight, grad.sum((0, 1, 2)), None
+        x_grad = axial(grad, weight.flip(1), torch.zeros(x.shape[3]), ctx.dilation, activated=False)
+        weight_grad = weight_gradient(x, grad, weight.shape[1], ctx.dilation)
+        bias_grad = grad.sum((0, 1, 2))
+        return x_grad, weight_grad, bias_grad, None

@@ -31,13 +31,14 @@ class KernelChoice:
 
     avoided: set[str] = field(default_factory=set)
     open: bool = False
-    failures: dict[str, str] = field(default_factory=dict)  # What went wrong with each kernel that gave way.
+    failures: dict[str, str] = field(default_factory=dict)  # What went wrong with each kernel that failed.
 
     def avoids(self, kernel: str) -> bool:
+        """Returns whether the reference runs in this kernel's place."""
         return kernel in self.avoided or EVERY_KERNEL in self.avoided
 
     def give_way(self, kernel: str, error: Exception) -> None:
-        """Takes note of a kernel's failure, or raises it if the choice is closed."""
+        """Replaces a failed kernel by its reference from now on, or raises `KernelError` if the choice is closed."""
         lines = str(error).strip().splitlines() or [type(error).__name__]
         cause = lines[-1].strip().rstrip(".")[:200]  # A compiler quotes the source first.
         if not self.open:
@@ -50,13 +51,13 @@ _choice: ContextVar[KernelChoice | None] = ContextVar("kernel choice", default=N
 
 
 def current_choice() -> KernelChoice:
-    """The choice in force. By default every tuned kernel is used."""
+    """Returns the choice in force. By default every tuned kernel is used."""
     return _choice.get() or KernelChoice()
 
 
 @contextmanager
 def using(choice: KernelChoice) -> Iterator[None]:
-    """Puts a choice in force in this context. A thread that helps must run in a copy of the context."""
+    """Puts a choice in force in this context. A worker thread must run in a copy of the context."""
     token = _choice.set(choice)
     try:
         yield
@@ -66,12 +67,15 @@ def using(choice: KernelChoice) -> Iterator[None]:
 
 @contextmanager
 def references_only() -> Iterator[None]:
+    """Makes every operation use its reference in this context."""
     with using(KernelChoice({EVERY_KERNEL})):
         yield
 
 
 def kernel_name(operation: str, device: torch.device) -> str:
-    return f"{'gpu' if device.type == 'cuda' else 'cpu'}.{operation}"
+    """Returns the name of an operation's kernel on a device, such as `gpu.conv`."""
+    package = "gpu" if device.type == "cuda" else "cpu"
+    return f"{package}.{operation}"
 
 
 def dispatch(
@@ -91,10 +95,11 @@ def dispatch(
         return reference()
     try:
         module = import_module(f"esmkernels.{kernel}")
-        if device.type == "cuda" and self_test:
-            self_test(module)
-        elif device.type == "cuda":
-            import_module("esmkernels.selftest").require_operation(operation, module, device)
+        if device.type == "cuda":
+            if self_test:
+                self_test(module)
+            else:
+                import_module("esmkernels.selftest").require_operation(operation, module, device)
         return tuned(module)
     except (MemoryError, torch.OutOfMemoryError, KernelError):
         raise

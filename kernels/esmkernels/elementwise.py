@@ -9,6 +9,8 @@ from esmkernels.backends import dispatch
 from esmkernels.memory import empty
 from esmkernels.threads import rowwise
 
+_MIN_ROW_SIZE = 1 << 14  # For shorter rows, `accumulate` uses torch.
+
 
 def accumulate(total: Tensor, x: Tensor, weight: float) -> None:
     """Adds `weight * x` to a contiguous float64 `total` of the same shape, in place."""
@@ -17,19 +19,19 @@ def accumulate(total: Tensor, x: Tensor, weight: float) -> None:
         total.add_(x, alpha=weight)
 
     def tuned(module: ModuleType) -> None:
-        def add(part: Tensor, y: Tensor) -> None:
-            module.add_scaled(part.view(-1).numpy(), y.contiguous().view(-1).numpy(), weight)
+        def add(total_rows: Tensor, x_rows: Tensor) -> None:
+            module.add_scaled(total_rows.view(-1).numpy(), x_rows.contiguous().view(-1).numpy(), weight)
 
         rowwise(add, total, x.expand_as(total))
 
-    if total.is_cuda or total[0].numel() < 1 << 14:
+    if total.is_cuda or total[0].numel() < _MIN_ROW_SIZE:
         reference()
     else:
         dispatch("streams", total.device, tuned, reference)
 
 
 def speed(u: Tensor, v: Tensor) -> Tensor:
-    """The length of the vector with these components."""
+    """Returns the length of the vector with these components."""
 
     def reference() -> Tensor:
         return (u * u + v * v).sqrt()
@@ -40,4 +42,6 @@ def speed(u: Tensor, v: Tensor) -> Tensor:
         module.speed(*(x.view(-1).numpy() for x in (east, north, out)))
         return out
 
-    return reference() if u.is_cuda else dispatch("streams", u.device, tuned, reference)
+    if u.is_cuda:
+        return reference()
+    return dispatch("streams", u.device, tuned, reference)

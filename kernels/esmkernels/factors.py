@@ -7,16 +7,19 @@ from esmkernels.backends import dispatch
 
 
 def gated_mix(x: Tensor, gate: Tensor, mixing: Tensor) -> Tensor:
-    """Group k becomes `gate[..., k] * sum_j mixing[k, j] * group j`."""
+    """Returns `x` with each group k of its channels replaced by `gate[..., k] * sum_j mixing[k, j] * group j`."""
     groups = len(mixing)
     if gate.shape != (*x.shape[:-1], groups) or mixing.shape != (groups, groups) or x.shape[-1] % groups:
-        raise ValueError(f"the shapes {[tuple(tensor.shape) for tensor in (x, gate, mixing)]} do not fit together")
+        shapes = [tuple(tensor.shape) for tensor in (x, gate, mixing)]
+        raise ValueError(f"the shapes {shapes} do not fit together")
     if torch.is_grad_enabled():
         return reference(x, gate, mixing)
-    given = [tensor.detach().float().contiguous() for tensor in (x, gate, mixing)]
-    return dispatch("factors", x.device, lambda module: module.gated_mix(*given), lambda: reference(*given))
+    inputs = [tensor.detach().float().contiguous() for tensor in (x, gate, mixing)]
+    return dispatch("factors", x.device, lambda module: module.gated_mix(*inputs), lambda: reference(*inputs))
 
 
 def reference(x: Tensor, gate: Tensor, mixing: Tensor) -> Tensor:
-    mixed = torch.einsum("kj,...jd->...kd", mixing, x.unflatten(-1, (len(mixing), -1)))
+    """Returns `gated_mix` with plain torch."""
+    grouped = x.unflatten(-1, (len(mixing), -1))
+    mixed = torch.einsum("kj,...jd->...kd", mixing, grouped)
     return (mixed * gate[..., None]).flatten(-2)

@@ -23,20 +23,21 @@ class Graphs:
         self._graphs: dict[Hashable, _Graph] = {}
         self._bypassed = False
 
-    def call(self, name: str, function: Callable[..., Tensors], *given: Tensors) -> Tensors:
-        """Returns `function(*given)`, which must read nothing else that changes.
+    def call(self, name: str, function: Callable[..., Tensors], *inputs: Tensors) -> Tensors:
+        """Returns `function(*inputs)`, which must read nothing else that changes.
 
         On a CPU this is a plain call. On a GPU the result is valid only until the next call.
         """
-        tensors = [(key, tensor) for mapping in given for key, tensor in mapping.items()]
-        if self._bypassed or not tensors[0][1].is_cuda:
-            return function(*given)
+        tensors = [item for mapping in inputs for item in mapping.items()]
+        _, first_tensor = tensors[0]
+        if self._bypassed or not first_tensor.is_cuda:
+            return function(*inputs)
         shapes = tuple((label, tensor.shape) for label, tensor in tensors)
-        key = name, shapes, frozenset(current_choice().avoided)
+        key = (name, shapes, frozenset(current_choice().avoided))
         if key in self._graphs:
-            self._graphs[key].replay(given)
+            self._graphs[key].replay(inputs)
         else:
-            self._graphs[key] = _Graph(function, given)
+            self._graphs[key] = _Graph(function, inputs)
         return self._graphs[key].outputs
 
     @contextmanager
@@ -52,15 +53,15 @@ class Graphs:
 class _Graph:
     """One captured call, with the buffers that it reads and writes. Once made, it holds that call's results."""
 
-    def __init__(self, function: Callable[..., Tensors], given: tuple[Tensors, ...]) -> None:
-        self._inputs = [{name: tensor.clone() for name, tensor in mapping.items()} for mapping in given]
+    def __init__(self, function: Callable[..., Tensors], inputs: tuple[Tensors, ...]) -> None:
+        self._inputs = [{name: tensor.clone() for name, tensor in mapping.items()} for mapping in inputs]
         self._graph = torch.cuda.CUDAGraph()
         stream = _capture_stream(torch.cuda.current_device())
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):  # This compiles the kernels, and puts their tables on the card.
             expected = function(*self._inputs)
         torch.cuda.synchronize()
-        # Other threads go on pinning memory and waiting for copies.
+        # The mode is thread-local because other threads go on pinning memory and waiting for copies.
         with _no_garbage_collection(), torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
             self.outputs = function(*self._inputs)
         self._graph.replay()
@@ -68,8 +69,9 @@ class _Graph:
             if not torch.equal(self.outputs[name].nan_to_num(), value.nan_to_num()):
                 raise KernelError("A CUDA graph gave other results than the calls that it recorded.")
 
-    def replay(self, given: tuple[Tensors, ...]) -> None:
-        for buffers, fresh in zip(self._inputs, given):
+    def replay(self, inputs: tuple[Tensors, ...]) -> None:
+        """Copies new inputs into the buffers and runs the graph, which overwrites `outputs`."""
+        for buffers, fresh in zip(self._inputs, inputs):
             for name, buffer in buffers.items():
                 buffer.copy_(fresh[name])
         self._graph.replay()
@@ -82,7 +84,7 @@ def _capture_stream(device_index: int) -> torch.cuda.Stream:
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Freeing anyone's old graph inside a capture would abort it."""
+    """Pauses the garbage collector, since freeing any old graph inside a capture would abort it."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from esmkernels.backends import dispatch
-from esmkernels.threads import parallel_ranges
+from esmkernels.threads import GRAIN, parallel_ranges
 from esmkernels.transfer import to_device
 
 HOST = torch.device("cpu")
@@ -22,7 +22,10 @@ HOST = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Draw:
-    """So many values for each member. Philox counts up in two words; the other two are the member and the time."""
+    """A request for `count` normal values for each member.
+
+    Philox's counter has four words. It counts up in the first two, and the others are the member and the time.
+    """
 
     key: Sequence[str | int]
     members: Sequence[int]
@@ -31,7 +34,7 @@ class Draw:
 
     @property
     def philox_key(self) -> np.ndarray:
-        """Two 64-bit words."""
+        """The key as Philox takes it, in two 64-bit words."""
         digest = hashlib.sha256(json.dumps(list(self.key)).encode()).digest()
         return np.frombuffer(digest[:16], "<u8")
 
@@ -39,7 +42,7 @@ class Draw:
 def normal(
     key: Sequence[str | int], members: Sequence[int], time: int, shape: Sequence[int], device: torch.device = HOST
 ) -> Tensor:
-    """Standard normal float32 values of shape `(member, *shape)`."""
+    """Returns standard normal float32 values of shape `(member, *shape)`."""
     draw = Draw(key, members, time, math.prod(shape))
 
     def from_host() -> Tensor:
@@ -53,17 +56,18 @@ def normal(
 
 
 def reference(draw: Draw) -> Tensor:
-    """`(member, value)`, from numpy."""
+    """Returns the draw's values from numpy, `(member, value)`."""
     out = np.empty((len(draw.members), draw.count), np.float32)
     key = draw.philox_key
 
     def work(first: int, last: int) -> None:
         philox = np.random.Philox(key=key)
-        generator, state = np.random.Generator(philox), philox.state
+        generator = np.random.Generator(philox)
+        state = philox.state
         for member, row in zip(draw.members[first:last], out[first:last]):
             state["state"]["counter"][:] = (0, 0, member, draw.time % 2**64)
             philox.state = state
             generator.standard_normal(dtype=np.float32, out=row)
 
-    parallel_ranges(work, len(draw.members), 1 + (1 << 18) // max(1, draw.count))
+    parallel_ranges(work, len(draw.members), grain=1 + GRAIN // max(1, draw.count))
     return torch.from_numpy(out)

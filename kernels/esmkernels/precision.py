@@ -10,8 +10,9 @@ OPERANDS = {"float32": torch.float32, "tf32": torch.float32, "float16": torch.fl
 
 
 def round_to_tf32(x: torch.Tensor) -> torch.Tensor:
-    """The nearest float32 values that TF32 holds exactly."""
-    return ((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+    """Returns the nearest float32 values that TF32 holds exactly."""
+    last_place = 1 << 13  # TF32 drops 13 bits.
+    return ((x.view(torch.int32) + last_place // 2) & -last_place).view(torch.float32)
 
 
 @contextmanager
@@ -26,9 +27,12 @@ def torch_precision(precision: str, device: torch.device) -> Iterator[None]:
         return
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
-    training = torch.is_grad_enabled()
+    deterministic = not torch.is_grad_enabled()
+    allow_tf32 = precision != "float32"
     try:
-        with torch.backends.cudnn.flags(True, False, deterministic=not training, allow_tf32=precision != "float32"):
+        with torch.backends.cudnn.flags(
+            enabled=True, benchmark=False, deterministic=deterministic, allow_tf32=allow_tf32
+        ):
             yield
     finally:
         torch.set_float32_matmul_precision(before)

@@ -1,6 +1,6 @@
 """Compares tuned kernels with their references, on the machine that is about to use them.
 
-The inputs and weights are made up, and of order one. So a test is as strict for a layer whose real weights are all
+The inputs and weights are random, and of order one. So a test is as strict for a layer whose real weights are all
 zero, or enormous, as for any other. The tests find wrong indices and compiler faults; the test suite bounds rounding.
 """
 
@@ -8,6 +8,7 @@ import copy
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -21,16 +22,25 @@ from esmkernels.precision import torch_precision
 LAYER_TOLERANCE = {"float32": 1e-3, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
 TOLERANCE = 1e-4
 
-Pairs = list[tuple[Tensor, Tensor]]  # A kernel's results, each with the reference's.
-
-_passed: set[Hashable] = set()
+_passed: set[Hashable] = set()  # The layers and inputs that `require_layer` has tested.
 
 
 class Mismatch(Exception):
-    """A kernel's result is not its reference's."""
+    """A kernel's result differs from its reference's."""
+
+
+class _Comparison(NamedTuple):
+    """A kernel's result, and its reference's."""
+
+    got: Tensor
+    expected: Tensor
+
+
+_Test = Callable[[ModuleType, torch.device], list[_Comparison]]
 
 
 def require_close(got: Tensor, expected: Tensor, tolerance: float) -> None:
+    """Raises `Mismatch` unless the error is within that share of the largest expected value. A NaN is a mismatch."""
     error = float((got.float() - expected.to(got.device)).abs().max())
     size = float(expected.abs().max())
     if not error <= tolerance * size:
@@ -38,12 +48,12 @@ def require_close(got: Tensor, expected: Tensor, tolerance: float) -> None:
 
 
 def try_kernel(operation: str, device: torch.device) -> None:
-    """Compiles and tests a kernel now, so that it gives way or fails before anything depends on it."""
+    """Compiles and tests a kernel now, so that it is replaced or fails before anything depends on it."""
 
     def test(module: ModuleType) -> None:
         require_operation(operation, module, device)
 
-    backends.dispatch(operation, device, test, lambda: None)
+    backends.dispatch(operation, device, tuned=test, reference=lambda: None)
 
 
 @cache
@@ -56,44 +66,46 @@ def require_operation(operation: str, module: ModuleType, device: torch.device) 
 
 def require_layer(layer: layers.Layer, module: ModuleType, parts: Sequence[Tensor], skip: Tensor | None) -> None:
     """Tests the GPU kernel that a layer needs for inputs like these. Triton compiles one for each shape and type."""
-    given = [*parts, *([] if skip is None else [skip])]
-    signature = (
-        module,
-        layer.signature(),
-        len(parts),
-        *((tensor.shape[1:], tensor.dtype, tensor.device) for tensor in given),
-    )
+    inputs = parts if skip is None else [*parts, skip]
+    layouts = tuple((tensor.shape[1:], tensor.dtype, tensor.device) for tensor in inputs)
+    signature = (module, layer.signature(), len(parts), layouts)
     if signature in _passed:
         return
-    random = torch.Generator(parts[0].device).manual_seed(0)
+    generator = torch.Generator(parts[0].device).manual_seed(0)
 
-    def made_up(like: Tensor) -> Tensor:
-        return torch.randn(min(2, len(like)), *like.shape[1:], generator=random, device=like.device).to(like.dtype)
+    def random_like(tensor: Tensor) -> Tensor:
+        batch = min(2, len(tensor))
+        return torch.randn(batch, *tensor.shape[1:], generator=generator, device=tensor.device).to(tensor.dtype)
 
-    twin = _with_random_weights(copy.deepcopy(layer), random)
-    got, expected = _both(twin, module, [made_up(part) for part in parts], None if skip is None else made_up(skip))
+    test_layer = copy.deepcopy(layer)
+    _randomise_weights(test_layer, generator)
+    test_parts = [random_like(part) for part in parts]
+    test_skip = None if skip is None else random_like(skip)
+    got, expected = _compare_layer(test_layer, module, test_parts, test_skip)
     require_close(got, expected, LAYER_TOLERANCE[layer.precision])
     _passed.add(signature)
 
 
-def _with_random_weights(layer: layers.Layer, random: torch.Generator) -> layers.Layer:
+def _randomise_weights(layer: layers.Layer, generator: torch.Generator) -> None:
+    """Gives a layer weights that keep its results of order one."""
+    output_axis = -1 if isinstance(layer, axial.Axial) else 0
     for parameter in layer.parameters():
-        terms = parameter.numel() // parameter.shape[-1 if isinstance(layer, axial.Axial) else 0]  # Of each output.
-        parameter.copy_(torch.randn(parameter.shape, generator=random, device=random.device) / terms**0.5)
-    return layer
+        fan_in = parameter.numel() // parameter.shape[output_axis]
+        parameter.copy_(torch.randn(parameter.shape, generator=generator, device=generator.device) / fan_in**0.5)
 
 
-def _both(
+def _compare_layer(
     layer: layers.Layer, module: ModuleType, parts: Sequence[Tensor], skip: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """A layer's result from its kernel, and from its reference in float32. The layer is left in float32."""
+) -> _Comparison:
+    """Runs a layer's kernel, and its reference in float32. The layer is left in float32."""
     got = layer.tuned(module, parts, skip)
     layer.precision = "float32"
     with backends.references_only(), torch_precision("float32", got.device):
-        return got, layer.reference(*parts, skip=skip)
+        return _Comparison(got, layer.reference(*parts, skip=skip))
 
 
-def _values(*shape: int) -> Tensor:
+def _random(*shape: int) -> Tensor:
+    """Returns normal values that depend only on the shape."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
@@ -101,72 +113,94 @@ def _on(device: torch.device, *tensors: Tensor) -> list[Tensor]:
     return [tensor.to(device) for tensor in tensors]
 
 
-def _sparse(module: ModuleType, device: torch.device) -> Pairs:
-    matrix = sparse.Sparse(scipy.sparse.csr_array(np.triu(np.tril(_values(77, 301).numpy(), 9))))
-    cases = [(module.mix, _values(7, 301, 12)), (module.apply, _values(7, 301))]
-    return [(kernel(x.to(device), matrix), sparse.reference(x, matrix)) for kernel, x in cases]
+def _test_sparse(module: ModuleType, device: torch.device) -> list[_Comparison]:
+    banded = np.triu(np.tril(_random(77, 301).numpy(), 9))
+    matrix = sparse.Sparse(scipy.sparse.csr_array(banded))
+    cases = [(module.mix, _random(7, 301, 12)), (module.apply, _random(7, 301))]
+    return [_Comparison(kernel(x.to(device), matrix), sparse.reference(x, matrix)) for kernel, x in cases]
 
 
-def _statistics(module: ModuleType, device: torch.device) -> Pairs:
-    members, truth = _values(7, 601), _values(601)
+def _test_statistics(module: ModuleType, device: torch.device) -> list[_Comparison]:
+    members = _random(7, 601)
+    truth = _random(601)
     names = [*statistics.MOMENTS, *statistics.SCORES, "q25"]
+    rows = list(range(len(names)))
+    positions = [0.25 * (len(members) - 1)]
     out = torch.empty(len(names), len(truth), device=device)
-    module.reduce(*_on(device, members, truth), list(range(len(names))), [1.5], out)
-    return list(zip(out, statistics.reference(members, names, truth).values()))
+    module.reduce(members.to(device), truth.to(device), rows, positions, out)
+    expected = statistics.reference(members, names, truth)
+    return [_Comparison(got, expected[name]) for got, name in zip(out, names)]
 
 
-def _norm(module: ModuleType, device: torch.device) -> Pairs:
-    given = _values(7, 301, 12), _values(7, 12), _values(7, 12).flip(0)
-    return [(module.noise_norm(*_on(device, *given)), layers.noise_norm_reference(*given))]
+def _test_norm(module: ModuleType, device: torch.device) -> list[_Comparison]:
+    x = _random(7, 301, 12)
+    gain = _random(7, 12)
+    shift = gain.flip(0)
+    got = module.noise_norm(*_on(device, x, gain, shift))
+    return [_Comparison(got, layers.noise_norm_reference(x, gain, shift))]
 
 
-def _linear(module: ModuleType, device: torch.device) -> Pairs:
-    given = _values(3, 70), _values(19, 70), _values(19)
-    return [(module.linear(*_on(device, *given)), torch.nn.functional.linear(*given))]
+def _test_linear(module: ModuleType, device: torch.device) -> list[_Comparison]:
+    x = _random(3, 70)
+    weight = _random(19, 70)
+    bias = _random(19)
+    got = module.linear(*_on(device, x, weight, bias))
+    return [_Comparison(got, torch.nn.functional.linear(x, weight, bias))]
 
 
-def _factors(module: ModuleType, device: torch.device) -> Pairs:
-    given = _values(7, 301, 12), _values(7, 301, 3).softmax(-1), _values(3, 3)
-    return [(module.gated_mix(*_on(device, *given)), factors.reference(*given))]
+def _test_factors(module: ModuleType, device: torch.device) -> list[_Comparison]:
+    x = _random(7, 301, 12)
+    gate = _random(7, 301, 3).softmax(-1)
+    mixing = _random(3, 3)
+    got = module.gated_mix(*_on(device, x, gate, mixing))
+    return [_Comparison(got, factors.reference(x, gate, mixing))]
 
 
-def _attention(module: ModuleType, device: torch.device) -> Pairs:
-    given = _values(2, 5, 7, 12), _values(7, 12), _values(1)
-    return [(module.attend_columns(*_on(device, *given), 2), attention.reference(*given, 2))]
+def _test_attention(module: ModuleType, device: torch.device) -> list[_Comparison]:
+    x = _random(2, 5, 7, 12)
+    positions = _random(7, 12)
+    strength = _random(1)
+    heads = 2
+    got = module.attend_columns(*_on(device, x, positions, strength), heads)
+    return [_Comparison(got, attention.reference(x, positions, strength, heads))]
 
 
-def _noise(module: ModuleType, device: torch.device) -> Pairs:
-    draw = noise.Draw(("self-test",), (0, 3), -5, 2500)
-    return [(module.normal(draw, device), noise.reference(draw))]
+def _test_noise(module: ModuleType, device: torch.device) -> list[_Comparison]:
+    draw = noise.Draw(key=("self-test",), members=(0, 3), time=-5, count=2500)
+    return [_Comparison(module.normal(draw, device), noise.reference(draw))]
 
 
-def _streams(module: ModuleType, device: torch.device) -> Pairs:
-    u, v = _values(301), _values(302)[1:]
-    speed, total = torch.empty(301), u.double()
+def _test_streams(module: ModuleType, device: torch.device) -> list[_Comparison]:
+    u = _random(301)
+    v = _random(302)[1:]
+    speed = torch.empty(301)
     module.speed(u.numpy(), v.numpy(), speed.numpy())
+    total = u.double()
     module.add_scaled(total.numpy(), v.numpy(), 0.5)
-    return [(speed, elementwise.speed(u, v)), (total, u + 0.5 * v)]
+    return [_Comparison(speed, elementwise.speed(u, v)), _Comparison(total, u + 0.5 * v)]
 
 
-def _layer(make: Callable[[], layers.Layer], *shape: int) -> Callable[[ModuleType, torch.device], Pairs]:
-    def test(module: ModuleType, device: torch.device) -> Pairs:
+def _layer_test(make_layer: Callable[[], layers.Layer], input_shape: tuple[int, ...]) -> _Test:
+    def test(module: ModuleType, device: torch.device) -> list[_Comparison]:
         with torch.random.fork_rng([]):  # Making a layer draws its first weights.
-            layer = _with_random_weights(make(), torch.Generator().manual_seed(0))
-        return [_both(layer.to(device), module, _on(device, _values(*shape)), None)]
+            layer = make_layer()
+        _randomise_weights(layer, torch.Generator().manual_seed(0))
+        x = _random(*input_shape).to(device)
+        return [_compare_layer(layer.to(device), module, [x], skip=None)]
 
     return test
 
 
-_TESTS: dict[str, Callable[[ModuleType, torch.device], Pairs]] = {
-    "sparse": _sparse,
-    "statistics": _statistics,
-    "norm": _norm,
-    "linear": _linear,
-    "factors": _factors,
-    "attention": _attention,
-    "noise": _noise,
-    "streams": _streams,
-    "conv": _layer(lambda: layers.Conv3x3(5, 19), 2, 48, 5),
-    "pointwise": _layer(lambda: layers.Pointwise(5, 21, 19), 2, 48, 5),
-    "axial": _layer(lambda: axial.Axial(19, activated=True), 2, 5, 9, 19),
+_TESTS: dict[str, _Test] = {
+    "sparse": _test_sparse,
+    "statistics": _test_statistics,
+    "norm": _test_norm,
+    "linear": _test_linear,
+    "factors": _test_factors,
+    "attention": _test_attention,
+    "noise": _test_noise,
+    "streams": _test_streams,
+    "conv": _layer_test(lambda: layers.Conv3x3(5, 19), input_shape=(2, 48, 5)),
+    "pointwise": _layer_test(lambda: layers.Pointwise(5, 21, 19), input_shape=(2, 48, 5)),
+    "axial": _layer_test(lambda: axial.Axial(19, activated=True), input_shape=(2, 5, 9, 19)),
 }

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-_thread = threading.local()
+_thread_local = threading.local()
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Queues a copy from the host. A plain `to` would first wait for all the work that the GPU has queued."""
+    """Returns the tensor on a device. The copy is queued, where a plain `to` would wait for the GPU's queued work."""
     if device.type != "cuda" or tensor.is_cuda:
         return tensor.to(device)
     return tensor.contiguous().pin_memory().to(device, non_blocking=True)
@@ -24,12 +24,12 @@ def to_host(tensor: Tensor) -> Callable[[], Tensor]:
     if not tensor.is_cuda:
         return lambda: tensor
     tensor = tensor.contiguous()
-    made = torch.cuda.Event(blocking=True)  # The thread sleeps while it waits.
-    made.record()
+    ready = torch.cuda.Event(blocking=True)  # The thread sleeps while it waits.
+    ready.record()
 
     def fetch() -> Tensor:
         torch.cuda.set_device(tensor.device)
-        made.synchronize()
+        ready.synchronize()
         with torch.cuda.stream(_copy_stream(tensor.device)):
             return tensor.cpu()
 
@@ -37,12 +37,12 @@ def to_host(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    """This thread's stream for copies.
+    """Returns this thread's stream for copies.
 
     torch hands streams out in turn from a small pool for each priority. Graphs are captured on a stream of the default
     priority, so a copy can never land in a capture.
     """
-    streams = vars(_thread).setdefault("streams", {})
+    streams = vars(_thread_local).setdefault("streams", {})
     if device not in streams:
         streams[device] = torch.cuda.Stream(device, priority=-1)
     return streams[device]

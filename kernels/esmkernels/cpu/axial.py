@@ -1,99 +1,140 @@
-"""The axial convolution, four columns at a time, and the gradient of its weights."""
+"""The axial convolution on `[batch, row, column, channel]`, and the gradient of its weights.
 
-from functools import cache
+It computes four neighbouring columns at a time, so that each weight is loaded once for four sums. Columns are found
+through a table of offsets, which wraps them round the globe. A *line* is a row, counted through the whole batch.
+"""
+
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from esmkernels.cpu.gemm import activate
-from esmkernels.cpu.simd import LANES, Vector, fma, inlined, kernel, load_some, prefetch, put, splat
+from esmkernels.cpu.simd import LANES, Vector, fma, inlined, kernel, load_masked, prefetch, splat, store_up_to
 from esmkernels.memory import empty
-from esmkernels.threads import parallel_ranges
+from esmkernels.threads import GRAIN, parallel_ranges
 
-Four = tuple[Vector, Vector, Vector, Vector]
+_STRIP = 32  # Columns. Going down one strip at a time keeps the rows above and below in cache.
+
+FourSums = tuple[Vector, Vector, Vector, Vector]
 
 
-@cache
-def _places(columns: int, channels: int, reach: int) -> np.ndarray:
-    """Where each column starts in its row, from `reach` before the first to beyond the last."""
-    return np.arange(-reach, columns + reach + 4) % columns * channels
+class _Stencil(NamedTuple):
+    """A layer as the kernel reads it."""
+
+    weight: np.ndarray  # [direction, tap, channel]
+    bias: np.ndarray
+    column_offsets: np.ndarray
+    dilation: int
+    activated: bool
 
 
 def axial(x: Tensor, weight: Tensor, bias: Tensor, dilation: int, activated: bool) -> Tensor:
-    out, places = empty(*x.shape), _places(*x.shape[2:], weight.shape[1] // 2 * dilation)
-    given = *(tensor.numpy() for tensor in (x, weight, bias, out)), places, dilation, activated
-    parallel_ranges(lambda a, b: _axial(*given, a, b), len(x) * x.shape[1], 1 + (1 << 17) // x[0, 0].numel())
+    """Returns the convolution of `x` with `weight[direction, tap, channel]`."""
+    batch, rows, columns, channels = x.shape
+    out = empty(*x.shape)
+    stencil = _Stencil(
+        weight=weight.numpy(),
+        bias=bias.numpy(),
+        column_offsets=_column_offsets(columns, channels, weight.shape[1] // 2 * dilation),
+        dilation=dilation,
+        activated=activated,
+    )
+    work = partial(_axial, x.numpy(), stencil, out.numpy())
+    parallel_ranges(work, batch * rows, grain=1 + GRAIN // (2 * columns * channels))
     return out
 
 
 def weight_gradient(x: Tensor, grad: Tensor, size: int, dilation: int) -> Tensor:
-    out = torch.zeros(2, size, x.shape[3])
-    _weight_gradient(x.numpy(), grad.numpy(), out.numpy(), _places(*x.shape[2:], size // 2 * dilation), dilation)
+    """Returns the gradient of the weights, from the input and the gradient of the result before any activation."""
+    _, _, columns, channels = x.shape
+    out = torch.zeros(2, size, channels)
+    column_offsets = _column_offsets(columns, channels, size // 2 * dilation)
+    _weight_gradient(x.numpy(), grad.numpy(), out.numpy(), column_offsets, dilation)
     return out
 
 
+@cache
+def _column_offsets(columns: int, channels: int, reach: int) -> np.ndarray:
+    """Returns where each column starts in its row, from `reach` before the first to beyond the last."""
+    return np.arange(-reach, columns + reach + 4) % columns * channels
+
+
 @inlined
-def _tap(sums: Four, weight: Vector, x: np.ndarray, at: int, places: np.ndarray, column: int, left: int) -> Four:
+def _add_tap(
+    sums: FourSums, weight: Vector, x: np.ndarray, start: int, offsets: np.ndarray, column: int, left: int
+) -> FourSums:
+    """Returns the sums plus the weight times four successive columns, from `offsets[column]` on."""
     k = np.uint64(column)
     return (
-        fma(weight, load_some(x, at + places[k], left), sums[0]),
-        fma(weight, load_some(x, at + places[k + np.uint64(1)], left), sums[1]),
-        fma(weight, load_some(x, at + places[k + np.uint64(2)], left), sums[2]),
-        fma(weight, load_some(x, at + places[k + np.uint64(3)], left), sums[3]),
+        fma(weight, load_masked(x, start + offsets[k], left), sums[0]),
+        fma(weight, load_masked(x, start + offsets[k + np.uint64(1)], left), sums[1]),
+        fma(weight, load_masked(x, start + offsets[k + np.uint64(2)], left), sums[2]),
+        fma(weight, load_masked(x, start + offsets[k + np.uint64(3)], left), sums[3]),
     )
 
 
 @kernel
-def _axial(
-    x: np.ndarray,
-    weight: np.ndarray,
-    bias: np.ndarray,
-    out: np.ndarray,
-    places: np.ndarray,
-    dilation: int,
-    activated: bool,
-    first: int,
-    last: int,
-) -> None:
+def _axial(x: np.ndarray, stencil: _Stencil, out: np.ndarray, first: int, last: int) -> None:
+    """Computes a range of lines. The last four columns may wrap round, and then write the first ones again."""
+    weight, bias, offsets, dilation, activated = stencil
     _, rows, columns, channels = x.shape
-    size, stride = weight.shape[1], columns * channels
+    size = weight.shape[1]
+    stride = columns * channels
     half = size // 2
     reach = half * dilation
-    for begin in range(0, columns, 32):  # Strips keep the rows above and below in cache.
+    for strip in range(0, columns, _STRIP):
         for line in range(first, last):
             row = line % rows
-            low, high = max(0, half - row // dilation), min(size, half + 1 + (rows - 1 - row) // dilation)
-            for column in range(begin, min(begin + 32, columns), 4):
+            # The northward taps that lie between the poles.
+            first_tap = max(0, half - row // dilation)
+            last_tap = min(size, half + 1 + (rows - 1 - row) // dilation)
+            for column in range(strip, min(strip + _STRIP, columns), 4):
                 for c in range(0, channels, LANES):
-                    left, at = channels - c, line * stride + c
+                    left = channels - c
+                    start = line * stride + c
                     for k in range(4):  # The row that the next line is the first to read, and the one it writes.
-                        prefetch(x, at + (reach + 1) * stride + (column + k) * channels)
-                        prefetch(out, at + stride + (column + k) * channels)
-                    start = load_some(bias, c, left)
-                    sums = start, start, start, start
-                    for k in range(low, high):
-                        above, tap = at + (k - half) * dilation * stride, load_some(weight, k * channels + c, left)
-                        sums = _tap(sums, tap, x, above, places, column + reach, left)
-                    for k in range(size):
-                        tap = load_some(weight, (size + k) * channels + c, left)
-                        sums = _tap(sums, tap, x, at, places, column + k * dilation, left)
-                    for k, value in enumerate(sums):
-                        put(out, at + places[column + reach + k], activate(value) if activated else value, left)
+                        prefetch(x, start + (reach + 1) * stride + (column + k) * channels)
+                        prefetch(out, start + stride + (column + k) * channels)
+                    initial = load_masked(bias, c, left)
+                    sums = (initial, initial, initial, initial)
+                    for tap in range(first_tap, last_tap):
+                        tap_start = start + (tap - half) * dilation * stride
+                        north_weight = load_masked(weight, tap * channels + c, left)
+                        sums = _add_tap(sums, north_weight, x, tap_start, offsets, column + reach, left)
+                    for tap in range(size):
+                        east_weight = load_masked(weight, (size + tap) * channels + c, left)
+                        sums = _add_tap(sums, east_weight, x, start, offsets, column + tap * dilation, left)
+                    for k, total in enumerate(sums):
+                        target = start + offsets[column + reach + k]
+                        store_up_to(out, target, activate(total) if activated else total, left)
 
 
 @kernel
-def _weight_gradient(x: np.ndarray, grad: np.ndarray, out: np.ndarray, places: np.ndarray, dilation: int) -> None:
+def _weight_gradient(x: np.ndarray, grad: np.ndarray, out: np.ndarray, offsets: np.ndarray, dilation: int) -> None:
+    """Adds to each tap's gradient, a line at a time, the sum of `grad` times the input that the tap reads."""
     batch, rows, columns, channels = x.shape
-    size, stride = out.shape[1], columns * channels
+    size = out.shape[1]
+    stride = columns * channels
     half = size // 2
     for line in range(batch * rows):
         for tap in range(2 * size):
-            up, shift = ((tap - half) * dilation, half) if tap < size else (0, tap - size)
-            if 0 <= line % rows + up < rows:
+            if tap < size:
+                rows_north = (tap - half) * dilation
+                east_tap = half
+            else:
+                rows_north = 0
+                east_tap = tap - size
+            if 0 <= line % rows + rows_north < rows:
                 for c in range(0, channels, LANES):
-                    left, own, other, sums = channels - c, line * stride + c, (line + up) * stride + c, splat(0)
+                    left = channels - c
+                    grad_start = line * stride + c
+                    x_start = (line + rows_north) * stride + c
+                    total = splat(0)
                     for column in range(columns):
-                        value = load_some(x, other + places[np.uint64(column + shift * dilation)], left)
-                        sums = fma(value, load_some(grad, own + column * channels, left), sums)
-                    put(out, tap * channels + c, sums + load_some(out, tap * channels + c, left), left)
+                        value = load_masked(x, x_start + offsets[np.uint64(column + east_tap * dilation)], left)
+                        total = fma(value, load_masked(grad, grad_start + column * channels, left), total)
+                    target = tap * channels + c
+                    store_up_to(out, target, total + load_masked(out, target, left), left)

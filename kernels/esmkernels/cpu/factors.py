@@ -1,31 +1,41 @@
-"""The gated mix in one pass."""
+"""The gated mix of groups of channels, in one pass through memory."""
+
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
-from esmkernels.cpu.simd import LANES, fma, kernel, load_some, prefetch, put, splat
+from esmkernels.cpu.simd import LANES, fma, kernel, load_masked, prefetch, splat, store_up_to
 from esmkernels.memory import empty
-from esmkernels.threads import parallel_ranges
+from esmkernels.threads import GRAIN, parallel_ranges
+
+_PREFETCH_CELLS = 4  # How far ahead it prefetches.
 
 
 def gated_mix(x: Tensor, gate: Tensor, mixing: Tensor) -> Tensor:
+    """Returns `x` with each group k of its channels replaced by `gate[..., k] * sum_j mixing[k, j] * group j`."""
     out = empty(*x.shape)
-    arrays = [tensor.view(-1, tensor.shape[-1]).numpy() for tensor in (x, gate, mixing, out)]
-    parallel_ranges(lambda first, last: _mix(*arrays, first, last), len(arrays[0]), 1 + (1 << 18) // x.shape[-1])
+    channels = x.shape[-1]
+    matrices = [tensor.view(-1, tensor.shape[-1]).numpy() for tensor in (x, gate, mixing, out)]
+    parallel_ranges(partial(_gated_mix, *matrices), x.numel() // channels, grain=1 + GRAIN // channels)
     return out
 
 
 @kernel
-def _mix(x: np.ndarray, gate: np.ndarray, mixing: np.ndarray, out: np.ndarray, first: int, last: int) -> None:
-    channels, groups = x.shape[1], len(mixing)
-    width = channels // groups
+def _gated_mix(x: np.ndarray, gate: np.ndarray, mixing: np.ndarray, out: np.ndarray, first: int, last: int) -> None:
+    channels = x.shape[1]
+    groups = len(mixing)
+    group_width = channels // groups
     for cell in range(first, last):
-        for c in range(0, width, LANES):
-            at = cell * channels + c
-            for k in range(groups):
-                prefetch(x, at + k * width + 4 * channels)
-                prefetch(out, at + k * width + 4 * channels)
+        for c in range(0, group_width, LANES):
+            start = cell * channels + c
+            left = group_width - c
+            for group in range(groups):
+                target = start + group * group_width
+                prefetch(x, target + _PREFETCH_CELLS * channels)
+                prefetch(out, target + _PREFETCH_CELLS * channels)
                 total = splat(0)
-                for j in range(groups):
-                    total = fma(mixing[k, j], load_some(x, at + j * width, width - c), total)
-                put(out, at + k * width, total * gate[cell, k], width - c)
+                for source_group in range(groups):
+                    weight = mixing[group, source_group]
+                    total = fma(weight, load_masked(x, start + source_group * group_width, left), total)
+                store_up_to(out, target, total * gate[cell, group], left)

@@ -1,10 +1,13 @@
 """The matrix product under the CPU layers, and the activation that follows it.
 
-A block of the result stays in registers for the whole sum, which always runs in the same order. So a value depends
-only on its own row, whatever the batch, the tiling or the number of cores.
+The weights are packed once into *panels* of up to three vectors of columns, each of which is read straight through. A
+*block* of the result, ROWS rows by one panel, stays in registers for the whole sum, which always runs in the same
+order. So a value depends only on its own row, whatever the batch, the tiling or the number of cores.
+
+With bfloat16, each 32 bits of an operand hold two successive terms of the sum, and one instruction adds both products.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,153 +16,189 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
+from torch.nn import functional
 
 from esmkernels.cpu import simd
-from esmkernels.cpu.simd import (
-    FLOATS,
-    I64,
-    LANES,
-    Vector,
-    absolute,
-    fma,
-    inlined,
-    kernel,
-    maximum,
-    minimum,
-    splat,
-)
+from esmkernels.cpu.simd import FLOATS, I64, LANES, Vector, absolute, fma, inlined, kernel, maximum, minimum, splat
 from esmkernels.layers import CAP, GELU_RANGE, GELU_TAIL
 
 ROWS = 8 if LANES == 16 else 4  # Times three vectors, this leaves a few registers for the operands.
-PANEL = 3 * LANES
+PANEL_VECTORS = 3
+PANEL = PANEL_VECTORS * LANES
 HAS_BFLOAT16 = LANES == 16 and "+avx512bf16" in simd.FEATURES
 
-Matrix = tuple[np.ndarray, int, int]  # An array, the flat index of the first element, and the stride of the rows.
+
+class Matrix(NamedTuple):
+    """A matrix within an array."""
+
+    array: np.ndarray
+    start: int  # The flat index of its first element.
+    stride: int  # From one row to the next. For packed weights, the padded number of columns.
 
 
-class _BFloat(ir.Type):
+class Span(NamedTuple):
+    """A run of successive values in an array."""
+
+    array: np.ndarray
+    start: int
+    length: int
+
+
+class _BFloat16Type(ir.Type):
+    """LLVM's `bfloat`, which llvmlite lacks."""
+
     def _to_string(self) -> str:
         return "bfloat"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BFloat)
+        return isinstance(other, _BFloat16Type)
 
     def __hash__(self) -> int:
         return 0
 
 
-PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
+_BFLOAT16S = ir.VectorType(_BFloat16Type(), 2 * LANES)
 
 
 def padded(channels: int) -> int:
+    """Returns the channels rounded up to whole vectors."""
     return -(-channels // LANES) * LANES
 
 
-def pack(matrices: Tensor, paired: bool = False) -> np.ndarray:
-    """Lays `(..., depth, column)` out in panels of up to three vectors, each to be read straight through.
+def odd_stride(length: int) -> int:
+    """Returns a stride of an odd number of vectors that holds `length`, so that rows spread over the cache's sets."""
+    return padded(length) | LANES
 
-    With `paired`, each 32 bits hold the bfloat16 values of two successive depths.
-    """
+
+def pack(matrices: Tensor, bfloat16: bool = False) -> np.ndarray:
+    """Returns `(..., depth, column)` laid out in panels, as one flat array."""
     depth, columns = matrices.shape[-2:]
-    matrices = torch.nn.functional.pad(matrices.float(), (0, padded(columns) - columns, 0, depth % 2 * paired))
-    if paired:
-        matrices = matrices.bfloat16().unflatten(-2, (-1, 2)).mT.contiguous().view(torch.float32)[..., 0]
-    panels, first = [], 0
+    extra_depth = depth % 2 if bfloat16 else 0
+    matrices = functional.pad(matrices.float(), (0, padded(columns) - columns, 0, extra_depth))
+    if bfloat16:
+        pairs = matrices.bfloat16().unflatten(-2, (-1, 2)).mT.contiguous()
+        matrices = pairs.view(torch.float32)[..., 0]
+    panels = []
+    first = 0
     while first < columns:
-        width = panel_width.py_func(first, padded(columns))
+        width = _panel_width.py_func(first, padded(columns))
         panels.append(matrices[..., first : first + width].flatten(-2))
         first += width
     return torch.cat(panels, -1).flatten().numpy()
 
 
 @inlined
-def panel_width(first: int, columns: int) -> int:
-    """Four vectors at the end go as two and two, which is faster than three and one."""
-    return 2 * LANES if columns - first == 4 * LANES else min(PANEL, columns - first)
+def _panel_width(first: int, columns: int) -> int:
+    """Returns the width of the panel that starts at a column."""
+    if columns - first == 4 * LANES:  # Two vectors and two are faster than three and one.
+        return 2 * LANES
+    return min(PANEL, columns - first)
 
 
-def _emit_block(builder: Any, vectors: int, paired: bool, operands: list[Any], depth: Any) -> None:
-    (a, lda), (b, _), (c, ldc), (soon, pace) = operands
+class _Operand(NamedTuple):
+    """A `Matrix` as LLVM values."""
+
+    pointer: Any
+    stride: Any
+
+
+def _emit_block(builder: Any, operands: list[_Operand], depth: Any, vectors: int, bfloat16: bool) -> None:
+    """Emits the code for one block. Python's loops are unrolled, so that each sum has a register of its own."""
+    a, b, c, upcoming = operands
 
     def vector_at(pointer: Any, offset: Any) -> Any:
         return builder.bitcast(builder.gep(pointer, [offset]), FLOATS.as_pointer())
 
+    def multiply_add(value: Any, column: Any, total: Any) -> Any:
+        if not bfloat16:
+            return simd.emit_fma(builder, value, column, total)
+        factors = [builder.bitcast(factor, _BFLOAT16S) for factor in (value, column)]
+        return simd.emit_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *factors)
+
     sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(vectors)] for _ in range(ROWS)]
-    rows = [builder.gep(a, [builder.mul(lda, I64(i))]) for i in range(ROWS)]
+    a_rows = [builder.gep(a.pointer, [builder.mul(a.stride, I64(i))]) for i in range(ROWS)]
     with cgutils.for_range(builder, depth) as loop:
-        simd.fetch(builder, builder.gep(soon, [builder.mul(loop.index, pace)]))
-        line = builder.gep(b, [builder.mul(loop.index, I64(vectors * LANES))])
-        columns = [builder.load(vector_at(line, I64(j * LANES)), align=4) for j in range(vectors)]
-        for row, totals in zip(rows, sums):
-            value = simd.repeat(builder, builder.load(builder.gep(row, [loop.index])))
-            for column, total in zip(columns, totals):
-                if paired:
-                    halves = builder.bitcast(value, PAIRS), builder.bitcast(column, PAIRS)
-                    new = simd.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, builder.load(total), *halves)
-                else:
-                    new = simd.fused(builder, value, column, builder.load(total))
-                builder.store(new, total)
-    for i, totals in enumerate(sums):
-        for j, total in enumerate(totals):
-            builder.store(
-                builder.load(total), vector_at(c, builder.add(builder.mul(ldc, I64(i)), I64(j * LANES))), align=4
-            )
+        simd.emit_prefetch(builder, builder.gep(upcoming.pointer, [builder.mul(loop.index, upcoming.stride)]))
+        b_row = builder.gep(b.pointer, [builder.mul(loop.index, I64(vectors * LANES))])
+        columns = [builder.load(vector_at(b_row, I64(j * LANES)), align=4) for j in range(vectors)]
+        for a_row, row_sums in zip(a_rows, sums):
+            value = simd.emit_splat(builder, builder.load(builder.gep(a_row, [loop.index])))
+            for column, total in zip(columns, row_sums):
+                builder.store(multiply_add(value, column, builder.load(total)), total)
+    for i, row_sums in enumerate(sums):
+        for j, total in enumerate(row_sums):
+            offset = builder.add(builder.mul(c.stride, I64(i)), I64(j * LANES))
+            builder.store(builder.load(total), vector_at(c.pointer, offset), align=4)
 
 
 @intrinsic
-def _block(_: Any, a: Any, b: Any, c: Any, soon: Any, depth: Any, kind: Any) -> Any:
-    """Each of the first four is a `Matrix`. `kind` is the number of vectors, plus three for bfloat16."""
+def _block(_: Any, a: Any, b: Any, c: Any, upcoming: Any, depth: Any, variant: Any) -> Any:
+    """Computes one block of `c = a b`, and prefetches one row of the matrix `upcoming` for each term of the sum.
+
+    `variant` is the panel's number of vectors, plus PANEL_VECTORS for bfloat16. Each has its own code.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        *matrices, depth, chosen = args
         operands = []
-        for matrix, value in zip(signature.args[:4], args):
-            array, index, stride = cgutils.unpack_tuple(builder, value)
-            operands.append((builder.gep(context.make_array(matrix[0])(context, builder, array).data, [index]), stride))
-        for kind in range(6 if HAS_BFLOAT16 else 3):
-            with builder.if_then(builder.icmp_signed("==", args[5], I64(kind + 1))):
-                _emit_block(builder, kind % 3 + 1, kind >= 3, operands, args[4])
+        for matrix_type, matrix in zip(signature.args, matrices):
+            array, start, stride = cgutils.unpack_tuple(builder, matrix)
+            data = context.make_array(matrix_type[0])(context, builder, array).data
+            operands.append(_Operand(builder.gep(data, [start]), stride))
+        for bfloat16 in (False, True) if HAS_BFLOAT16 else (False,):
+            for vectors in range(1, PANEL_VECTORS + 1):
+                variant = vectors + PANEL_VECTORS if bfloat16 else vectors
+                with builder.if_then(builder.icmp_signed("==", chosen, I64(variant))):
+                    _emit_block(builder, operands, depth, vectors, bfloat16)
         return context.get_dummy_value()
 
-    return types.none(a, b, c, soon, types.int64, types.int64), generate
+    return types.none(a, b, c, upcoming, types.int64, types.int64), generate
 
 
 @kernel
-def product(a: Matrix, b: Matrix, c: Matrix, rows: int, depth: int, paired: bool, soon: Matrix) -> None:
-    """c = a b, where the stride of the packed `b` is its columns. Rows and columns are rounded up to whole blocks.
+def product(a: Matrix, b: Matrix, c: Matrix, rows: int, depth: int, bfloat16: bool, upcoming: Span) -> None:
+    """Computes `c = a b` for packed weights `b`. Rows and columns are rounded up to whole blocks.
 
-    Meanwhile it draws `soon` into the cache, an array with a first index and a length, since memory is otherwise idle.
+    Meanwhile it prefetches `upcoming`, which the caller needs next, since the memory would otherwise be idle.
     """
-    first, columns, fetched = 0, b[2], soon[1]
-    pace = -(-soon[2] // (depth * -(-rows // ROWS) * -(-columns // PANEL)))
+    columns = b.stride
+    steps = depth * -(-rows // ROWS) * -(-columns // PANEL)
+    prefetch_stride = -(-upcoming.length // steps)
+    prefetch_start = upcoming.start
+    first = 0
     while first < columns:
-        width = panel_width(first, columns)
-        panel, kind = (b[0], b[1] + first * depth, width), width // LANES + 3 * paired
+        width = _panel_width(first, columns)
+        panel = Matrix(b.array, b.start + first * depth, width)
+        variant = width // LANES + PANEL_VECTORS * bfloat16
         for row in range(0, rows, ROWS):
-            result = c[0], c[1] + row * c[2] + first, c[2]
-            _block((a[0], a[1] + row * a[2], a[2]), panel, result, (soon[0], fetched, pace), depth, kind)
-            fetched += pace * depth
+            a_rows = Matrix(a.array, a.start + row * a.stride, a.stride)
+            result = Matrix(c.array, c.start + row * c.stride + first, c.stride)
+            prefetched = Matrix(upcoming.array, prefetch_start, prefetch_stride)
+            _block(a_rows, panel, result, prefetched, depth, variant)
+            prefetch_start += prefetch_stride * depth
         first += width
 
 
 @intrinsic
-def pair(_: Any, low: Any, high: Any) -> Any:
-    """Two vectors rounded to bfloat16, in the bits of one."""
+def to_bfloat16(_: Any, low: Any, high: Any) -> Any:
+    """Returns two vectors rounded to bfloat16, in the bits of one."""
 
     def emit(builder: Any, low: Any, high: Any) -> Any:
         if not HAS_BFLOAT16:
             return low  # Never reached, but it must compile.
-        return builder.bitcast(simd.call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", PAIRS, high, low), FLOATS)
+        rounded = simd.emit_call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _BFLOAT16S, high, low)
+        return builder.bitcast(rounded, FLOATS)
 
     return simd.lanewise(emit, low, high)
 
 
 @inlined
 def activate(x: Vector) -> Vector:
-    """The capped GELU. A NaN stays one."""
+    """Returns the capped GELU, by the polynomial that `esmkernels.layers` describes. A NaN stays one."""
     t = minimum(GELU_RANGE, absolute(x))
     p = splat(GELU_TAIL[0])
     for k in range(1, len(GELU_TAIL)):
         p = fma(p, t, GELU_TAIL[k])
-    p = p * p
-    p = p * p
-    return minimum(CAP, fma(p * p, t * -1, maximum(0, x)))
+    p2 = p * p
+    p4 = p2 * p2
+    return minimum(CAP, fma(p4 * p4, t * -1, maximum(0, x)))

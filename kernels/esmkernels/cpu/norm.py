@@ -1,20 +1,25 @@
-"""The noise norm, a cell at a time."""
+"""The noise-conditioned layer norm. A cell's channels are read three times, but only once from memory."""
+
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
-from esmkernels.cpu.simd import LANES, fma, kernel, load_some, prefetch, put, splat, sqrt, total
+from esmkernels.cpu.simd import LANES, fma, kernel, load_masked, prefetch, splat, sqrt, store_up_to, sum_lanes
 from esmkernels.layers import NORM_EPSILON
 from esmkernels.memory import empty
-from esmkernels.threads import parallel_ranges
+from esmkernels.threads import GRAIN, parallel_ranges
 
-AHEAD = 2048  # Values.
+_PREFETCH_VALUES = 2048  # How far ahead it prefetches.
 
 
 def noise_norm(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    """Returns `(1 + gain) * LayerNorm(x) + shift` for `x[batch, cell, channel]` and the others `[batch, channel]`."""
+    batch, cells, channels = x.shape
     out = empty(*x.shape)
-    arrays = [tensor.numpy() for tensor in (x.float(), gain, shift, out)] + [np.ones(LANES, np.float32)]
-    parallel_ranges(lambda first, last: _norm(*arrays, first, last), len(x) * x.shape[1], 1 + (1 << 18) // x.shape[2])
+    ones = np.ones(LANES, np.float32)
+    work = partial(_norm, x.float().numpy(), gain.numpy(), shift.numpy(), out.numpy(), ones)
+    parallel_ranges(work, batch * cells, grain=1 + GRAIN // channels)
     return out
 
 
@@ -22,22 +27,30 @@ def noise_norm(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
 def _norm(
     x: np.ndarray, gain: np.ndarray, shift: np.ndarray, out: np.ndarray, ones: np.ndarray, first: int, last: int
 ) -> None:
+    """Normalises a range of cells, counted through the whole batch."""
     _, cells, channels = x.shape
-    share = 1 / channels
+    per_channel = 1 / channels
     for batch in range(first // cells, -(-last // cells)):
-        own = batch * channels
+        gain_start = batch * channels
         for cell in range(max(first, batch * cells), min(last, (batch + 1) * cells)):
-            at, sums, squares = cell * channels, splat(0), splat(0)
+            start = cell * channels
+            sums = splat(0)
             for c in range(0, channels, LANES):
-                prefetch(x, at + c + AHEAD)
-                prefetch(out, at + c + AHEAD)
-                sums += load_some(x, at + c, channels - c)
-            mean = total(sums) * share
+                prefetch(x, start + c + _PREFETCH_VALUES)
+                prefetch(out, start + c + _PREFETCH_VALUES)
+                sums += load_masked(x, start + c, channels - c)
+            mean = sum_lanes(sums) * per_channel
+
+            squares = splat(0)
             for c in range(0, channels, LANES):
-                centred = load_some(x, at + c, channels - c) - mean * load_some(ones, 0, channels - c)
+                # The masked ones keep the lanes beyond the last channel at zero.
+                centred = load_masked(x, start + c, channels - c) - mean * load_masked(ones, 0, channels - c)
                 squares = fma(centred, centred, squares)
-            scale = 1 / sqrt(total(squares) * share + NORM_EPSILON)
+            inverse_std = 1 / sqrt(sum_lanes(squares) * per_channel + NORM_EPSILON)
+
             for c in range(0, channels, LANES):
                 left = channels - c
-                normal = (load_some(x, at + c, left) - mean) * scale
-                put(out, at + c, fma(normal, load_some(gain, own + c, left) + 1, load_some(shift, own + c, left)), left)
+                normalised = (load_masked(x, start + c, left) - mean) * inverse_std
+                scale = load_masked(gain, gain_start + c, left) + 1
+                result = fma(normalised, scale, load_masked(shift, gain_start + c, left))
+                store_up_to(out, start + c, result, left)

@@ -1,127 +1,196 @@
-"""1x1 convolutions, a block of cells at a time, so that the wide middle of a pair never leaves the cache."""
+"""1x1 convolutions, a block of cells at a time, so that the wide hidden layer of a pair never leaves the cache.
+
+A block is copied into a scratch buffer `[cell, channel]`, which also joins the input's parts. The first product goes
+from there into a second buffer, and the second product of a pair goes back again.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
+from torch.nn import functional
 
-from esmkernels.cpu.gemm import ROWS, activate, pack, padded, pair, product
-from esmkernels.cpu.simd import LANES, inlined, kernel, load, load_some, put, store
+from esmkernels.cpu.gemm import ROWS, Matrix, Span, activate, odd_stride, pack, product, to_bfloat16
+from esmkernels.cpu.simd import LANES, inlined, kernel, load, load_masked, stage, store, store_up_to
 from esmkernels.layers import Pointwise
 from esmkernels.memory import empty
-from esmkernels.threads import parallel_ranges
+from esmkernels.threads import PRODUCT_GRAIN, parallel_ranges
 
-CELLS = 6 * ROWS
+CELLS = 6 * ROWS  # In a block.
 
 
-def _pack(layer: Pointwise) -> tuple[np.ndarray, ...]:
-    """The weights and the biases of the first and of the last convolution, and the widths."""
-    paired = layer.precision == "bfloat16"
-    weights = [pack(weight.T, paired) for weight in layer.weights]
-    biases = [torch.nn.functional.pad(bias, (0, 2 * LANES)).numpy() for bias in layer.biases]
-    return weights[0], biases[0], weights[-1], biases[-1], np.array([len(bias) for bias in layer.biases])
+class _PackedLayer(NamedTuple):
+    """A layer as the kernel reads it. With a single convolution, the first and the last are the same."""
+
+    first_weight: np.ndarray
+    first_bias: np.ndarray
+    last_weight: np.ndarray
+    last_bias: np.ndarray
+    hidden: int  # The outputs of the first convolution.
+    outputs: int
+    is_pair: bool
+    bfloat16: bool
+
+
+class _Input(NamedTuple):
+    """The input's parts, each `[cell, channel]`. If there is only one, `second_channels` is 0."""
+
+    x: np.ndarray
+    second: np.ndarray
+    channels: int
+    second_channels: int
+
+
+class _Output(NamedTuple):
+    """The result, and the last steps towards it. Without a skip, `skip` is `out`, and is only prefetched."""
+
+    out: np.ndarray
+    activated: bool
+    skip: np.ndarray
+    has_skip: bool
 
 
 def pointwise(layer: Pointwise, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
-    *weights, widths = layer.packed(_pack)
-    batch, cells, _ = parts[0].shape
-    out = empty(batch, cells, int(widths[-1]))
-    x, other = (part.float().numpy().reshape(batch * cells, -1) for part in (parts[0], parts[-1]))
-    channels = x.shape[1], other.shape[1] * (len(parts) - 1)
-    stride = padded(max(sum(channels), *widths)) + 2 * LANES | LANES  # An odd number of lines spreads over the cache.
-    modes = layer.precision == "bfloat16", layer.activated, skip is not None
-    ends = (out if skip is None else skip.view(out.shape)).numpy(), out.numpy()
+    """Returns the layer's result for one or two parts `[batch, cell, channel]`."""
+    packed = layer.packed(_pack)
+    batch, cells, channels = parts[0].shape
+    out = empty(batch, cells, packed.outputs)
+    arrays = [part.float().numpy().reshape(batch * cells, -1) for part in parts]
+    source = _Input(
+        x=arrays[0],
+        second=arrays[-1],
+        channels=channels,
+        second_channels=parts[1].shape[2] if len(parts) == 2 else 0,
+    )
+    output = _Output(
+        out=out.numpy(),
+        activated=layer.activated,
+        skip=(out if skip is None else skip.view(out.shape)).numpy(),
+        has_skip=skip is not None,
+    )
+    inputs = source.channels + source.second_channels
+    stride = odd_stride(max(inputs, packed.hidden, packed.outputs) + 2 * LANES)
 
     def work(first: int, last: int) -> None:
-        scratch = empty(2, CELLS, stride).numpy()
-        _pointwise(x, other, *channels, *weights, widths, *modes, *ends, *scratch, first, last)
+        block, hidden_block = empty(2, CELLS, stride).numpy()
+        _pointwise(source, packed, output, block, hidden_block, first, last)
 
-    parallel_ranges(work, batch * cells, CELLS * (1 + 2**24 // (CELLS * stride * sum(channels))))
+    parallel_ranges(work, batch * cells, grain=CELLS * (1 + PRODUCT_GRAIN // (CELLS * stride * inputs)))
     return out
 
 
-@inlined
-def _to_pairs(block: np.ndarray, channels: int) -> None:
-    stride = block.shape[1]
-    for row in range(CELLS):
-        at = row * stride
-        for c in range(0, channels, 2 * LANES):
-            store(
-                block,
-                at + c // 2,
-                pair(load_some(block, at + c, channels - c), load_some(block, at + c + LANES, channels - c - LANES)),
-            )
+def _pack(layer: Pointwise) -> _PackedLayer:
+    bfloat16 = layer.precision == "bfloat16"
+    weights = [pack(weight.T, bfloat16) for weight in layer.weights]
+    biases = [functional.pad(bias, (0, 2 * LANES)).numpy() for bias in layer.biases]
+    return _PackedLayer(
+        first_weight=weights[0],
+        first_bias=biases[0],
+        last_weight=weights[-1],
+        last_bias=biases[-1],
+        hidden=len(layer.biases[0]),
+        outputs=len(layer.biases[-1]),
+        is_pair=len(weights) == 2,
+        bfloat16=bfloat16,
+    )
 
 
 @kernel
 def _pointwise(
-    x: np.ndarray,
-    other: np.ndarray,
-    own: int,
-    others: int,
-    first_weight: np.ndarray,
-    first_bias: np.ndarray,
-    last_weight: np.ndarray,
-    last_bias: np.ndarray,
-    widths: np.ndarray,
-    paired: bool,
-    activated: bool,
-    skipping: bool,
-    skip: np.ndarray,
-    out: np.ndarray,
-    narrow: np.ndarray,
-    wide: np.ndarray,
+    source: _Input,
+    layer: _PackedLayer,
+    output: _Output,
+    block: np.ndarray,
+    hidden_block: np.ndarray,
     first: int,
     last: int,
 ) -> None:
-    stride, inputs, hidden, outputs = narrow.shape[1], own + others, widths[0], widths[-1]
+    """Computes a range of cells, counted through the whole batch."""
+    stride = block.shape[1]
+    inputs = source.channels + source.second_channels
     for start in range(first, last, CELLS):
         rows = min(CELLS, last - start)
-        for row in range(rows):
-            for c in range(0, own, LANES):
-                store(narrow, row * stride + c, load_some(x, (start + row) * own + c, own - c))
-            for c in range(0, others, LANES):
-                store(narrow, row * stride + own + c, load_some(other, (start + row) * others + c, others - c))
-        if paired:
-            _to_pairs(narrow, inputs)
-        depth = (inputs + 1) // 2 if paired else inputs
-        following = x, (start + CELLS) * own, CELLS * own
+        _read_block(source, start, rows, block, stride)
+        if layer.bfloat16:
+            _round_block(block, inputs)
         product(
-            (narrow, 0, stride),
-            (first_weight, 0, -(-hidden // LANES) * LANES),
-            (wide, 0, stride),
-            rows,
-            depth,
-            paired,
-            following,
+            a=Matrix(block, 0, stride),
+            b=Matrix(layer.first_weight, 0, -(-layer.hidden // LANES) * LANES),
+            c=Matrix(hidden_block, 0, stride),
+            rows=rows,
+            depth=(inputs + 1) // 2 if layer.bfloat16 else inputs,
+            bfloat16=layer.bfloat16,
+            upcoming=Span(source.x, (start + CELLS) * source.channels, CELLS * source.channels),
         )
-        result = wide
-        if len(widths) == 2:
-            for row in range(rows):
-                at = row * stride
-                for c in range(0, hidden, 2 * LANES):
-                    low = activate(load(wide, at + c) + load(first_bias, c))
-                    high = activate(load_some(wide, at + c + LANES, hidden - c - LANES) + load(first_bias, c + LANES))
-                    if paired:
-                        store(wide, at + c // 2, pair(low, high))
-                    else:
-                        store(wide, at + c, low)
-                        store(wide, at + c + LANES, high)
-            depth = (hidden + 1) // 2 if paired else hidden
-            target = skip, start * outputs, CELLS * outputs
+        sums = hidden_block
+        if layer.is_pair:
+            _activate_hidden(layer, hidden_block, rows, stride)
             product(
-                (wide, 0, stride),
-                (last_weight, 0, -(-outputs // LANES) * LANES),
-                (narrow, 0, stride),
-                rows,
-                depth,
-                paired,
-                target,
+                a=Matrix(hidden_block, 0, stride),
+                b=Matrix(layer.last_weight, 0, -(-layer.outputs // LANES) * LANES),
+                c=Matrix(block, 0, stride),
+                rows=rows,
+                depth=(layer.hidden + 1) // 2 if layer.bfloat16 else layer.hidden,
+                bfloat16=layer.bfloat16,
+                upcoming=Span(output.skip, start * layer.outputs, CELLS * layer.outputs),
             )
-            result = narrow
-        for row in range(rows):
-            for c in range(0, outputs, LANES):
-                value = load(result, row * stride + c) + load(last_bias, c)
-                value, at = activate(value) if activated else value, (start + row) * outputs + c
-                put(out, at, value + load_some(skip, at, outputs - c) if skipping else value, outputs - c)
+            sums = block
+        _write_block(layer, output, start, rows, sums, stride)
+
+
+@stage
+def _read_block(source: _Input, start: int, rows: int, block: np.ndarray, stride: int) -> None:
+    """Copies cells into the block, with the second part's channels after the first's."""
+    x, second, channels, second_channels = source
+    for row in range(rows):
+        cell = start + row
+        for c in range(0, channels, LANES):
+            value = load_masked(x, cell * channels + c, channels - c)
+            store(block, row * stride + c, value)
+        for c in range(0, second_channels, LANES):
+            value = load_masked(second, cell * second_channels + c, second_channels - c)
+            store(block, row * stride + channels + c, value)
+
+
+@inlined
+def _round_block(block: np.ndarray, channels: int) -> None:
+    """Rounds each row to bfloat16 in place, which leaves it half as long."""
+    stride = block.shape[1]
+    for row in range(CELLS):
+        row_start = row * stride
+        for c in range(0, channels, 2 * LANES):
+            low = load_masked(block, row_start + c, channels - c)
+            high = load_masked(block, row_start + c + LANES, channels - c - LANES)
+            store(block, row_start + c // 2, to_bfloat16(low, high))
+
+
+@stage
+def _activate_hidden(layer: _PackedLayer, block: np.ndarray, rows: int, stride: int) -> None:
+    """Adds the first bias and the activation in place, and rounds to bfloat16 if the layer uses that."""
+    for row in range(rows):
+        row_start = row * stride
+        for c in range(0, layer.hidden, 2 * LANES):
+            low = load(block, row_start + c)
+            low = activate(low + load(layer.first_bias, c))
+            high = load_masked(block, row_start + c + LANES, layer.hidden - c - LANES)
+            high = activate(high + load(layer.first_bias, c + LANES))
+            if layer.bfloat16:
+                store(block, row_start + c // 2, to_bfloat16(low, high))
+            else:
+                store(block, row_start + c, low)
+                store(block, row_start + c + LANES, high)
+
+
+@stage
+def _write_block(layer: _PackedLayer, output: _Output, start: int, rows: int, sums: np.ndarray, stride: int) -> None:
+    """Adds the last bias, the activation and the skip to a block of sums, and stores them."""
+    for row in range(rows):
+        for c in range(0, layer.outputs, LANES):
+            value = load(sums, row * stride + c) + load(layer.last_bias, c)
+            if output.activated:
+                value = activate(value)
+            target = (start + row) * layer.outputs + c
+            if output.has_skip:
+                value += load_masked(output.skip, target, layer.outputs - c)
+            store_up_to(output.out, target, value, layer.outputs - c)

@@ -1,7 +1,11 @@
 """A vector of floats as a numba value, so that kernels say which operations go side by side.
 
-A vector is 16 wide with AVX-512 and 8 wide elsewhere. It has `+`, `-`, `*` and `/`, with a vector or a number.
+A vector has `LANES` lanes: 16 with AVX-512, and 8 elsewhere. It has `+`, `-`, `*` and `/`, with a vector or a number.
 Loads and stores take a contiguous array and a flat index, and check no bounds.
+
+The operations are numba *intrinsics*. Such a function runs while a kernel is being compiled: it is given a typing
+context and the types of its arguments, and returns a signature and a function that emits LLVM instructions. Its
+docstring describes the call that a kernel makes, which has no first argument.
 """
 
 import hashlib
@@ -20,195 +24,227 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 FEATURES = (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
 LANES = 16 if "+avx512f" in FEATURES else 8
 
-F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+# LLVM's types.
+F32 = ir.FloatType()
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+FLOATS = ir.VectorType(F32, LANES)
+INTS = ir.VectorType(I32, LANES)
 
-Vector = Any  # What annotations call a value of the type below.
+Vector = Any  # What annotations call a value of `VectorType`.
 
-_PACKAGE = Path(__file__).parents[1]
-SOURCES = hashlib.sha256(
-    b"".join(map(Path.read_bytes, [*sorted(_PACKAGE.glob("cpu/*.py")), _PACKAGE / "layers.py"]))
-).hexdigest()
+_LOG2_E = 1.4426950408889634
+_LN_2 = 0.6931471805599453
 
-# Kernels allocate nothing, so they need no reference counting.
+
+def _hash_sources() -> str:
+    """Returns a hash of every file from which a kernel may take code or constants."""
+    package = Path(__file__).parents[1]
+    paths = [*sorted(package.glob("cpu/*.py")), package / "layers.py", package / "statistics.py"]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+_SOURCES_HASH = _hash_sources()
+
+# Decorates a small function that kernels call. Kernels allocate nothing, so they need no reference counting (`_nrt`).
 inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True)
+
+# Decorates a stage of a kernel, with loops of its own. numba pastes it into its caller before LLVM sees it, so that the
+# kernel is optimised as if it were written in one piece.
+stage = numba.njit(inline="always")
 
 
 def kernel(function: Callable[..., None]) -> Any:
+    """Decorates a kernel: it is compiled at its first call, cached on disk, and runs without the GIL."""
     compiled = numba.njit(nogil=True, error_model="numpy", _nrt=False)(function)
     with suppress(RuntimeError):  # Neither the installation nor the user's cache directory can be written.
         compiled.enable_caching()
         # numba notices changes only in a kernel's own file, and a kernel inlines code and constants from others.
-        compiled._cache._cache_file._source_stamp = SOURCES
+        compiled._cache._cache_file._source_stamp = _SOURCES_HASH
     return compiled
 
 
 class VectorType(types.Type):
+    """numba's type for a vector."""
+
     def __init__(self) -> None:
         super().__init__("Vector")
 
 
-vector = VectorType()
+_VECTOR = VectorType()
 
 
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, FLOATS)
+    """Tells numba to hold a vector as one of LLVM's."""
+
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, FLOATS)
 
 
-def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+def emit_call(builder: Any, name: str, result_type: Any, *args: Any) -> Any:
     """Emits a call to an LLVM intrinsic."""
-    signature = ir.FunctionType(result, [arg.type for arg in args])
+    signature = ir.FunctionType(result_type, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def repeat(builder: Any, scalar: Any) -> Any:
+def emit_splat(builder: Any, scalar: Any) -> Any:
     """Emits a vector with `scalar` in every lane."""
     blank = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
-    return builder.shuffle_vector(builder.insert_element(blank, scalar, I32(0)), blank, INTS([0] * LANES))
+    in_first_lane = builder.insert_element(blank, scalar, I32(0))
+    return builder.shuffle_vector(in_first_lane, blank, INTS([0] * LANES))
 
 
-def fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    """Emits a * b + c."""
-    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """Emits `a * b + c`."""
+    return emit_call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
-def fetch(builder: Any, address: Any) -> Any:
+def emit_prefetch(builder: Any, address: Any) -> Any:
     """Emits a prefetch."""
-    return call(
-        builder,
-        "llvm.prefetch.p0",
-        ir.VoidType(),
-        builder.bitcast(address, FLOATS.as_pointer()),
-        I32(0),
-        I32(2),
-        I32(1),
-    )
+    pointer = builder.bitcast(address, FLOATS.as_pointer())
+    for_reading = I32(0)
+    into_second_level = I32(2)
+    as_data = I32(1)
+    return emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_second_level, as_data)
 
 
-def _lower(context: Any, builder: Any, kind: Any, value: Any) -> Any:
-    """An array's data pointer, or a number as a vector."""
-    if isinstance(kind, types.Array):
-        return context.make_array(kind)(context, builder, value).data
-    return value if kind == vector else repeat(builder, context.cast(builder, value, kind, types.float32))
+def _emit_mask(builder: Any, count: Any) -> Any:
+    """Emits a mask of the first `count` lanes."""
+    lanes = INTS(list(range(LANES)))
+    return builder.icmp_signed("<", lanes, emit_splat(builder, builder.trunc(count, I32)))
 
 
-def lanewise(emit: Callable[..., Any], *kinds: Any) -> tuple[Any, Any]:
-    """The signature and code of an intrinsic on vectors, any of which may be given as a number."""
+def lanewise(emit: Callable[..., Any], *argument_types: Any) -> tuple[Any, Any]:
+    """Returns the signature and code of an intrinsic on vectors, any of which may be given as a number."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return emit(builder, *(_lower(context, builder, kind, arg) for kind, arg in zip(signature.args, args)))
+        vectors = []
+        for numba_type, value in zip(signature.args, args):
+            if numba_type != _VECTOR:
+                value = emit_splat(builder, context.cast(builder, value, numba_type, types.float32))
+            vectors.append(value)
+        return emit(builder, *vectors)
 
-    return vector(*kinds), generate
+    return _VECTOR(*argument_types), generate
 
 
-def _access(emit: Callable[..., Any], result: Any, *kinds: Any) -> tuple[Any, Any]:
-    """The same for an intrinsic that takes an array and an index: `emit` gets the address."""
+def _memory_access(emit: Callable[..., Any], result_type: Any, array_type: Any, *other_types: Any) -> tuple[Any, Any]:
+    """Returns the signature and code of an intrinsic that takes an array and an index. `emit` gets the address."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = builder.gep(_lower(context, builder, signature.args[0], args[0]), [args[1]])
-        value = emit(builder, builder.bitcast(address, FLOATS.as_pointer()), *args[2:])
-        return context.get_dummy_value() if result == types.none else value
+        array, index, *others = args
+        data = context.make_array(signature.args[0])(context, builder, array).data
+        address = builder.bitcast(builder.gep(data, [index]), FLOATS.as_pointer())
+        value = emit(builder, address, *others)
+        return context.get_dummy_value() if result_type == types.none else value
 
-    return result(kinds[0], types.int64, *kinds[1:]), generate
-
-
-def _first(builder: Any, count: Any) -> Any:
-    return builder.icmp_signed("<", INTS(list(range(LANES))), repeat(builder, builder.trunc(count, I32)))
+    return result_type(array_type, types.int64, *other_types), generate
 
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
-    return _access(lambda b, address: b.load(address, align=4), vector, array)
+    """Returns the vector that starts at an index."""
+    return _memory_access(lambda builder, address: builder.load(address, align=4), _VECTOR, array)
 
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, value: Any) -> Any:
-    return _access(lambda b, address, x: b.store(x, address, align=4), types.none, array, vector)
+    """Writes a vector from an index on."""
+    return _memory_access(lambda builder, address, x: builder.store(x, address, align=4), types.none, array, _VECTOR)
 
 
 @intrinsic
-def load_some(_: Any, array: Any, index: Any, count: Any) -> Any:
-    """Reads only the first `count` lanes; the others are zero."""
+def load_masked(_: Any, array: Any, index: Any, count: Any) -> Any:
+    """Returns a vector of which at most `count` lanes are read. The others are zero."""
 
-    def emit(b: Any, address: Any, count: Any) -> Any:
-        return call(b, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, address, I32(4), _first(b, count), FLOATS(None))
+    def emit(builder: Any, address: Any, count: Any) -> Any:
+        mask = _emit_mask(builder, count)
+        return emit_call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, address, I32(4), mask, FLOATS(None))
 
-    return _access(emit, vector, array, types.int64)
+    return _memory_access(emit, _VECTOR, array, types.int64)
 
 
 @intrinsic
-def store_some(_: Any, array: Any, index: Any, value: Any, count: Any) -> Any:
-    """Writes only the first `count` lanes."""
+def store_masked(_: Any, array: Any, index: Any, value: Any, count: Any) -> Any:
+    """Writes at most `count` lanes."""
 
-    def emit(b: Any, address: Any, x: Any, count: Any) -> Any:
-        return call(b, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), x, address, I32(4), _first(b, count))
+    def emit(builder: Any, address: Any, x: Any, count: Any) -> Any:
+        mask = _emit_mask(builder, count)
+        return emit_call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), x, address, I32(4), mask)
 
-    return _access(emit, types.none, array, vector, types.int64)
+    return _memory_access(emit, types.none, array, _VECTOR, types.int64)
 
 
 @inlined
-def put(array: Any, index: int, value: Vector, count: int) -> None:
-    """`store_some`, but with a plain store where all lanes are wanted: before AVX-512 a masked one is slow."""
+def store_up_to(array: Any, index: int, value: Vector, count: int) -> None:
+    """Writes at most `count` lanes, with a plain store if that is all of them: before AVX-512 a masked one is slow."""
     if count >= LANES:
         store(array, index, value)
     else:
-        store_some(array, index, value, count)
+        store_masked(array, index, value, count)
 
 
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Starts to bring a line into the second-level cache. The index need not be in bounds."""
-
-    return _access(fetch, types.none, array)
+    return _memory_access(emit_prefetch, types.none, array)
 
 
 @intrinsic
 def splat(_: Any, x: Any) -> Any:
-    return lanewise(lambda b, x: x, x)
+    """Returns a vector with a number in every lane."""
+    return lanewise(lambda builder, x: x, x)
 
 
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
-    return lanewise(fused, a, b, c)
+    """Returns `a * b + c`, fused where the processor can."""
+    return lanewise(emit_fma, a, b, c)
 
 
 @intrinsic
 def minimum(_: Any, x: Any, y: Any) -> Any:
-    """Gives `y` where either is NaN."""
-    return lanewise(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y), x, y)
+    """Returns the smaller in each lane, and `y` where either is NaN."""
+    return lanewise(lambda builder, x, y: builder.select(builder.fcmp_ordered("<", x, y), x, y), x, y)
 
 
 @intrinsic
 def maximum(_: Any, x: Any, y: Any) -> Any:
-    """Gives `y` where either is NaN."""
-    return lanewise(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y), x, y)
+    """Returns the larger in each lane, and `y` where either is NaN."""
+    return lanewise(lambda builder, x, y: builder.select(builder.fcmp_ordered(">", x, y), x, y), x, y)
 
 
 @intrinsic
-def below(_: Any, x: Any, y: Any) -> Any:
-    """1 where x < y and 0 elsewhere."""
-    return lanewise(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), repeat(b, F32(1)), FLOATS(None)), x, y)
+def less_than(_: Any, x: Any, y: Any) -> Any:
+    """Returns 1 where x < y, and 0 elsewhere."""
+
+    def emit(builder: Any, x: Any, y: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", x, y), emit_splat(builder, F32(1)), FLOATS(None))
+
+    return lanewise(emit, x, y)
 
 
 @intrinsic
 def absolute(_: Any, x: Any) -> Any:
-    return lanewise(lambda b, x: call(b, f"llvm.fabs.v{LANES}f32", FLOATS, x), x)
+    """Returns the absolute value of each lane."""
+    return lanewise(lambda builder, x: emit_call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, x), x)
 
 
 @intrinsic
 def sqrt(_: Any, x: Any) -> Any:
-    return lanewise(lambda b, x: call(b, f"llvm.sqrt.v{LANES}f32", FLOATS, x), x)
+    """Returns the square root of each lane."""
+    return lanewise(lambda builder, x: emit_call(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, x), x)
 
 
 @intrinsic
-def total(_: Any, x: Any) -> Any:
-    """The sum of the lanes, in every lane."""
+def sum_lanes(_: Any, x: Any) -> Any:
+    """Returns the sum of the lanes, in every lane."""
 
-    def emit(b: Any, x: Any) -> Any:
+    def emit(builder: Any, x: Any) -> Any:
         for bit in range(LANES.bit_length() - 1):
-            x = b.fadd(x, b.shuffle_vector(x, x, INTS([lane ^ 1 << bit for lane in range(LANES)])))
+            partners = INTS([lane ^ (1 << bit) for lane in range(LANES)])
+            x = builder.fadd(x, builder.shuffle_vector(x, x, partners))
         return x
 
     return lanewise(emit, x)
@@ -216,37 +252,48 @@ def total(_: Any, x: Any) -> Any:
 
 @intrinsic
 def _exp2_parts(_: Any, x: Any) -> Any:
-    """x minus its nearest integer n, and 2 to the n."""
+    """Returns x minus its nearest integer n, and 2 to the n."""
 
-    def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        whole = call(b, f"llvm.rint.v{LANES}f32", FLOATS, args[0])
-        bits = b.shl(b.add(b.fptosi(whole, INTS), INTS([127] * LANES)), INTS([23] * LANES))
-        return context.make_tuple(b, signature.return_type, [b.fsub(args[0], whole), b.bitcast(bits, FLOATS)])
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (x,) = args
+        nearest = emit_call(builder, f"llvm.rint.v{LANES}f32", FLOATS, x)
+        # A float32 holds its exponent plus 127, above 23 bits of mantissa.
+        exponent = builder.add(builder.fptosi(nearest, INTS), INTS([127] * LANES))
+        bits = builder.shl(exponent, INTS([23] * LANES))
+        parts = [builder.fsub(x, nearest), builder.bitcast(bits, FLOATS)]
+        return context.make_tuple(builder, signature.return_type, parts)
 
-    return types.UniTuple(vector, 2)(x), generate
+    return types.UniTuple(_VECTOR, 2)(x), generate
 
 
 @inlined
 def exp(x: Vector) -> Vector:
-    """For x up to 0, by Taylor's series about the nearest power of two. The relative error is below 3e-7 near 0."""
-    rest, power = _exp2_parts(maximum(-80, x) * 1.4426950408889634)
-    t, series = rest * 0.6931471805599453, splat(1 / 720)
-    for term in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
-        series = fma(series, t, term)
+    """Returns the exponential, for x up to 0, by Taylor's series about the nearest power of two.
+
+    The relative error is below 3e-7 near 0.
+    """
+    remainder, power = _exp2_parts(maximum(-80, x) * _LOG2_E)
+    t = remainder * _LN_2
+    series = splat(1 / 720)
+    for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = fma(series, t, coefficient)
     return series * power
 
 
-def _define(symbol: Callable[[Any, Any], Any], instruction: str) -> None:
-    @type_callable(symbol)
-    def _(context: Any) -> Any:
-        return lambda x, y: vector if vector in (x, y) else None
+def _define_operator(function: Callable[[Any, Any], Any], instruction: str) -> None:
+    """Makes a Python operator emit an LLVM instruction, where either operand is a vector."""
 
-    for pair in [(VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)]:
-        lower_builtin(symbol, *pair)(lanewise(lambda b, x, y: getattr(b, instruction)(x, y))[1])
+    @type_callable(function)
+    def result_type(context: Any) -> Any:
+        return lambda x, y: _VECTOR if _VECTOR in (x, y) else None
+
+    _, generate = lanewise(lambda builder, x, y: getattr(builder, instruction)(x, y))
+    for operand_types in [(VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)]:
+        lower_builtin(function, *operand_types)(generate)
 
 
-_define(operator.add, "fadd")
-_define(operator.iadd, "fadd")
-_define(operator.sub, "fsub")
-_define(operator.mul, "fmul")
-_define(operator.truediv, "fdiv")
+_define_operator(operator.add, "fadd")
+_define_operator(operator.iadd, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")

@@ -1,74 +1,96 @@
-"""CSR products."""
+"""Products with a sparse matrix in CSR form. An item of work is one row of the matrix for one batch element."""
+
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from esmkernels.cpu.simd import LANES, fma, kernel, load, load_some, prefetch, put, splat, store, store_some
+from esmkernels.cpu.simd import (
+    LANES,
+    fma,
+    kernel,
+    load,
+    load_masked,
+    prefetch,
+    splat,
+    store,
+    store_masked,
+    store_up_to,
+)
 from esmkernels.memory import empty
 from esmkernels.sparse import Sparse
-from esmkernels.threads import parallel_ranges
+from esmkernels.threads import GRAIN, parallel_ranges
 
-_GRAIN = 1 << 18  # Terms that are worth waking another core for.
+_PREFETCH_ENTRIES = 16  # How far ahead in the matrix `_mix` prefetches.
+
+
+class _CSRArrays(NamedTuple):
+    """`esmkernels.sparse.CSR` as numpy arrays."""
+
+    offsets: np.ndarray
+    columns: np.ndarray
+    weights: np.ndarray
 
 
 def apply(x: Tensor, matrix: Sparse) -> Tensor:
+    """Returns the matrix applied to each row of `[batch, cell]`, summing in float64."""
     out = empty(len(x), matrix.rows)
-    arrays = [tensor.numpy() for tensor in (*matrix.on(x.device), x, out)]
-    grain = 1 + _GRAIN * matrix.rows // max(1, matrix.matrix.nnz)
-    parallel_ranges(lambda first, last: _apply(*arrays, first, last), out.numel(), grain)
+    csr = _CSRArrays(*(tensor.numpy() for tensor in matrix.on(x.device)))
+    work = partial(_apply, csr, x.numpy(), out.numpy())
+    parallel_ranges(work, out.numel(), grain=1 + GRAIN * matrix.rows // max(1, matrix.matrix.nnz))
     return out
 
 
 def mix(x: Tensor, matrix: Sparse) -> Tensor:
-    out = empty(len(x), matrix.rows, x.shape[2])
-    arrays = [tensor.numpy() for tensor in (*matrix.on(x.device), x, out)]
-    parallel_ranges(lambda first, last: _mix(*arrays, first, last), len(x) * matrix.rows, 1 + _GRAIN // x.shape[2])
+    """Returns the matrix applied to the cells of `[batch, cell, channel]`, summing in float32."""
+    batch, _, channels = x.shape
+    out = empty(batch, matrix.rows, channels)
+    csr = _CSRArrays(*(tensor.numpy() for tensor in matrix.on(x.device)))
+    work = partial(_mix, csr, x.numpy(), out.numpy())
+    parallel_ranges(work, batch * matrix.rows, grain=1 + GRAIN // channels)
     return out
 
 
 @kernel
-def _apply(
-    offsets: np.ndarray, columns: np.ndarray, weights: np.ndarray, x: np.ndarray, out: np.ndarray, first: int, last: int
-) -> None:
+def _apply(csr: _CSRArrays, x: np.ndarray, out: np.ndarray, first: int, last: int) -> None:
+    offsets, columns, weights = csr
     rows = out.shape[1]
     for batch in range(first // rows, -(-last // rows)):
         for row in range(max(first - batch * rows, 0), min(last - batch * rows, rows)):
             total = 0.0
-            for k in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):  # Unsigned indices are not wrapped.
-                total += weights[k] * x[batch, np.uint32(columns[k])]
+            for entry in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+                total += weights[entry] * x[batch, np.uint32(columns[entry])]
             out[batch, row] = total
 
 
 @kernel
-def _mix(
-    offsets: np.ndarray, columns: np.ndarray, weights: np.ndarray, x: np.ndarray, out: np.ndarray, first: int, last: int
-) -> None:
+def _mix(csr: _CSRArrays, x: np.ndarray, out: np.ndarray, first: int, last: int) -> None:
+    offsets, columns, weights = csr
     _, cells, channels = x.shape
-    whole = channels - channels % LANES
+    whole = channels - channels % LANES  # The channels that fill whole vectors.
     rows = out.shape[1]
     for batch in range(first // rows, -(-last // rows)):
         for row in range(max(first - batch * rows, 0), min(last - batch * rows, rows)):
-            begin, end = offsets[np.uint64(row)], offsets[np.uint64(row + 1)]
+            begin = offsets[np.uint64(row)]
+            end = offsets[np.uint64(row + 1)]
             target = (batch * rows + row) * channels
-            if end - begin == 1:  # Most of a halo's rows.
-                source, weight = (
-                    (batch * cells + columns[np.uint64(begin)]) * channels,
-                    splat(weights[np.uint64(begin)]),
-                )
-                later = (batch * cells + columns[np.uint64(min(begin + 16, len(columns) - 1))]) * channels
+            if end - begin == 1:  # A scaled copy, as most of a halo's rows are.
+                source = (batch * cells + columns[np.uint64(begin)]) * channels
+                weight = splat(weights[np.uint64(begin)])
+                later_entry = min(begin + _PREFETCH_ENTRIES, len(columns) - 1)
+                later_source = (batch * cells + columns[np.uint64(later_entry)]) * channels
                 for c in range(0, whole, LANES):
-                    prefetch(x, later + c)
+                    prefetch(x, later_source + c)
                     store(out, target + c, weight * load(x, source + c))
                 if whole < channels:
-                    prefetch(x, later + channels - 1)
-                    store_some(
-                        out, target + whole, weight * load_some(x, source + whole, channels - whole), channels - whole
-                    )
+                    prefetch(x, later_source + channels - 1)
+                    rest = load_masked(x, source + whole, channels - whole)
+                    store_masked(out, target + whole, weight * rest, channels - whole)
                 continue
             for c in range(0, channels, LANES):
                 total = splat(0)
-                for k in range(begin, end):
-                    total = fma(
-                        weights[k], load_some(x, (batch * cells + columns[k]) * channels + c, channels - c), total
-                    )
-                put(out, target + c, total, channels - c)
+                for entry in range(begin, end):
+                    cell = batch * cells + columns[entry]
+                    total = fma(weights[entry], load_masked(x, cell * channels + c, channels - c), total)
+                store_up_to(out, target + c, total, channels - c)

@@ -7,14 +7,31 @@ from torch import Tensor
 
 from esmkernels.gpu.gemm import activate
 
+_TILE_VALUES = 2048
+
 
 def axial(x: Tensor, weight: Tensor, bias: Tensor, dilation: int, activated: bool) -> Tensor:
+    """Returns the convolution of `x[batch, row, column, channel]` with `weight[direction, tap, channel]`."""
     batch, rows, columns, channels = x.shape
-    out, slots = torch.empty_like(x), min(64, triton.next_power_of_2(channels))
-    block = 2048 // slots
-    shape = {"CHANNELS": channels, "TAPS": weight.shape[1], "DILATION": dilation, "ACTIVATION": activated}
-    tiles = triton.cdiv(rows * columns, block), triton.cdiv(channels, slots), batch
-    _axial[tiles](x, weight, bias, out, rows, columns, SLOTS=slots, BLOCK=block, **shape, enable_fp_fusion=True)
+    out = torch.empty_like(x)
+    block_channels = min(64, triton.next_power_of_2(channels))
+    block_cells = _TILE_VALUES // block_channels
+    grid = (triton.cdiv(rows * columns, block_cells), triton.cdiv(channels, block_channels), batch)
+    _axial[grid](
+        x=x,
+        weight=weight,
+        bias=bias,
+        out=out,
+        rows=rows,
+        columns=columns,
+        CHANNELS=channels,
+        TAPS=weight.shape[1],
+        DILATION=dilation,
+        ACTIVATION=activated,
+        BLOCK_CHANNELS=block_channels,
+        BLOCK_CELLS=block_cells,
+        enable_fp_fusion=True,
+    )
     return out
 
 
@@ -30,22 +47,28 @@ def _axial(
     TAPS: tl.constexpr,
     DILATION: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    SLOTS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+    BLOCK_CELLS: tl.constexpr,
 ):
-    cell = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    channel = tl.program_id(1) * SLOTS + tl.arange(0, SLOTS)[None, :]
-    row, column, real = cell // columns, cell % columns, channel < CHANNELS
-    origin, inside = tl.program_id(2).to(tl.int64) * rows * columns, real & (row < rows)
-    total = tl.zeros((BLOCK, SLOTS), tl.float32) + tl.load(bias + channel, real, 0.0)
-    for k in tl.static_range(TAPS):
-        offset = (k - TAPS // 2) * DILATION
-        north, east = row + offset, (column + offset + TAPS * DILATION * columns) % columns
-        within = inside & (north >= 0) & (north < rows)
-        above = tl.load(x + (origin + north * columns + column) * CHANNELS + channel, within, 0.0)
-        beside = tl.load(x + (origin + row * columns + east) * CHANNELS + channel, inside, 0.0)
-        total += above * tl.load(weight + k * CHANNELS + channel, real, 0.0)
-        total += beside * tl.load(weight + (TAPS + k) * CHANNELS + channel, real, 0.0)
+    """A program computes BLOCK_CHANNELS channels of BLOCK_CELLS successive cells of one batch element."""
+    cell = tl.program_id(0) * BLOCK_CELLS + tl.arange(0, BLOCK_CELLS)[:, None]
+    channel = tl.program_id(1) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]
+    row = cell // columns
+    column = cell % columns
+    is_channel = channel < CHANNELS
+    first_cell = tl.program_id(2).to(tl.int64) * rows * columns
+    inside = is_channel & (row < rows)
+    total = tl.zeros((BLOCK_CELLS, BLOCK_CHANNELS), tl.float32) + tl.load(bias + channel, is_channel, 0.0)
+    for tap in tl.static_range(TAPS):
+        distance = (tap - TAPS // 2) * DILATION
+        tap_row = row + distance
+        # Whole turns of the globe are added because `%` keeps the sign of a negative number here, as in C.
+        tap_column = (column + distance + TAPS * DILATION * columns) % columns
+        between_poles = inside & (tap_row >= 0) & (tap_row < rows)
+        north = tl.load(x + (first_cell + tap_row * columns + column) * CHANNELS + channel, between_poles, 0.0)
+        east = tl.load(x + (first_cell + row * columns + tap_column) * CHANNELS + channel, inside, 0.0)
+        total += north * tl.load(weight + tap * CHANNELS + channel, is_channel, 0.0)
+        total += east * tl.load(weight + (TAPS + tap) * CHANNELS + channel, is_channel, 0.0)
     if ACTIVATION:
         total = activate(total)
-    tl.store(out + (origin + cell) * CHANNELS + channel, total, inside)
+    tl.store(out + (first_cell + cell) * CHANNELS + channel, total, inside)

@@ -1,4 +1,4 @@
-"""The noise norm in one pass."""
+"""The noise-conditioned layer norm, in one pass through memory."""
 
 import torch
 import triton
@@ -7,25 +7,46 @@ from torch import Tensor
 
 from esmkernels.layers import NORM_EPSILON
 
+_TILE_VALUES = 2048
+
 
 def noise_norm(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    """Returns `(1 + gain) * LayerNorm(x) + shift` for `x[batch, cell, channel]` and the others `[batch, channel]`."""
     batch, cells, channels = x.shape
-    out, slots = torch.empty_like(x, dtype=torch.float32), triton.next_power_of_2(channels)
-    block = max(1, 2048 // slots)
-    _norm[(triton.cdiv(cells, block), batch)](
-        x, gain, shift, out, cells, NORM_EPSILON, CHANNELS=channels, SLOTS=slots, BLOCK=block, enable_fp_fusion=True
+    out = torch.empty_like(x, dtype=torch.float32)
+    block_channels = triton.next_power_of_2(channels)
+    block_cells = max(1, _TILE_VALUES // block_channels)
+    grid = (triton.cdiv(cells, block_cells), batch)
+    _norm[grid](
+        x=x,
+        gain=gain,
+        shift=shift,
+        out=out,
+        cells=cells,
+        epsilon=NORM_EPSILON,
+        CHANNELS=channels,
+        BLOCK_CHANNELS=block_channels,
+        BLOCK_CELLS=block_cells,
+        enable_fp_fusion=True,
     )
     return out
 
 
 @triton.jit
-def _norm(x, gain, shift, out, cells, epsilon, CHANNELS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr):
-    batch, cell = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    channel = tl.arange(0, SLOTS)[None, :]
-    real = channel < CHANNELS
-    at, inside = (batch * cells + cell) * CHANNELS + channel, real & (cell < cells)
-    values = tl.load(x + at, inside, 0.0).to(tl.float32)
-    centred = tl.where(real, values - tl.sum(values, 1)[:, None] / CHANNELS, 0.0)
-    normal = centred * tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / CHANNELS + epsilon)
-    scale = 1 + tl.load(gain + batch * CHANNELS + channel, real, 0.0)
-    tl.store(out + at, normal * scale + tl.load(shift + batch * CHANNELS + channel, real, 0.0), inside)
+def _norm(
+    x, gain, shift, out, cells, epsilon, CHANNELS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr, BLOCK_CELLS: tl.constexpr
+):
+    """A program normalises all the channels of BLOCK_CELLS cells of one batch element."""
+    batch = tl.program_id(1).to(tl.int64)
+    cell = tl.program_id(0) * BLOCK_CELLS + tl.arange(0, BLOCK_CELLS)[:, None]
+    channel = tl.arange(0, BLOCK_CHANNELS)[None, :]
+    is_channel = channel < CHANNELS
+    offset = (batch * cells + cell) * CHANNELS + channel
+    inside = is_channel & (cell < cells)
+    values = tl.load(x + offset, inside, 0.0).to(tl.float32)
+    mean = tl.sum(values, 1)[:, None] / CHANNELS
+    centred = tl.where(is_channel, values - mean, 0.0)
+    variance = tl.sum(centred * centred, 1)[:, None] / CHANNELS
+    normalised = centred * tl.rsqrt(variance + epsilon)
+    scale = 1 + tl.load(gain + batch * CHANNELS + channel, is_channel, 0.0)
+    tl.store(out + offset, normalised * scale + tl.load(shift + batch * CHANNELS + channel, is_channel, 0.0), inside)
