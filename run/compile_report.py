@@ -33,7 +33,11 @@ from esmkernels.threads import limit_cores
 # The bytes of shared memory that one program may have, by compute capability: A100, L40S or RTX 4090, and H100.
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
-SIZES = ("OWN", "OTHERS", "INPUTS", "OUTPUTS", "TAPS", "CHANNELS", "MEMBERS", "TERMS")
+# The arguments of a launch that the report shows: the values of the first, and the types of the second.
+SIZES = ("CHANNELS", "SECOND_CHANNELS", "INPUTS", "OUTPUTS", "TAPS", "MEMBERS", "BLOCK_TERMS")
+MAIN_TENSORS = ("x", "weight", "up_weight")
+
+LINE = "{kernel:<11}{shape:<76}{registers:>10}{spilled:>9}{shared:>8}{tensor_cores:>14}{async_loads!s:>13}"
 
 
 @dataclass(frozen=True)
@@ -58,25 +62,35 @@ class Compiler:
         self._run = JITFunction.run
 
     def get_current_target(self) -> GPUTarget:
+        """Returns the kind of card to compile for."""
         return self.target
 
     def get_current_device(self) -> int:
+        """Returns the index of the only card."""
         return 0
 
     def get_current_stream(self, device: int) -> int:
+        """Returns the default stream."""
         return 0
 
-    def launch(self, kernel: JITFunction, args: tuple, constants: dict) -> None:
-        compiled = self._run(kernel, *args, grid=None, warmup=True, **constants)
+    def launch(self, kernel: JITFunction, arguments: dict) -> None:
+        """Compiles a kernel for these keyword arguments, and keeps the report."""
+        compiled = self._run(kernel, grid=None, warmup=True, **arguments)
         if compiled.hash not in self.reports:
-            tensors = [value for name, value in zip(kernel.arg_names, args) if name in ("x", "weight", "up")]
-            shape = [f"{name.lower()}={constants[name]}" for name in SIZES if constants.get(name)]
-            shape += [str(tensor.dtype).removeprefix("torch.") for tensor in tensors]
-            shape += [constants["PRECISION"]] if "tf32" in constants.get("PRECISION", "") else []
-            self.reports[compiled.hash] = report_on(compiled, kernel.__name__, " ".join(shape))
+            self.reports[compiled.hash] = report_on(compiled, kernel.__name__, describe(arguments))
+
+
+def describe(arguments: dict) -> str:
+    """Returns the sizes and types that tell one compilation of a kernel from another."""
+    words = [f"{name.lower()}={arguments[name]}" for name in SIZES if arguments.get(name)]
+    words += [str(arguments[name].dtype).removeprefix("torch.") for name in MAIN_TENSORS if name in arguments]
+    if "tf32" in arguments.get("PRECISION", ""):
+        words.append(arguments["PRECISION"])
+    return " ".join(words)
 
 
 def report_on(compiled, name: str, shape: str) -> Report:
+    """Returns the resources that a compiled kernel uses."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
@@ -94,6 +108,7 @@ def report_on(compiled, name: str, shape: str) -> Report:
 
 
 def launch_other_kernels() -> None:
+    """Launches each kernel that is not a matrix layer's."""
     x = torch.zeros(1, 49152, 136)
     halo.pad(x, 1)
     layers.noise_norm(x[..., :34], x[:, 0, :34], x[:, 0, :34])
@@ -110,6 +125,7 @@ def launch_other_kernels() -> None:
 
 
 def launch_matrix_layers(precision: str, quick: bool) -> None:
+    """Launches the convolutions of the paper-size network, or with `quick` those of its largest block."""
     card = torch.device("cuda")
     network = UNet(56, 46)
     layers.set_precision(network, precision, card)
@@ -127,6 +143,7 @@ def launch_matrix_layers(precision: str, quick: bool) -> None:
 
 
 def launch_demo(kind: str, precision: str) -> None:
+    """Launches one step of an emulator with its demo weights."""
     component = registry.component_class(kind)
     model = component(component.Settings(type=kind, weights=f"builtin:{kind}-demo"), Setup(Calendar(), 0, 0))
     layers.set_precision(model.emulator, precision, torch.device("cuda"))
@@ -135,12 +152,13 @@ def launch_demo(kind: str, precision: str) -> None:
 
 @torch.no_grad()
 def compile_for(capability: int, precisions: list[str], quick: bool, others: bool, demos: list[str]) -> list[Report]:
+    """Returns a report on each kernel that these launches compile."""
     limit_cores(1)
     compiler = Compiler(capability)
     triton.runtime.driver.set_active(compiler)
 
-    def run(kernel: JITFunction, *args, grid, warmup, **constants) -> None:
-        compiler.launch(kernel, args, constants)
+    def run(kernel: JITFunction, *, grid, warmup, **arguments) -> None:
+        compiler.launch(kernel, arguments)
 
     with (
         mock.patch.object(JITFunction, "run", run),
@@ -156,7 +174,8 @@ def compile_for(capability: int, precisions: list[str], quick: bool, others: boo
     return list(compiler.reports.values())
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Prints the report that the command line asks for."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--capability", type=int, choices=SHARED_MEMORY, default=90, help="90 is an H100")
     parser.add_argument("--precision", choices=OPERANDS, action="append", help="by default, all")
@@ -166,13 +185,21 @@ if __name__ == "__main__":
     parser.add_argument("--json", action="store_true")
     given = parser.parse_args()
     reports = compile_for(
-        given.capability, given.precision or list(OPERANDS), given.quick, not given.layers_only, given.demo
+        given.capability,
+        precisions=given.precision or list(OPERANDS),
+        quick=given.quick,
+        others=not given.layers_only,
+        demos=given.demo,
     )
     rows = [asdict(report) for report in reports]
     if given.json:
         print(json.dumps(rows))
     else:
-        line = "{kernel:<11}{shape:<66}{registers:>10}{spilled:>9}{shared:>8}{tensor_cores:>14}{async_loads!s:>13}"
-        for row in [{key: key for key in rows[0]}, *rows]:
-            print(line.format(**row))
+        header = {key: key for key in rows[0]}
+        for row in [header, *rows]:
+            print(LINE.format(**row))
     sys.exit(any(report.shared > SHARED_MEMORY[given.capability] for report in reports))
+
+
+if __name__ == "__main__":
+    main()

@@ -313,7 +313,7 @@ def test_a_gpu_draws_numpys_noise(triton_device, monkeypatch):
 
     for ours, theirs in zip(on_gpu.ziggurat(), (tables.ki_float, tables.wi_float, tables.fi_float)):
         np.testing.assert_array_equal(ours, theirs)
-    monkeypatch.setattr(on_gpu, "MOST_WORDS", 30_000)
+    monkeypatch.setattr(on_gpu, "MAX_WORDS", 30_000)
     for draw in (noise.Draw((7, "a"), [49, 0, 3], -(2**40), 12_001), noise.Draw((8,), range(2), 5, 1)):
         got, expected = on_gpu.normal(draw, triton_device).cpu(), noise.reference(draw)
         in_tail = expected.abs() > on_gpu.EDGE  # There a logarithm may round the other way.

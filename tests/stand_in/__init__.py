@@ -34,8 +34,11 @@ class StandIn:
 
     @property
     def environment(self):
+        """The environment variables that put a new process on the stand-in."""
         paths = [FOLDER / "startup", FOLDER.parent, os.environ.get("PYTHONPATH")]
-        settings = {**vars(self), "log": self.log and str(self.log.resolve())}
+        settings = dict(vars(self))
+        if self.log:
+            settings["log"] = str(self.log.resolve())
         return {
             "STAND_IN": json.dumps(settings),
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
@@ -46,9 +49,9 @@ class StandIn:
         }
 
     def events(self, kind):
-        """Each `fault`, `stall`, `capture`, `replay`, `kernel` or `nccl` in the log, as its text."""
+        """Returns the logged texts of one kind: `fault`, `stall`, `capture`, `replay`, `kernel` or `nccl`."""
         lines = self.log.read_text().splitlines() if self.log.exists() else []
-        return [text for own, text in map(json.loads, lines) if own == kind]
+        return [text for logged_kind, text in map(json.loads, lines) if logged_kind == kind]
 
 
 def install():

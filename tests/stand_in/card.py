@@ -31,31 +31,37 @@ class Fault(BaseException):
 
 
 def log(kind, text=""):
+    """Appends an event to the log, if there is one."""
     if SETTINGS.log:
         with open(SETTINGS.log, "a") as file:
             print(json.dumps([kind, text]), file=file)
 
 
 def caller():
-    """The innermost line that is not the stand-in's or torch's."""
+    """Returns the innermost line that is not the stand-in's or torch's."""
     own = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
     frame = next((frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(own)), None)
     return f"{frame.filename}:{frame.lineno}" if frame else "an unknown line"
 
 
 def fault(text):
+    """Logs and raises a `Fault`, and makes sure that the process ends with an error."""
     log("fault", f"{text}, at {caller()}")
     atexit.register(os._exit, 1)  # Even if this thread's error is lost.
     raise Fault(text)
 
 
 class Clock(dict):
+    """A vector clock: for each stream, the number of its latest operation that is known to be done."""
+
     def merge(self, other):
+        """Takes in what another clock knows to be done."""
         with lock:
             for stream, tick in other.items():
                 self[stream] = max(self.get(stream, 0), tick)
 
     def covers(self, other):
+        """Returns whether this clock knows all of another's operations to be done."""
         return all(self.get(stream, 0) >= tick for stream, tick in other.items())
 
 
@@ -74,7 +80,7 @@ _in_use = set()
 
 
 def use_device(index):
-    """A process that touches a second card takes half a gigabyte of it from that card's own process."""
+    """Notes that this process uses a card. A second is a fault: it takes half a gigabyte from that card's process."""
     if index >= len(VISIBLE):
         fault(f"there is no card {index}")
     _in_use.add(index)
@@ -83,6 +89,7 @@ def use_device(index):
 
 
 def index_of(device):
+    """Returns the index of a card, which by default is the current one."""
     if isinstance(device, int):
         return device
     index = None if device is None else torch.device(device).index
@@ -90,17 +97,24 @@ def index_of(device):
 
 
 class Stream:
+    """Stands in for `torch.cuda.Stream`."""
+
     def __init__(self, index):
-        self.index, self.device = index, torch.device("cuda", index)
-        self.clock, self.capture = Clock(), None
+        self.index = index
+        self.device = torch.device("cuda", index)
+        self.clock = Clock()
+        self.capture = None
 
     def wait_stream(self, other):
+        """Orders later work after all that another stream has queued."""
         self.clock.merge(other.clock)
 
     def wait_event(self, event):
+        """Orders later work after an event."""
         self.clock.merge(event.clock)
 
     def synchronize(self):
+        """Makes the host wait for this stream."""
         wait_for(self, "synchronize")
 
 
@@ -109,7 +123,7 @@ STREAMS = []
 
 @cache
 def stream_of(index, priority=None, number=0):
-    """With no priority, the device's default stream."""
+    """Returns a stream of a card's pool, or with no priority its default stream."""
     STREAMS.append(Stream(index))
     return STREAMS[-1]
 
@@ -118,14 +132,17 @@ _handed_out = {}
 
 
 def pooled_stream(device=None, priority=0):
+    """Returns the next stream of the pool, as `torch.cuda.Stream()` does."""
     index = index_of(device)
     use_device(index)
     with lock:
-        number = _handed_out[index, priority] = (_handed_out.get((index, priority), -1) + 1) % POOL
+        number = (_handed_out.get((index, priority), -1) + 1) % POOL
+        _handed_out[index, priority] = number
         return stream_of(index, priority, number)
 
 
 def current_stream(device=None):
+    """Returns this thread's current stream on a card."""
     index = index_of(device)
     use_device(index)
     with lock:
@@ -133,7 +150,7 @@ def current_stream(device=None):
 
 
 def wait_for(stream, what):
-    """The host waits for all that a stream has queued. On the stepping stream that leaves the card idle: a stall."""
+    """Makes the host wait for all that a stream has queued. On the default stream that idles the card: a stall."""
     if host.capture:
         fault(f"{what} waits for the card inside a capture")
     if stream is stream_of(stream.index):
@@ -142,14 +159,18 @@ def wait_for(stream, what):
 
 
 class Event:
+    """Stands in for `torch.cuda.Event`."""
+
     def __init__(self, **options):
         self.clock = Clock()
 
     def record(self, stream=None):
+        """Marks all that a stream has queued so far."""
         with lock:
             self.clock = Clock((stream or current_stream()).clock)
 
     def synchronize(self):
+        """Makes the host wait for this event."""
         if host.capture:
             fault("an event is waited for inside a capture")
         host.clock.merge(self.clock)
@@ -167,20 +188,22 @@ class Buffer:
 
 
 def buffer_of(tensor):
+    """Returns the `Buffer` of a tensor's storage, or None for ordinary host memory."""
     with undisguised():
         return getattr(tensor.untyped_storage(), "buffer", None) if tensor.layout == torch.strided else None
 
 
 def card_of(tensor):
-    """The index of the tensor's card, or None on the host."""
+    """Returns the index of the tensor's card, or None on the host."""
     buffer = buffer_of(tensor)
     return buffer and buffer.device
 
 
 def allocate(tensor, device):
     """Marks a new tensor as being on a card, or as pinned."""
+    buffer = Buffer(device, graph=host.capture.reference if host.capture else None)
     with undisguised():
-        tensor.untyped_storage().buffer = buffer = Buffer(device, host.capture and host.capture.reference)
+        tensor.untyped_storage().buffer = buffer
     return buffer
 
 
@@ -197,7 +220,8 @@ def queue(device, what, reads, writes):
         return
     with lock:
         stream.clock.merge(host.clock)
-        tick = stream.clock[stream] = stream.clock.get(stream, 0) + 1
+        tick = stream.clock.get(stream, 0) + 1
+        stream.clock[stream] = tick
         for buffer in (*reads, *writes):
             if not stream.clock.covers(buffer.written):
                 fault(f"{what} uses a tensor that another stream writes, with no wait")

@@ -18,16 +18,19 @@ PROPERTIES = SimpleNamespace(
 
 
 def set_device(device):
+    """Sets this thread's current card."""
     host.device = card.index_of(device)
 
 
 def synchronize(device=None):
+    """Makes the host wait for every stream."""
     for stream in list(card.STREAMS):
         card.wait_for(stream, "synchronize")
 
 
 @contextmanager
 def on_stream(stream):
+    """Makes a stream the current one for a while."""
     card.use_device(host.device)  # torch asks for this device's current stream, to go back to.
     before = dict(host.streams)
     host.streams[stream.index] = stream
@@ -38,7 +41,10 @@ def on_stream(stream):
 
 
 class Generator(torch.Generator):
+    """A CPU generator that says it is on the device it was made for."""
+
     def __new__(cls, device="cpu"):
+        """Makes the generator on the CPU, whatever the device."""
         return super().__new__(cls)
 
     def __init__(self, device="cpu"):
@@ -46,10 +52,12 @@ class Generator(torch.Generator):
 
     @property
     def device(self):
+        """The device that it was made for."""
         return self._device
 
 
 def install_torch():
+    """Replaces the functions and classes of `torch.cuda`."""
     replacements = {
         "is_available": lambda: True,
         "device_count": lambda: len(card.VISIBLE),
@@ -76,8 +84,9 @@ def install_torch():
 
 
 def install_nccl():
-    """An NCCL group is a gloo group that takes only tensors on this process's card."""
-    real_new_group, nccl_groups = dist.new_group, []
+    """Makes an NCCL group a gloo group that takes only tensors on this process's card."""
+    real_new_group = dist.new_group
+    nccl_groups = []
 
     def new_group(backend=None, **options):
         group = real_new_group(backend="gloo", **options)
@@ -100,11 +109,12 @@ def install_nccl():
         return call
 
     dist.new_group = new_group
-    dist.all_reduce, dist.all_to_all_single = collective(dist.all_reduce), collective(dist.all_to_all_single)
+    dist.all_reduce = collective(dist.all_reduce)
+    dist.all_to_all_single = collective(dist.all_to_all_single)
 
 
 def add_cuda_provider(onnxruntime):
-    """With `broken: onnx:missing`, it is the plain package, which has none."""
+    """Gives ONNX Runtime a CUDA provider that runs on the CPU, unless `broken` is `onnx:missing`."""
     if card.SETTINGS.broken == "onnx:missing":
         return
 
@@ -126,20 +136,28 @@ class AfterImport(importlib.abc.MetaPathFinder):
     """Changes a module once it is imported, since most processes never need it."""
 
     def __init__(self, name, change):
-        self.name, self.change = name, change
+        self.name = name
+        self.change = change
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name, path, target=None):
+        """Returns the module's usual spec, with a loader that also makes the change."""
         if name != self.name:
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         if spec:
             execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), self.change(module))
+
+            def execute_and_change(module):
+                execute(module)
+                self.change(module)
+
+            spec.loader.exec_module = execute_and_change
         return spec
 
 
 def install():
+    """Installs the stand-ins for `torch.cuda`, NCCL and ONNX Runtime."""
     install_torch()
     install_nccl()
     AfterImport("onnxruntime", add_cuda_provider)

@@ -20,18 +20,23 @@ class Address:
         storage = tensor.untyped_storage()
         self.storage = weakref.ref(storage)
         self.identity = vars(storage).setdefault("identity", object())
-        self.bytes, self.dtype = storage.nbytes(), tensor.dtype
+        self.bytes = storage.nbytes()
+        self.dtype = tensor.dtype
         self.layout = tensor.storage_offset(), tensor.shape, tensor.stride()
 
     def tensor(self, storage):
+        """Returns the tensor at this address in a storage."""
         return torch.empty(0, dtype=self.dtype).set_(storage, *self.layout)
 
 
 class Graph:
+    """Stands in for `torch.cuda.CUDAGraph`."""
+
     def __init__(self):
         self.reference = weakref.ref(self)
         self.steps = []
-        self.reads, self.writes = set(), set()  # Buffers.
+        self.reads = set()  # Buffers.
+        self.writes = set()
         self.pool = set()  # The identities of the memory that was allocated in the capture.
         self.last_use = {}
 
@@ -40,6 +45,8 @@ class Graph:
             fault("an old graph is freed inside a capture")
 
     def record(self, function, *args):
+        """Adds a call to the graph, with its tensors as addresses."""
+
         def address(tensor):
             if not tensor.ndim and not card.buffer_of(tensor):  # A number on the host is a constant of the graph.
                 return tensor
@@ -51,6 +58,7 @@ class Graph:
             self.steps.append((function, tree_map_only(Tensor, address, args)))
 
     def replay(self):
+        """Repeats the recorded calls on whatever their addresses now hold."""
         card.log("replay")
         card.queue(None, "a replay", self.reads, self.writes)
         for buffer in self.writes:
@@ -73,6 +81,8 @@ class Graph:
 
 
 class Recorder(TorchDispatchMode):
+    """Records torch's operations in the graph that is being captured."""
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         graph = host.capture
         with undisguised():
@@ -87,6 +97,7 @@ class Recorder(TorchDispatchMode):
 
 
 def repeat(function, args, kwargs, results):
+    """Runs a recorded operation again, and copies its results to where they were."""
     fresh = (tensor for tensor in tree_leaves(function(*args, **kwargs)) if isinstance(tensor, Tensor))
     for old, new in zip(results, fresh):
         old.copy_(new)
@@ -94,6 +105,7 @@ def repeat(function, args, kwargs, results):
 
 @contextmanager
 def capture(graph, stream=None, **options):
+    """Stands in for `torch.cuda.graph`."""
     card.log("capture")
     stream = stream or card.pooled_stream()
     before = dict(host.streams)
@@ -118,6 +130,7 @@ def perform(function, *args):
 
 @contextmanager
 def kernel_work():
+    """Switches the stand-in off, for the work that is done inside a kernel."""
     token = card.in_kernel.set(True)
     try:
         with undisguised(), _disable_current_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):

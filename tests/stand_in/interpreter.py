@@ -18,18 +18,21 @@ def _to_bfloat16(values):
 
 
 def mend(interpreter):
+    """Patches Triton's interpreter module, once."""
     if not hasattr(interpreter, "is_mended"):
         _round_as_a_card(interpreter)
-        _hasten(interpreter)
-        _remember_types(interpreter)
+        _skip_repeated_work(interpreter)
+        _cache_types(interpreter)
         interpreter.is_mended = True
 
 
-def _hasten(interpreter):
-    """It tests every integer operation for a debugger, and patches its language anew for every call in a kernel."""
+def _skip_repeated_work(interpreter):
+    """Stops it testing every integer operation for overflow, and patching its language for every call in a kernel."""
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
-    real_launch, real_patch, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
+    real_launch = interpreter.GridExecutor.__call__
+    real_patch = interpreter._patch_lang
+    patched = set()
 
     def launch(self, *args, **kwargs):
         patched.clear()
@@ -40,14 +43,19 @@ def _hasten(interpreter):
             patched.add(function.__module__)
             return real_patch(function)
 
-    interpreter.GridExecutor.__call__, interpreter._patch_lang = launch, patch
+    interpreter.GridExecutor.__call__ = launch
+    interpreter._patch_lang = patch
 
 
-def _remember_types(interpreter):
-    """It works out the same few types and shapes again for every value."""
+def _cache_types(interpreter):
+    """Caches the few types and shapes that it would work out again for every value."""
     core = interpreter.tl.core
-    real_block, real_tensor, real_numpy = core.block_type.__init__, core.tensor.__init__, interpreter._get_np_dtype
-    blocks, tensors, in_numpy = {}, {}, {}
+    real_block = core.block_type.__init__
+    real_tensor = core.tensor.__init__
+    real_numpy = interpreter._get_np_dtype
+    blocks = {}
+    tensors = {}
+    in_numpy = {}
 
     def block(self, element_ty, shape):
         key = element_ty.name, *(getattr(size, "value", size) for size in shape)
@@ -67,10 +75,13 @@ def _remember_types(interpreter):
             in_numpy[type.name] = real_numpy(type)
         return in_numpy[type.name]
 
-    core.block_type.__init__, core.tensor.__init__, interpreter._get_np_dtype = block, tensor, numpy_type
+    core.block_type.__init__ = block
+    core.tensor.__init__ = tensor
+    interpreter._get_np_dtype = numpy_type
 
 
 def _round_as_a_card(interpreter):
+    """Makes products and casts round as they do on a card."""
     builder = interpreter.InterpreterBuilder
     real_cast = builder.cast_impl
 
@@ -87,4 +98,5 @@ def _round_as_a_card(interpreter):
             source = interpreter.TensorHandle(_widened(source), interpreter.tl.float32)
         return real_cast(self, source, target)
 
-    builder.create_dot, builder.cast_impl = dot, cast
+    builder.create_dot = dot
+    builder.cast_impl = cast

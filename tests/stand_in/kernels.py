@@ -25,39 +25,50 @@ _twins = weakref.WeakKeyDictionary()
 
 
 def check_launches(interpreter):
+    """Makes each launch check its tensors and its grid. Our launchers give every argument by keyword."""
     real_run = interpreter.InterpretedFunction.run
 
-    def run(kernel, *args, grid, warmup, **constants):
+    def run(kernel, *, grid, warmup, **arguments):
         name = kernel.fn.__name__
-        tensors = [value for value in args if isinstance(value, Tensor)]
+        named_tensors = {key: value for key, value in arguments.items() if isinstance(value, Tensor)}
+        others = {key: value for key, value in arguments.items() if key not in named_tensors}
+        tensors = list(named_tensors.values())
         if any(card_of(tensor) != host.device for tensor in tensors):
             fault(f"{name} is given a tensor that is not on the current card")
         if max(grid[1:], default=0) > 65535 or not all(grid):
             fault(f"{name} has the grid {grid}")
         require_current(tensors, name)
-        written = [value for key, value in zip(kernel.arg_names, args) if key == "out"]
+        written = [value for key, value in named_tensors.items() if key == "out"]
         card.queue(None, name, list(map(buffer_of, tensors)), list(map(buffer_of, written)))
         if name not in _logged:
             _logged.add(name)
             card.log("kernel", name)
-        work = partial(real_run, kernel, grid=grid, warmup=warmup, **constants)
-        perform(work if SETTINGS.interpret else lambda *args: None, *args)
+        names = list(named_tensors)
+
+        def work(*real_tensors):  # A graph keeps this function, so it must hold no tensor of its own.
+            if SETTINGS.interpret:
+                real_run(kernel, grid=grid, warmup=warmup, **dict(zip(names, real_tensors)), **others)
+
+        perform(work, *tensors)
 
     interpreter.InterpretedFunction.run = run
     mend(interpreter)
 
 
 def rounded(tensor, precision):
+    """Returns a tensor rounded to a precision, as float32."""
     return round_to_tf32(tensor) if precision == "tf32" else tensor.to(OPERANDS[precision]).float()
 
 
 def layer_on_cpu(operation, function, layer, parts, skip):
+    """Returns a layer's result from the CPU's kernel, with its operands rounded as on a card."""
     stamp = layer.precision, [(parameter.data_ptr(), parameter._version) for parameter in layer.parameters()]
     if _twins.get(layer, [None])[0] != stamp:
         twin = copy.deepcopy(layer)
         twin.precision = "float32"
         for parameter in twin.parameters():
-            parameter.data = rounded(parameter.data, layer.precision) if parameter.ndim > 1 else parameter.data
+            if parameter.ndim > 1:
+                parameter.data = rounded(parameter.data, layer.precision)
         _twins[layer] = stamp, twin
     parts = [rounded(part, layer.precision) for part in parts]
     result = getattr(import_module(f"esmkernels.cpu.{operation}"), function)(_twins[layer][1], parts, skip)
@@ -66,7 +77,7 @@ def layer_on_cpu(operation, function, layer, parts, skip):
 
 
 def on_cpu(operation, function, *args):
-    """The result of a GPU launcher, or None for one that fills its last argument."""
+    """Returns the result of a GPU launcher, or None for one that fills its last argument."""
     if operation in ("conv", "pointwise"):
         return layer_on_cpu(operation, function, *args)
     if operation == "noise":
@@ -78,6 +89,7 @@ def on_cpu(operation, function, *args):
 
 
 def replace_launchers(operation, functions, module):
+    """Wraps a GPU module's launchers, so that they fill in their results, or fail as `broken` asks."""
     broken, _, how = SETTINGS.broken.partition(":")
     how, _, where = how.partition(":")
 
@@ -118,6 +130,7 @@ LAUNCHERS = {
 
 
 def install():
+    """Arranges for Triton and the GPU modules to be changed when they are imported."""
     AfterImport("triton.runtime.interpreter", check_launches)
     for operation, functions in LAUNCHERS.items():
         AfterImport(f"esmkernels.gpu.{operation}", partial(replace_launchers, operation, functions))

@@ -15,9 +15,9 @@ from stand_in import card
 from stand_in.card import buffer_of, card_of, fault, host, undisguised
 
 # These read no values.
-ABOUT = {"__set__", "__len__", "__repr__", "__format__", "__hash__", "_has_compatible_shallow_copy_type", "_parse_to"}
-ABOUT |= {"data_ptr", "dim", "element_size", "is_contiguous", "is_floating_point", "numel", "size", "stride"}
-ABOUT |= {"device", "is_complex", "requires_grad_", "storage_offset", "untyped_storage"}
+METADATA = {"__set__", "__len__", "__repr__", "__format__", "__hash__", "_has_compatible_shallow_copy_type"}
+METADATA |= {"data_ptr", "dim", "element_size", "is_contiguous", "is_floating_point", "numel", "size", "stride"}
+METADATA |= {"device", "is_complex", "requires_grad_", "storage_offset", "untyped_storage", "_parse_to"}
 # These bring values, or the size of their result, to the host.
 WAITING = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"}
 WAITING |= {"nonzero", "unique", "masked_select"}
@@ -27,14 +27,18 @@ IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "
 
 
 def tensors_in(value):
+    """Returns the tensors in nested lists, tuples and dictionaries."""
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, dict):
         value = list(value.values())
-    return [tensor for part in value for tensor in tensors_in(part)] if isinstance(value, list | tuple) else []
+    if isinstance(value, list | tuple):
+        return [tensor for part in value for tensor in tensors_in(part)]
+    return []
 
 
 def is_card(device):
+    """Returns whether a value names a CUDA device."""
     return isinstance(device, str | torch.device) and str(device).startswith("cuda")
 
 
@@ -50,7 +54,8 @@ def require_current(tensors, what):
 
 def account(what, device, given, written, result):
     """Puts an operation's new results on the card, and queues it. One that only makes views does no work."""
-    made, views = [], []
+    made = []
+    views = []
     for tensor in tensors_in(result):
         if buffer := buffer_of(tensor):
             views.append(tensor)
@@ -76,13 +81,16 @@ def transfer(what, source, target, non_blocking):
 
 
 class Disguise(TorchFunctionMode):
+    """Intercepts torch's functions, to check and account for each as a card would run it."""
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
         if card.in_kernel.get():
             return function(*args, **kwargs)
         if name == "__get__":
             return self.attribute(function, *args)
-        if name in ABOUT:
+        if name in METADATA:
             return function(*args, **kwargs)
         given = tensors_in([args, kwargs])
         require_current(given, name)
@@ -112,13 +120,18 @@ class Disguise(TorchFunctionMode):
         return result
 
     def attribute(self, function, owner, *rest):
+        """Returns a tensor's attribute, with the device that it is said to be on."""
         name = getattr(function.__self__, "__name__", "")
-        if name in ("device", "is_cuda", "is_cpu") and (device := card_of(owner)) is not None:
+        device = card_of(owner) if name in ("device", "is_cuda", "is_cpu") else None
+        if device is not None:
             return {"device": torch.device("cuda", device), "is_cuda": True, "is_cpu": False}[name]
         return function(owner, *rest)
 
     def require_one_device(self, name, args, given, device):
-        """A number on the host may join tensors on the card. An index on the host may too, by a copy that waits."""
+        """Checks that the operands are on one card.
+
+        A number on the host may join tensors on the card. An index on the host may too, by a copy that waits.
+        """
         indices = []
         if name in ("__getitem__", "__setitem__"):
             indices = args[1] if isinstance(args[1], tuple) else [args[1]]
@@ -128,17 +141,24 @@ class Disguise(TorchFunctionMode):
                 card.wait_for(card.current_stream(device), "an index from the host")
             elif isinstance(index, Tensor) and (index.dtype == torch.bool or not index.ndim):
                 card.wait_for(card.current_stream(device), "a mask or a number as an index")
-        for tensor in [] if name in SHAPE_ONLY else given:
+        if name in SHAPE_ONLY:
+            return
+        for tensor in given:
             is_number = card_of(tensor) is None and not tensor.ndim and name not in ("stack", "cat")
             if card_of(tensor) != device and not is_number:
                 fault(f"{name} mixes devices")
 
     def move(self, name, tensor, args, kwargs):
+        """Does `to`, `cpu`, `cuda` or `type_as`."""
         source = target = card_of(tensor)
         dtype = tensor.dtype
-        for value in (*args, *kwargs.values(), *[name] * (name in ("cpu", "cuda"))):
+        requests = [*args, *kwargs.values()]
+        if name in ("cpu", "cuda"):
+            requests.append(name)
+        for value in requests:
             if isinstance(value, Tensor):
-                target, dtype = card_of(value), value.dtype
+                target = card_of(value)
+                dtype = value.dtype
             elif isinstance(value, torch.dtype):
                 dtype = value
             elif isinstance(value, str | torch.device):
@@ -156,6 +176,7 @@ class Disguise(TorchFunctionMode):
         return result
 
     def pin(self, tensor):
+        """Returns a pinned copy of a tensor."""
         if card_of(tensor) is not None or torch._debug_has_internal_overlap(tensor) == 1:
             fault("only a dense tensor on the host can be pinned")
         card.use_device(host.device)
@@ -164,6 +185,7 @@ class Disguise(TorchFunctionMode):
         return pinned
 
     def create(self, name, function, args, kwargs, given):
+        """Runs a function that makes a tensor on a card."""
         device = card.index_of(kwargs["device"])
         if kwargs.get("generator") and not is_card(kwargs["generator"].device):
             fault(f"{name} on the card is given a generator on the host")
@@ -174,7 +196,7 @@ class Disguise(TorchFunctionMode):
         return result
 
     def convolve(self, x, weight, bias=None, *rest, **options):
-        """As cuDNN does: with sums in float32, and with operands in TF32 unless that is switched off."""
+        """Convolves as cuDNN does: with sums in float32, and with operands in TF32 unless that is switched off."""
         if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
             return functional.conv2d(x, weight, bias, *rest, **options)
         operands = x.float(), weight.float()
@@ -190,9 +212,10 @@ class Backward(TorchDispatchMode):
         with undisguised():
             result = function(*args, **kwargs or {})
         cards = {device for device in map(card_of, tensors_in(args)) if device is not None}
-        for tensor in tensors_in(result) if cards and self.in_cpp else []:
-            if not buffer_of(tensor):
-                card.allocate(tensor, min(cards))
+        if cards and self.in_cpp:
+            for tensor in tensors_in(result):
+                if not buffer_of(tensor):
+                    card.allocate(tensor, min(cards))
         return result
 
     @property
@@ -202,7 +225,9 @@ class Backward(TorchDispatchMode):
 
 
 def install():
-    real_gradient, real_start = torch.autograd.grad, threading.Thread._bootstrap_inner
+    """Puts `Disguise` in force on this thread and all later ones, and in backward passes."""
+    real_gradient = torch.autograd.grad
+    real_start = threading.Thread._bootstrap_inner
 
     def gradient(*args, **kwargs):
         with Backward():
