@@ -1,0 +1,56 @@
+site_name: esmdriver
+site_dir: build/site
+strict: true
+use_directory_urls: false
+exclude_docs: /site/hooks.py
+hooks: [docs/site/hooks.py]
+extra_css: [site/style.css]
+
+theme:
+  name: readthedocs
+  highlightjs: false  # It would be loaded from another host.
+  navigation_depth: 2
+
+markdown_extensions:
+  - codehilite: {guess_lang: false, noclasses: true}
+  - toc: {permalink: true}
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Overview: index.md
+  - Getting started:
+      - installation.md
+      - concepts.md
+      - Tutorial: tutorial.md
+  - Recipes:
+      - recipes.md
+      - era5.md
+      - coupling.md
+      - prepare.md
+      - training.md
+      - external.md
+      - plugins.md
+      - hpc.md
+      - gpu.md
+  - Reference:
+      - commands.md
+      - namelist.md
+      - reference.md
+      - inputs.md
+      - experiments.md
+      - output.md
+      - scores.md
+      - keeping.md
+      - slab.md
+      - dlesym.md
+      - oceanflow.md
+      - phyoceancast.md
+      - performance.md
+      - architecture.md
+  - Python API: api.md
+  - Troubleshooting: troubleshooting.md
