@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN = .venv/bin
 
-.PHONY: demo test bench format clean
+.PHONY: demo test docs bench format clean
 
 demo: .venv/has-base
 	$(BIN)/esmdriver demo
@@ -14,6 +14,9 @@ test: .venv/has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+docs: .venv/has-docs
+	$(BIN)/mkdocs build
 
 bench: .venv/has-bench
 	$(BIN)/python run/bench.py $(ARGS)

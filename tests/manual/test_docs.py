@@ -1,4 +1,4 @@
-"""The examples in the manual that need no download."""
+"""The manual: its examples run, its links and generated pages are current, and it builds as a site."""
 
 import json
 import os
@@ -35,7 +35,7 @@ def test_the_namelists_run():
 
 def test_the_python_example(capsys):
     catalogue.copy_example("slab", Path())
-    exec(blocks("docs/output.md", "python")[0], {})
+    exec(blocks("docs/commands.md", "python")[0], {})
     assert re.fullmatch(r"\[291\.\d+ +291\.\d+ *\] finished\n", capsys.readouterr().out)
 
 
@@ -75,23 +75,47 @@ def test_the_tutorial(capsys):
     assert float(capsys.readouterr().out) == pytest.approx(1, abs=0.2) and Path("runs/heatwave/export/box.nc").exists()
 
 
-def test_the_how_to_pages(capsys):
+def test_the_how_to_pages():
     assert len(list(commands("docs/coupling.md"))) == 2
     assert (
         esmdriver.run(saved(blocks("docs/output.md", "yaml")[0]), ["run.length=5d"])["pacific"].heatwave_mean.max() <= 1
     )
-    esmdriver.run(saved(blocks("docs/experiments.md", "yaml")[0]), ["compute.processes=1"])
-    exec(code := blocks("docs/experiments.md", "python")[0], {})
-    assert capsys.readouterr().out.strip() in code
     for edit in re.findall(r"\| `(\{fields.*)` \|", (ROOT / "docs/experiments.md").read_text()):
         assert schema.load(catalogue.example_path("slab"), [f"edits=[{edit}]"]).edits
+
+
+def test_the_recipes(capsys):
+    names = ("control", "warm", "weekly", "forecast", "threshold", "heatwaves")
+    for name, text in zip(names, blocks("docs/recipes.md", "yaml"), strict=True):
+        Path(f"{name}.yaml").write_text(text)
+    for name in ("control", "warm", "forecast", "heatwaves"):
+        schema.load(f"{name}.yaml")
+    assert training.load("threshold.yaml").prepare.quantile == 0.9
+    esmdriver.run("weekly.yaml", ["compute.processes=1"])
+    (code,) = blocks("docs/recipes.md", "python")
+    exec(code, {})
+    assert f"# {capsys.readouterr().out}" in code
+
+
+def test_the_site_builds_with_search_and_loads_nothing_from_other_hosts():
+    site = Path("site").absolute()
+    build = ["mkdocs", "build", "--strict", "--config-file", ROOT / "mkdocs.yml", "--site-dir", site]
+    subprocess.run([sys.executable, "-m", *build], check=True)
+    assert "Glossary" in (site / "search/search_index.json").read_text()
+    remote = re.compile(r"""(<(link|script|img|iframe)\b[^>]*(href|src)=|url\(|@import )["']?(https?:)?//""")
+    for path in [*site.rglob("*.html"), *site.rglob("*.css")]:
+        assert not remote.search(path.read_text()), path
 
 
 def test_the_reference_is_the_schemas_and_editors_accept_every_example():
     subprocess.run(
         [sys.executable, ROOT / "run/build_reference.py", "."], check=True, env=os.environ | {"PYTHONPATH": ""}
     )
-    assert Path("reference.md").read_text() == (ROOT / "docs/reference.md").read_text(), "run run/build_reference.py"
+    for page in ("reference.md", "api.md"):
+        assert Path(page).read_text() == (ROOT / "docs" / page).read_text(), "run run/build_reference.py"
+    functions_and_classes = [name for name in esmdriver.__all__ if not name.startswith("_")]
+    for name in functions_and_classes:
+        assert f"### `esmdriver.{name}`" in Path("api.md").read_text()
     shipped, printed = json.loads((ROOT / "docs/namelist.schema.json").read_text()), json.loads(cli("schema").stdout)
     assert set(shipped["$defs"]) == set(json.loads(Path("namelist.schema.json").read_text())["$defs"])
 
