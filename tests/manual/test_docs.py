@@ -97,6 +97,15 @@ def test_the_recipes(capsys):
     assert f"# {capsys.readouterr().out}" in code
 
 
+def test_troubleshooting_quotes_real_messages():
+    source = "".join(path.read_text() for path in ROOT.glob("esmdriver/**/*.py"))
+    source = re.sub(r'"\n +f?"', "", source)  # Joins strings that are split over lines.
+    errors = (ROOT / "docs/troubleshooting.md").read_text().partition("## Surprising results")[0]
+    quotes = re.findall(r"^\| `(.*?)` \|", errors, re.MULTILINE)
+    assert quotes
+    assert [quote for quote in quotes if quote not in source] == []
+
+
 def test_the_site_builds_with_search_and_loads_nothing_from_other_hosts():
     site = Path("site").absolute()
     build = ["mkdocs", "build", "--strict", "--config-file", ROOT / "mkdocs.yml", "--site-dir", site]
