@@ -2,7 +2,9 @@ site_name: esmdriver
 site_dir: build/site
 strict: true
 use_directory_urls: false
-exclude_docs: /site/hooks.py
+exclude_docs: |
+  /site/hooks.py
+  __pycache__/
 hooks: [docs/site/hooks.py]
 extra_css: [site/style.css]
 
