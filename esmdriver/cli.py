@@ -129,7 +129,7 @@ def list_names(
     from esmdriver.commands.listing import tables
 
     for heads, rows in tables(topic):
-        _table(heads, rows)
+        _table(heads, rows, piped_width=120)
 
 
 @app.command()
@@ -260,7 +260,8 @@ def schema() -> None:
     print(json.dumps(json_schema(), indent=1))
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def _table(heads: Sequence[str], rows: Iterable[Sequence[str]], piped_width: int = 400) -> None:
+    """Prints a table. In a pipe it is wide by default, so that a row stays on one line."""
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
@@ -269,7 +270,8 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*row)
     if table.rows:
-        Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 400).print(table)
+        width = None if sys.stdout.isatty() else piped_width
+        Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
 
 class _Stderr(logging.Handler):

@@ -73,7 +73,7 @@ def _describe(path: Path) -> str:
         return f"Weights for {card['type']}. {card['about']}"
     with netCDF4.Dataset(path) as file:
         maps = [name for name, variable in file.variables.items() if variable.ndim > 1 and "bnds" not in name]
-        return f"{getattr(file, 'title', 'Data')}: {', '.join(maps)}"
+        return f"Holds {', '.join(maps)}. Source: {getattr(file, 'source', 'not stated')}"
 
 
 TOPICS: dict[str, Callable[[], Table]] = {
