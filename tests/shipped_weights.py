@@ -30,5 +30,5 @@ if __name__ == "__main__":
     errors = {}
     for precision in precisions:
         got, _ = frames(kind, torch.device("cuda", 0), precision)
-        errors[precision] = float(((got - expected) / emulator.tendency)[:, :, emulator.wet].square().mean().sqrt())
+        errors[precision] = float(((got - expected) / emulator.tendency_std)[:, :, emulator.wet].square().mean().sqrt())
     print(json.dumps(errors))

@@ -1,4 +1,4 @@
-"""Embedded maps, on any grid."""
+"""The maps that ship with esmdriver, such as the coastline, on any grid."""
 
 from functools import cache
 
@@ -13,20 +13,22 @@ from esmdriver.sources.files import find
 
 
 def embedded(file: str, variable: str, grid: Grid) -> Tensor:
-    """A variable of `builtin:FILE` as `(..., cell)`, with a value in every cell."""
+    """Returns a variable of `builtin:FILE` on the grid, as `(..., cell)`, with a value in every cell."""
     with find([locate(f"builtin:{file}")])[0].open() as dataset:
         values = dataset[variable].values
         source = named_grid(dataset.attrs["grid"])
     values = values.reshape(*values.shape[:-2], -1)
     wet = np.isfinite(values).reshape(-1, source.cells).all(0)
-    return Regridder(source, wet, grid)(torch.tensor(values, dtype=torch.float32))
+    regrid = Regridder(source, wet, grid)
+    return regrid(torch.tensor(values, dtype=torch.float32))
 
 
 @cache
 def land_fraction(grid: Grid) -> Tensor:
+    """Returns the share of each cell that is land."""
     return embedded("surface", "land", grid)
 
 
 def sea(grid: Grid) -> np.ndarray:
-    """The cells that are at least half sea."""
+    """Returns a mask that is True in the cells that are at least half sea."""
     return (land_fraction(grid) <= 0.5 + 1e-6).numpy()

@@ -21,8 +21,8 @@ def _purpose(settings: TrainingSettings, years: tuple[int, int]) -> str:
 
 
 def _buffers(learner: Any) -> list[tuple[str, torch.Tensor]]:
-    kept = learner.module.state_dict()
-    return [(name, buffer) for name, buffer in learner.module.named_buffers() if name in kept]
+    tensors = learner.module.state_dict(keep_vars=True)
+    return [(name, tensor) for name, tensor in tensors.items() if not isinstance(tensor, torch.nn.Parameter)]
 
 
 def store_calibration(settings: TrainingSettings, path: Path) -> None:

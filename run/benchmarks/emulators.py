@@ -43,7 +43,7 @@ def stepper(kind: str, options: Options, members: int) -> tuple[object, Advance]
     )
     model, random = component(settings, Setup(Calendar(), 0, DAY, device, "float32")), torch.Generator().manual_seed(0)
     spec, emulator = model.spec, model.emulator
-    emulator.tendency[:] = 0.1 * emulator.scale[: emulator.channels]
+    emulator.tendency_std[:] = 0.1 * emulator.state_std
 
     def fields(needs: list, count: int) -> dict:
         shapes = {need.name: (1, count, *[len(need.depth or [])] * bool(need.depth), spec.grid.cells) for need in needs}

@@ -6,8 +6,8 @@ import esmdriver
 from emulators import TOYS, built, random_ocean, step_for, typical_forcing
 from esmcomponents.ocean.emulation.channels import Variable
 from esmcomponents.ocean.oceanflow.emulator import Emulator
-from esmcomponents.ocean.oceanflow.learner import crps, relative_error
-from esmcomponents.ocean.oceanflow.model import OceanFlow, Sharded
+from esmcomponents.ocean.oceanflow.loss import crps, relative_error
+from esmcomponents.ocean.oceanflow.model import OceanFlow, ShardedMembers
 from esmcomponents.ocean.oceanflow.operator import COUPLING, Block
 from esmcomponents.ocean.oceanflow.patterns import Perlin, smoothing
 from esmcomponents.ocean.oceanflow.recipe import Recipe
@@ -24,7 +24,7 @@ def test_the_papers_size():
     recipe = Recipe(grid="30deg")  # No parameter depends on the grid.
     fields = [Variable(name, "1", True, None if name == "ssh" else OceanFlow.RANDOM_DEPTH) for name in recipe.fields]
     emulator = Emulator(recipe, fields, [Variable(name, "1", False) for name in recipe.forcing])
-    assert (emulator.channels, emulator.centre.shape[:2]) == (93, (365, 47))
+    assert (emulator.channels, emulator.mean.shape[:2]) == (93, (365, 47))
     assert sum(parameter.numel() for parameter in emulator.parameters()) == pytest.approx(37.45e6, rel=0.1)
 
 
@@ -67,15 +67,18 @@ def ensemble():
     torch.manual_seed(0)
     model = built(random_ocean("oceanflow"))
     emulator = model.emulator
-    emulator.tendency[:] = 0.3 * emulator.scale[: emulator.channels]
+    emulator.tendency_std[:] = 0.3 * emulator.state_std
     emulator.velocity.response.fill_(1)
     season = emulator.season(Calendar(), 0)
-    outer, members = emulator.surroundings(typical_forcing(model), season), Sharded(step_for(model, 5), model.graphs)
+    external, members = (
+        emulator.external_inputs(typical_forcing(model), season),
+        ShardedMembers(step_for(model, 5), model.graphs),
+    )
     before = 2 * torch.randn(1, 8, 16, 7) + 0.3 * torch.randn(5, 8, 16, 7)
     before, after = (x.clamp(season["low"], season["high"]) for x in (before, before + 0.1 * torch.randn_like(before)))
     with torch.no_grad():
         yield (
-            Transport(emulator, members, season, outer),
+            Transport(emulator, members, season, external),
             season,
             before,
             after,
@@ -85,7 +88,7 @@ def ensemble():
 
 def test_the_ensemble_mean_is_the_anchor_and_members_keep_their_bounds(ensemble):
     transport, season, before, after, normal = ensemble
-    members, anchor = transport(before, after, normal), transport.anchor(before, after)["anchor"]
+    members, anchor = transport(before, after, normal), transport.anchor(before, after).mean
     torch.testing.assert_close(members.mean(0, keepdim=True), anchor, rtol=0, atol=2e-6)
     assert (members >= season["low"] - 1e-6).all() and (members <= season["high"] + 1e-6).all()
     correction = (anchor - after.mean(0))[..., 1:3]  # Of the temperature, which has no bounds.
@@ -97,7 +100,7 @@ def test_permuting_the_members_permutes_the_output_and_members_are_coupled(ensem
     transport, _, before, after, normal = ensemble
     order, members = [3, 0, 4, 1, 2], transport(before, after, normal)
     torch.testing.assert_close(transport(before[order], after[order], normal[order]), members[order], rtol=0, atol=1e-5)
-    z, embedding, time = torch.randn(5, 8, 16, 7), transport.anchor(before, after)["embedding"], torch.tensor(0.25)
+    z, embedding, time = torch.randn(5, 8, 16, 7), transport.anchor(before, after).embedding, torch.tensor(0.25)
     others = torch.cat([z[:1], 2 * z[1:]])
     first, second = (transport.velocity(x, before, embedding, time)[0] for x in (z, others))
     assert (first - second).abs().max() > 0.01

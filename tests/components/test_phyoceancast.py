@@ -7,7 +7,7 @@ from scipy.sparse.csgraph import shortest_path
 import esmdriver
 from emulators import TOYS, built, random_ocean, step_for, typical_forcing
 from esmcomponents.ocean.phyoceancast import diffusion, wavelets
-from esmcomponents.ocean.phyoceancast.graph import Tiles
+from esmcomponents.ocean.phyoceancast.graph import MeshAttention
 from esmcomponents.ocean.phyoceancast.learner import normal_crps
 from esmcomponents.ocean.phyoceancast.mesh import mesh_of
 from esmcomponents.ocean.phyoceancast.physics import AdvectionDiffusion
@@ -39,7 +39,7 @@ def test_attention_reaches_just_k_hops(gradients):
         for head in (slice(3), slice(3, 6))
     ]
     with torch.set_grad_enabled(gradients):
-        torch.testing.assert_close(Tiles(2, 2)(q, torch.cat([k, v], -1), 2), torch.cat(expected, -1))
+        torch.testing.assert_close(MeshAttention(2, 2)(q, torch.cat([k, v], -1), 2), torch.cat(expected, -1))
 
 
 def test_the_wavelet_is_daubechies_and_inverts():
@@ -85,7 +85,7 @@ def test_each_module_can_be_turned_off_and_the_kernels_match_plain_torch(off):
     model = built(random_ocean("phyoceancast", **{key: TOYS["phyoceancast"][key] | {"enabled": False} for key in off}))
     emulator = model.emulator
     assert {"graph", "physics"} - {name.split(".")[0] for name in emulator.state_dict()} == set(off)
-    emulator.tendency[:] = emulator.scale[: emulator.channels]
+    emulator.tendency_std[:] = emulator.state_std
     torch.manual_seed(0)
     state = {name: x + torch.rand_like(x) / 4 for name, x in model.initialize({}, step_for(model, 2, 0))[0].items()}
     plain = model.advance(state, typical_forcing(model), step_for(model, 2))[1]

@@ -235,5 +235,5 @@ def test_a_year_fitted_without_a_leap_year_is_smooth_in_one(nodes):
     emulator = Channels(recipe, [Variable("sst", "K", True)], [])
     calibrate(emulator, data)
     phases = [emulator.phase(calendar, calendar.time(2004, 1, 1) + day * DAY) for day in range(366)]
-    leap_year = torch.cat([emulator.centre_at(phase) for phase in phases]).numpy()
+    leap_year = torch.cat([emulator.mean_at(phase) for phase in phases]).numpy()
     assert abs(leap_year - (290 + 5 * np.cos(2 * np.pi * np.arange(366) / 366))[:, None]).max() < 0.05

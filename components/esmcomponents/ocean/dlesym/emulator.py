@@ -16,7 +16,10 @@ from esmkernels.transfer import to_device
 
 
 class Emulator(Channels):
-    """States are `(batch, 2, channel, cell)`: two frames."""
+    """The whole DLESyM-Ocean model: the U-Net, with the paper's inputs and its residual outputs.
+
+    States are two frames, as `(batch, 2, channel, cell)`. The recipe's `seasons`, `local` and `embedding` are ours.
+    """
 
     LAG = 2
 
@@ -25,50 +28,79 @@ class Emulator(Channels):
 
     def __init__(self, recipe: Recipe, fields: Sequence[Variable], forcing: Sequence[Variable]) -> None:
         super().__init__(recipe, fields, forcing)
-        inputs = 2 * self.rows + 4 + recipe.embedding + (self.rows + self.channels if recipe.seasons else 0)
-        shape = recipe.widths, recipe.dilations or [], recipe.blocks, recipe.halo, recipe.noise
-        self.network = UNet(inputs + 2 * self.channels * recipe.local, 2 * self.channels, *shape)
+        inputs = 2 * self.rows + 4 + recipe.embedding  # The 4 are two frames of insolation, and the constants.
+        if recipe.seasons:
+            inputs += self.rows + self.channels
+        if recipe.local:
+            inputs += 2 * self.channels
+        self.network = UNet(
+            inputs,
+            outputs=2 * self.channels,
+            widths=recipe.widths,
+            dilations=recipe.dilations or [],
+            blocks=recipe.blocks,
+            halo=recipe.halo,
+            noise=recipe.noise,
+        )
         self.register_buffer("constants", torch.zeros(2, self.grid.cells))
         self._suns: dict[Calendar, Sun] = {}
 
     def set_constants(self) -> None:
-        """The land fraction, and the surface's height in units of 3 km."""
+        """Fills the two constant inputs: the land fraction, and the surface's height in units of 3 km."""
         self.constants[0] = 2 * geography.land_fraction(self.grid) - 1
         self.constants[1] = geography.embedded("surface", "height", self.grid) / 3000
 
     def season(self, calendar: Calendar, time: int) -> dict[str, Tensor]:
-        """What a call from `time` needs that is the same for all members, each with a batch axis of one."""
-        sun = self._suns.get(calendar) or self._suns.setdefault(calendar, Sun(self.grid, calendar))
+        """Returns what a call from `time` needs that depends only on its date, each with a batch axis of one.
+
+        `means` are those of the two given and the two predicted frames, and `maps` are inputs. With `local` there are
+        also the `damping` and the `tendency_std` of each predicted frame.
+        """
         phases = [self.phase(calendar, time, k) for k in (-1, 0, 1, 2)]
-        out = {"centre": torch.stack([self.centre_at(phase) for phase in phases])}
-        light = torch.stack([sun.instant(calendar.add(time, self.recipe.frame, -1)), sun.instant(time)])
-        maps = [to_device(light * (4 / SOLAR_CONSTANT) - 1, self.wet.device), self.constants]
+        season = {"means": torch.stack([self.mean_at(phase) for phase in phases])}
+        maps = [self._insolation(calendar, time), self.constants]
         if self.recipe.seasons:
-            maps.append(self.background(out["centre"][2]))
+            maps.append(self.mean_as_input(season["means"][2]))
         if self.recipe.local:
-            damping, pace = torch.stack([self.local_at(phase) for phase in phases[2:]], 1)
-            maps += [2 * damping[0] - 1, pace[0]]
-            pace[1] = pace[1].hypot(damping[1] * pace[0])
-            out |= {"damping": damping.cumprod(0), "pace": pace * self.tendency}
-        return {key: x[None] for key, x in (out | {"maps": torch.cat(maps)}).items()}
+            damping, local_std = torch.stack([self.local_at(phase) for phase in phases[2:]], 1)
+            maps += [2 * damping[0] - 1, local_std[0]]
+            local_std[1] = local_std[1].hypot(damping[1] * local_std[0])  # The first frame's change persists too.
+            season["damping"] = damping.cumprod(0)
+            season["tendency_std"] = local_std * self.tendency_std
+        season["maps"] = torch.cat(maps)
+        return {key: x[None] for key, x in season.items()}
+
+    def _insolation(self, calendar: Calendar, time: int) -> Tensor:
+        """The sunlight at the two given frames, normalised."""
+        if calendar not in self._suns:
+            self._suns[calendar] = Sun(self.grid, calendar)
+        sun = self._suns[calendar]
+        earlier = calendar.add(time, self.recipe.frame, -1)
+        light = torch.stack([sun.instant(earlier), sun.instant(time)])
+        return to_device(light * (4 / SOLAR_CONSTANT) - 1, self.wet.device)
 
     def forward(self, state: Tensor, forcing: Tensor, season: Tensors, z: Tensor) -> Tensor:
-        """The next two frames, each a residual on the matching frame of `state`, or with `local` on its latest."""
-        split, batch, centre = self.channels, len(state), season["centre"]
-        anomaly = state - centre[:, :2, :split]
-        parts = [
-            (anomaly / self.scale[:split]).flatten(1, 2),
+        """Returns the next two frames, for the noise vector `z`.
+
+        Each is a residual on the matching frame of `state` or, with `local`, on the damped latest frame.
+        """
+        batch = len(state)
+        state_means = season["means"][:, :, : self.channels]
+        forcing_means = season["means"][:, 2:, self.channels :]
+        anomaly = state - state_means[:, :2]
+        inputs = [
+            (anomaly / self.state_std).flatten(1, 2),
             season["maps"].expand(batch, -1, -1),
-            ((forcing - centre[:, 2:, split:]) / self.scale[split:]).flatten(1, 2),
+            ((forcing - forcing_means) / self.forcing_std).flatten(1, 2),
             self.embedding.expand(batch, -1, -1),
         ]
         if self.recipe.seasons:  # Anomalies hide how near the water is to freezing, or the ice to vanishing.
-            parts.append(2 * torch.exp((self.floor - state[:, 1]).clamp(max=0) / self.scale[:split]))
-        change = transposed(self.network(transposed(torch.cat(parts, 1)), z)).view(state.shape)
-        kept = anomaly[:, 1:] * season["damping"] if self.recipe.local else anomaly
-        ahead = torch.addcmul(kept, change.float(), season.get("pace", self.tendency)).add_(centre[:, 2:, :split])
-        return self.fill(ahead.clamp(*self.limits))
+            inputs.append(2 * torch.exp((self.floor - state[:, 1]).clamp(max=0) / self.state_std))
 
+        change = self.network(torch.cat(inputs, 1).mT.contiguous(), z)  # It has the channels last.
+        change = change.mT.contiguous().view(state.shape)
 
-def transposed(x: Tensor) -> Tensor:
-    return x.mT.contiguous()
+        persisted = anomaly[:, 1:] * season["damping"] if self.recipe.local else anomaly
+        tendency_std = season.get("tendency_std", self.tendency_std)
+        predicted = torch.addcmul(persisted, change.float(), tendency_std).add_(state_means[:, 2:])
+        return self.fill(predicted.clamp(*self.limits))

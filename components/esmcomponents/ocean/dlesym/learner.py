@@ -8,7 +8,7 @@ from torch import Tensor
 from esmcomponents.ocean.dlesym.emulator import Emulator
 from esmcomponents.ocean.dlesym.loss import PatchEnergyScore
 from esmcomponents.ocean.dlesym.recipe import Recipe
-from esmcomponents.ocean.emulation.calibration import filled
+from esmcomponents.ocean.emulation.calibration import filled_rows
 from esmcomponents.ocean.emulation.learner import EmulatorLearner
 from esmdriver.namelist.training import Stage
 from esmdriver.training.data import Batch, TrainingSet
@@ -16,6 +16,8 @@ from esmdriver.training.learner import Noise
 
 
 class Learner(EmulatorLearner):
+    """Trains DLESyM-Ocean as the paper does: by the patch energy score of a small ensemble, along a rollout."""
+
     Emulator = Emulator
 
     def __init__(self, recipe: Recipe, data: TrainingSet) -> None:
@@ -27,23 +29,29 @@ class Learner(EmulatorLearner):
         return PatchEnergyScore(self.module.wet, self.module.grid.nside, self.module.recipe.alpha)
 
     def window(self, stage: Stage) -> int:
+        """Returns the records in one sample: two to start from, and two for each call."""
         return 2 + 2 * stage.calls
 
     def loss(self, batch: Batch, stage: Stage, noise: Noise) -> dict[str, Tensor]:
-        emulator, recipe = self.module, self.module.recipe
-        values = filled(emulator, batch.values, self.data.calendar, min(batch.times))
-        truth, forcing = values.tensor_split([emulator.channels], 2)
+        """Returns each channel's score in units of its `tendency_std`, averaged over the calls that are scored."""
+        emulator = self.module
+        recipe = emulator.recipe
+        rows = filled_rows(emulator, batch.values, self.data.calendar, min(batch.times))
+        truth, forcing = rows.tensor_split([emulator.channels], 2)
         z = noise("z", stage.calls, recipe.members, recipe.noise)
 
-        def each(x: Tensor) -> Tensor:
+        def for_each_member(x: Tensor) -> Tensor:
             return x.repeat_interleave(recipe.members, 0)
 
-        state, scores = each(truth[:, :2]), []
+        state = for_each_member(truth[:, :2])
+        scores = []
         for call in range(stage.calls):
-            ahead = slice(2 * call + 2, 2 * call + 4)
-            season = {key: each(x) for key, x in self.season(batch, 2 * call + 1).items()}
-            state = stage.call(emulator, state, each(forcing[:, ahead]), season, z[:, call].flatten(0, 1))
+            predicted = slice(2 * call + 2, 2 * call + 4)
+            season = {key: for_each_member(x) for key, x in self.season(batch, 2 * call + 1).items()}
+            state = stage.call(
+                emulator, state, for_each_member(forcing[:, predicted]), season, z[:, call].flatten(0, 1)
+            )
             if stage.scores(call):
                 members = state.unflatten(0, (-1, recipe.members)).transpose(0, 1)
-                scores.append(self._score(members, truth[:, ahead]) / emulator.tendency[:, 0])
+                scores.append(self._score(members, truth[:, predicted]) / emulator.tendency_std[:, 0])
         return dict(zip(self.terms, torch.stack(scores).mean(0)))

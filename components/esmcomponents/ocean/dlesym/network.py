@@ -1,6 +1,7 @@
 """The U-Net, on channels-last `[batch, cell, channel]` tensors in nested order."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +16,15 @@ NOISE_WIDTH = 64
 
 
 class NoiseNorm(nn.Module):
-    """A layer norm whose gain and shift come from the noise. Both start at zero, so training starts deterministic."""
+    """The paper's conditional layer norm, whose gain and shift come from the noise vector.
+
+    Both start at zero, so training starts deterministic.
+    """
 
     def __init__(self, noise: int, channels: int) -> None:
         super().__init__()
-        self.gain, self.shift = self._mlp(noise, channels), self._mlp(noise, channels)
+        self.gain = self._mlp(noise, channels)
+        self.shift = self._mlp(noise, channels)
 
     @staticmethod
     def _mlp(noise: int, channels: int) -> nn.Module:
@@ -29,10 +34,13 @@ class NoiseNorm(nn.Module):
         return nn.Sequential(Linear(noise, NOISE_WIDTH), nn.GELU(), Linear(NOISE_WIDTH, NOISE_WIDTH), nn.GELU(), last)
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
+        """Returns (1 + gain(z)) * LayerNorm(x) + shift(z)."""
         return noise_norm(x, self.gain(z), self.shift(z))
 
 
 class Block(nn.Module):
+    """The paper's ConvNeXt block: a 3 x 3 convolution, two 1 x 1 through a wider layer, a 3 x 3, and a skip."""
+
     def __init__(self, inputs: int, latent: int, outputs: int, dilation: int, halo: Scheme, noise: int) -> None:
         super().__init__()
         self.norm = NoiseNorm(noise, inputs) if noise else None
@@ -42,19 +50,26 @@ class Block(nn.Module):
         self.skip = None if inputs == outputs else Pointwise(inputs, outputs)
 
     def forward(self, parts: Sequence[Tensor], z: Tensor) -> Tensor:
-        """The input may come in two parts, which count as joined along the channels."""
-        hidden = self.wide(self.first(self.norm(parts[0], z)) if self.norm else self.first(*parts))
-        return self.last(hidden, skip=self.skip(*parts) if self.skip else parts[0])
+        """Applies the block. The input may come in two parts, which count as joined along the channels."""
+        hidden = self.first(self.norm(parts[0], z)) if self.norm else self.first(*parts)
+        hidden = self.wide(hidden)
+        skip = self.skip(*parts) if self.skip else parts[0]
+        return self.last(hidden, skip=skip)
 
 
 class Level(nn.ModuleList):
+    """The blocks at one resolution of the encoder or the decoder."""
+
     def __init__(
-        self, count: int, inputs: int, latent: int, outputs: int, dilation: int, halo: Scheme, noise: int
+        self, *, blocks: int, inputs: int, latent: int, outputs: int, dilation: int, halo: Scheme, noise: int
     ) -> None:
-        super().__init__(Block(outputs if k else inputs, latent, outputs, dilation, halo, noise) for k in range(count))
+        super().__init__()
+        for k in range(blocks):
+            self.append(Block(inputs if k == 0 else outputs, latent, outputs, dilation, halo, noise))
 
     def forward(self, parts: Sequence[Tensor], z: Tensor) -> Tensor:
-        if len(parts) > 1 and self[0].skip is None:
+        """Applies the blocks in turn. The input may come in two parts, as a block's may."""
+        if len(parts) > 1 and self[0].skip is None:  # An identity skip needs its input in one piece.
             parts = [torch.cat(list(parts), -1)]
         for block in self:
             parts = [block(parts, z)]
@@ -62,7 +77,10 @@ class Level(nn.ModuleList):
 
 
 class UNet(nn.Module):
-    """Levels are listed from the finest. With `noise=0` there are no noise layers."""
+    """The paper's U-Net on HEALPix, with noise layers in its deepest level.
+
+    Levels are listed from the finest. With `noise=0` there are no noise layers.
+    """
 
     def __init__(
         self,
@@ -76,23 +94,31 @@ class UNet(nn.Module):
     ) -> None:
         super().__init__()
         self.halo = halo
-        self.encoder, self.decoder, self.rise = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
+        self.encoder = nn.ModuleList()
+        self.decoder = nn.ModuleList()
+        self.rise = nn.ModuleList()  # The convolution that follows each upsampling.
         for k, (width, dilation) in enumerate(zip(widths, dilations, strict=True)):
             deepest = k == len(widths) - 1
-            shared = dilation, halo, noise if deepest else 0
-            self.encoder.append(Level(blocks, widths[k - 1] if k else inputs, width, width, *shared))
-            self.decoder.append(Level(blocks, width if deepest else 2 * width, width, widths[max(k - 1, 0)], *shared))
+            finer_width = widths[max(k - 1, 0)]
+            level_noise = noise if deepest else 0
+            level = partial(Level, blocks=blocks, latent=width, dilation=dilation, halo=halo, noise=level_noise)
+            self.encoder.append(level(inputs=inputs if k == 0 else finer_width, outputs=width))
+            self.decoder.append(level(inputs=width if deepest else 2 * width, outputs=finer_width))
             if not deepest:
                 self.rise.append(Conv3x3(width, width, 1, halo))
         self.head = Pointwise(widths[0], outputs)
 
     def forward(self, x: Tensor, z: Tensor) -> Tensor:
+        """Maps `(batch, cell, inputs)` and the noise `(batch, noise)` to `(batch, cell, outputs)`."""
         skips: list[Tensor] = []
         for level in self.encoder:
-            x = level([healpix.pooling(nside_of(x)).mix(x) if skips else x], z)
+            if skips:
+                x = healpix.pooling(nside_of(x)).mix(x)
+            x = level([x], z)
             skips.append(x)
         x = self.decoder[-1]([skips.pop()], z)
         for k in reversed(range(len(self.rise))):
-            x = self.rise[k](healpix.upsampling(nside_of(x), self.halo).mix(x))
+            x = healpix.upsampling(nside_of(x), self.halo).mix(x)
+            x = self.rise[k](x)
             x = self.decoder[k]([x, skips.pop()], z)
         return self.head(x)

@@ -14,6 +14,8 @@ Blocks = Annotated[int, Field(ge=1, le=16)]
 
 
 class Recipe(EmulatorRecipe):
+    """The DLESyM-Ocean emulator. The defaults give the paper's size."""
+
     BALANCE_AFTER = 10
     FREE = ("members", "alpha")
 
@@ -32,7 +34,7 @@ class Recipe(EmulatorRecipe):
     alpha: float = Field(0.95, ge=0, le=1, description="how fair that score is")
 
     @model_validator(mode="after")
-    def _fits(self) -> Self:
+    def _fit_levels_to_grid(self) -> Self:
         grid = named_grid(self.grid)
         if not isinstance(grid, Healpix):
             raise ValueError("dlesym needs a HEALPix grid, such as hpx64")
@@ -42,5 +44,5 @@ class Recipe(EmulatorRecipe):
         dilations = self.dilations or [min(1 << level, side) for level, side in enumerate(sides)]
         if len(dilations) != len(sides) or any(dilation > side for dilation, side in zip(dilations, sides)):
             raise ValueError(f"give one dilation for each width, each at most its level's nside: {sides}")
-        self.__dict__["dilations"] = dilations
+        self.__dict__["dilations"] = dilations  # Settings are frozen.
         return self

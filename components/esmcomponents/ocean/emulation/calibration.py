@@ -11,67 +11,81 @@ from esmdriver.clock import Calendar
 from esmdriver.errors import InputError
 from esmdriver.training.data import TrainingSet
 
-BESIDE, ELSEWHEN = 0.25, 0.03  # In `local`, the weights of the neighbouring parts of the year, and of every part.
+NEIGHBOUR_WEIGHT = 0.25  # In `local`, the weight of the two neighbouring parts of the year.
+YEAR_WEIGHT = 0.03  # In `local`, the weight of every part of the year.
 WELL_DETERMINED = 0.25  # The least eigenvalue of the year's scaled Gram matrix. Evenly spread dates give a third.
 SMOOTHING = 1 / 32  # The weight of a node's squared second difference, beside that of its data.
 
 
-def filled(emulator: Channels, values: Mapping[str, Tensor], calendar: Calendar, time: int) -> Tensor:
-    """`(batch, frame, row, cell)`: the state with its land filled, and then the forcing."""
-    state = emulator.fill(emulator.pack(values, emulator.fields))
-    out = torch.cat([state, emulator.pack(values, emulator.forcing, state)], 2)
-    if not out.sum().isfinite():
-        raise InputError(f"The training data have missing values at or soon after {calendar.text(time)}.")
-    return out
-
-
 def calibrate(emulator: Channels, data: TrainingSet) -> None:
+    """Fills the emulator's masks, means and standard deviations, in two passes over the training years."""
     emulator.set_constants()
     _, first = next(data.records())
     emulator.wet[:] = emulator.pack(first, emulator.fields)[:, 0].isfinite().all(0)
-    if not emulator.wet.any(1).all():
-        label = emulator.labels[int(emulator.wet.any(1).byte().argmin())]
+    has_sea = emulator.wet.any(1)
+    if not has_sea.all():
+        label = emulator.labels[int(has_sea.byte().argmin())]
         raise InputError(f"The training data have no value of {label}.")
-    wet = torch.cat([emulator.wet, emulator.wet.any(0).expand(emulator.rows - emulator.channels, -1)])
-    _fit_centre(emulator, data, wet)
+    forcing_wet = emulator.wet.any(0).expand(emulator.rows - emulator.channels, -1)
+    wet = torch.cat([emulator.wet, forcing_wet])
+    _fit_mean(emulator, data, wet)
     _fit_spreads(emulator, data, wet)
 
 
+def filled_rows(emulator: Channels, values: Mapping[str, Tensor], calendar: Calendar, time: int) -> Tensor:
+    """Returns `(batch, frame, row, cell)`: the state with its land filled, and then the forcing."""
+    state = emulator.fill(emulator.pack(values, emulator.fields))
+    rows = torch.cat([state, emulator.pack(values, emulator.forcing, like=state)], 2)
+    require_finite(rows, calendar, time)
+    return rows
+
+
+def require_finite(values: Tensor, calendar: Calendar, time: int) -> None:
+    """Raises an `InputError` if training data that start at `time` have missing values."""
+    if not values.sum().isfinite():
+        raise InputError(f"The training data have missing values at or soon after {calendar.text(time)}.")
+
+
 def _records(emulator: Channels, data: TrainingSet) -> Iterator[tuple[int, float, Tensor]]:
-    """Each one's end, its time of year, and its `(member, row, cell)`."""
+    """Each record's end, its time of year, and its `(member, row, cell)`."""
     for time, record in data.records():
-        yield time, emulator.phase(data.calendar, time), filled(emulator, record, data.calendar, time)[:, 0]
+        yield time, emulator.phase(data.calendar, time), filled_rows(emulator, record, data.calendar, time)[:, 0]
 
 
-def _mean(x: Tensor, wet: Tensor) -> Tensor:
+def _sea_mean(x: Tensor, wet: Tensor) -> Tensor:
     return (x * wet).sum(-1, keepdim=True) / wet.sum(-1, keepdim=True)
 
 
-def _shares(phase: float, nodes: int) -> list[tuple[int, float]]:
+def _node_weights(phase: float, nodes: int) -> list[tuple[int, float]]:
+    """The two nodes around a time of year, each with its weight."""
     before, after, weight = neighbours(phase, nodes)
     return [(before, 1 - weight), (after, weight)]
 
 
-def _fit_centre(emulator: Channels, data: TrainingSet, wet: Tensor) -> None:
-    """A least-squares fit of the piecewise-linear year. With one node it is the mean."""
-    nodes, rows = len(emulator.centre), emulator.centred
-    gram, total = torch.zeros(nodes, nodes).double(), torch.zeros(wet.shape).double()
+def _fit_mean(emulator: Channels, data: TrainingSet, wet: Tensor) -> None:
+    """Fits a piecewise-linear year by least squares. With one node that is the plain mean."""
+    nodes = len(emulator.mean)
+    rows = emulator.mean_rows
+    gram = torch.zeros(nodes, nodes, dtype=torch.float64)
     moments = torch.zeros(len(rows), nodes, wet.shape[1], dtype=torch.float64)
+    total = torch.zeros(wet.shape, dtype=torch.float64)
     for _, phase, record in _records(emulator, data):
-        hat, values = torch.zeros(nodes).double(), record.mean(0)
-        for node, share in _shares(phase, nodes):
-            hat[node] += share
-            moments[:, node].add_(values[rows], alpha=share)
-        gram += torch.outer(hat, hat)
+        values = record.mean(0)
+        basis = torch.zeros(nodes, dtype=torch.float64)
+        for node, weight in _node_weights(phase, nodes):
+            basis[node] += weight
+            moments[:, node].add_(values[rows], alpha=weight)
+        gram += torch.outer(basis, basis)
         total += values
     if not gram.diagonal().all():
         raise InputError(f"model.seasons: the training years are too few to fit {nodes} parts of the year.")
+
     penalised = gram + _roughness_penalty(gram)
     for k, row in enumerate(rows):
         year = torch.linalg.solve(penalised, moments[k])
-        emulator.centre[:, k] = year if emulator.recipe.seasons else _mean(year, wet[row])
-    if len(rows) < emulator.rows:
-        emulator.level[:] = _mean(total, wet) / gram.sum()
+        emulator.mean[:, k] = year if emulator.recipe.seasons else _sea_mean(year, wet[row])
+    if emulator.has_constant_rows:
+        emulator.constant_mean[:] = _sea_mean(total, wet) / gram.sum()
 
 
 def _roughness_penalty(gram: Tensor) -> Tensor:
@@ -90,38 +104,83 @@ def _roughness_penalty(gram: Tensor) -> Tensor:
 
 
 def _fit_spreads(emulator: Channels, data: TrainingSet, wet: Tensor) -> None:
-    recipe, split, nodes = emulator.recipe, emulator.channels, len(emulator.local) if emulator.recipe.local else 0
-    sums, counts = torch.zeros(2, *wet.shape).double(), [0, 0]
-    products, weights = torch.zeros(nodes, 3, *emulator.wet.shape).double(), torch.zeros(nodes).double()
-    recent: dict[int, Tensor] = {}
+    """Fills `floor`, `std`, `tendency_std` and `local`, which all need the mean."""
+    channels = emulator.channels
+    anomalies = _Variance(wet)
+    changes = _Variance(wet)
+    persistence = _Persistence(emulator) if emulator.recipe.local else None
+    recent: dict[int, Tensor] = {}  # The anomalies of the last two frames, by their time.
     emulator.floor[:] = torch.inf
     for time, phase, values in _records(emulator, data):
-        emulator.floor[:] = emulator.floor.minimum(values[:, :split].amin((0, 2))[:, None])
-        anomaly, times = values - emulator.centre_at(phase), [data.calendar.add(time, recipe.frame, -k) for k in (1, 2)]
-        recent = {t: x for t, x in recent.items() if t in times and len(x) == len(anomaly)}
-        earlier = recent.get(times[emulator.LAG - 1])
-        for k, x in enumerate([anomaly] if earlier is None else [anomaly, anomaly - earlier]):
-            sums[k] += x.square().mean(0)
-            counts[k] += 1
-        if nodes and times[0] in recent:
-            x, y = recent[times[0]][:, :split].double(), anomaly[:, :split].double()
-            for node, share in _shares(phase, nodes):
-                products[node].add_(torch.stack([x * x, x * y, y * y]).mean(1), alpha=share)
-                weights[node] += share
+        emulator.floor[:] = emulator.floor.minimum(values[:, :channels].amin((0, 2))[:, None])
+        anomaly = values - emulator.mean_at(phase)
+        anomalies.add(anomaly)
+
+        earlier_times = [data.calendar.add(time, emulator.recipe.frame, -k) for k in (1, 2)]
+        recent = {t: x for t, x in recent.items() if t in earlier_times and len(x) == len(anomaly)}
+        one_frame_ago = earlier_times[0]
+        one_call_ago = earlier_times[emulator.LAG - 1]
+        if one_call_ago in recent:
+            changes.add(anomaly - recent[one_call_ago])
+        if persistence and one_frame_ago in recent:
+            persistence.add(recent[one_frame_ago][:, :channels], anomaly[:, :channels], phase)
         recent[time] = anomaly
-    for buffer, total, count in zip((emulator.scale, emulator.tendency), sums, counts):
+
+    emulator.std[:] = anomalies.std()
+    emulator.tendency_std[:] = changes.std()[:channels]
+    if persistence:
+        emulator.local[:] = persistence.fit()
+
+
+class _Variance:
+    """Accumulates each cell's mean square."""
+
+    def __init__(self, wet: Tensor) -> None:
+        self._wet = wet
+        self._total = torch.zeros(wet.shape, dtype=torch.float64)
+        self._count = 0
+
+    def add(self, values: Tensor) -> None:
+        self._total += values.square().mean(0)
+        self._count += 1
+
+    def std(self) -> Tensor:
+        """One number for each row, which is 1 if the row never varies."""
         # Cells count by their own variance, so that ice is scaled by how it varies where there is some.
-        deviation = (_mean(total.square(), wet) / _mean(total, wet) / count).sqrt()[: len(buffer)]
-        buffer[:] = deviation.where(deviation > 0, 1)
-    if nodes:
-        xx, xy, yy = (_pooled(products) / _pooled(weights)[:, None, None, None]).unbind(1)
+        variance = _sea_mean(self._total.square(), self._wet) / _sea_mean(self._total, self._wet) / self._count
+        std = variance.sqrt()
+        return std.where(std > 0, 1)
+
+
+class _Persistence:
+    """Regresses each cell's anomaly, y, on that of the frame before, x, for each part of the year."""
+
+    def __init__(self, emulator: Channels) -> None:
+        self._emulator = emulator
+        nodes = len(emulator.local)
+        self._products = torch.zeros(nodes, 3, *emulator.wet.shape, dtype=torch.float64)
+        self._weights = torch.zeros(nodes, dtype=torch.float64)
+
+    def add(self, before: Tensor, after: Tensor, phase: float) -> None:
+        x = before.double()
+        y = after.double()
+        products = torch.stack([x * x, x * y, y * y]).mean(1)
+        for node, weight in _node_weights(phase, len(self._weights)):
+            self._products[node].add_(products, alpha=weight)
+            self._weights[node] += weight
+
+    def fit(self) -> Tensor:
+        """The emulator's `local`. Its `std` and `tendency_std` must be filled already."""
+        emulator = self._emulator
+        xx, xy, yy = (_pooled(self._products) / _pooled(self._weights)[:, None, None, None]).unbind(1)
         # Where a field has hardly ever varied, what is known of its memory comes from the rest of the sea.
-        prior = 1e-3 * emulator.scale[:split] ** 2
-        usual = (_mean(xy, emulator.wet) / _mean(xx, emulator.wet)).nan_to_num(1)
-        damping = ((xy + prior * usual) / (xx + prior)).clamp(0, 1)
-        rest = (yy - 2 * damping * xy + damping**2 * xx).clamp(min=0).sqrt() / emulator.tendency
-        emulator.local[:] = torch.stack([damping, rest], 1)
+        prior_weight = 1e-3 * emulator.state_std**2
+        prior = (_sea_mean(xy, emulator.wet) / _sea_mean(xx, emulator.wet)).nan_to_num(1)
+        damping = ((xy + prior_weight * prior) / (xx + prior_weight)).clamp(0, 1)
+        residual_std = (yy - 2 * damping * xy + damping**2 * xx).clamp(min=0).sqrt() / emulator.tendency_std
+        return torch.stack([damping, residual_std], 1)
 
 
 def _pooled(sums: Tensor) -> Tensor:
-    return sums + BESIDE * (sums.roll(1, 0) + sums.roll(-1, 0)) + ELSEWHEN * sums.sum(0)
+    """Adds to each part of the year some of its neighbours, and a little of all parts."""
+    return sums + NEIGHBOUR_WEIGHT * (sums.roll(1, 0) + sums.roll(-1, 0)) + YEAR_WEIGHT * sums.sum(0)

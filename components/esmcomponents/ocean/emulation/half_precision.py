@@ -21,34 +21,40 @@ from esmkernels.precision import round_to_tf32, torch_precision
 
 HEADROOM = 16  # How many times the largest value of the test must fit below the largest float16.
 # Each channel's RMS error may be this many times that of TF32, plus this share of its usual change in a step.
-FACTOR, SHARE = 2, 0.005
+TF32_FACTOR = 2
+TENDENCY_SHARE = 0.005
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What the test found."""
+    """The result of trying a step in float16."""
 
     accurate: bool  # Its step was as accurate as in TF32.
     has_headroom: bool  # Values many times larger would still fit.
 
 
 def try_float16(emulator: Channels, sample_step: Callable[[], Tensors]) -> Trial:
-    """`sample_step` returns the frames of one step, the same at each call."""
+    """Compares a step in float16 with the same step in TF32 and in float32.
+
+    `sample_step` returns the frames of one step, the same at each call.
+    """
     device = emulator.wet.device
     set_precision(emulator, "float32", device)
 
-    def error(rounding: _RoundedOperands) -> Tensor:
+    def rms_error(rounding: _RoundedOperands) -> Tensor:
         with rounding:
             rounded = emulator.pack(sample_step(), emulator.fields)
-        relative = ((rounded - exact) / emulator.tendency).where(emulator.wet, 0)
-        return (relative.square().mean((0, 1)).sum(1) / emulator.wet.sum(1).clamp(min=1)).sqrt()
+        relative = ((rounded - exact) / emulator.tendency_std).where(emulator.wet, 0)
+        wet_cells = emulator.wet.sum(1).clamp(min=1)
+        return (relative.square().mean((0, 1)).sum(1) / wet_cells).sqrt()
 
     half = _RoundedOperands(lambda x: x.half().float())
+    tf32 = _RoundedOperands(round_to_tf32)
     with references_only(), torch_precision("float32", device):
         exact = emulator.pack(sample_step(), emulator.fields)
-        accurate = (error(half) <= FACTOR * error(_RoundedOperands(round_to_tf32)) + SHARE).all()
+        accurate = (rms_error(half) <= TF32_FACTOR * rms_error(tf32) + TENDENCY_SHARE).all()
     fits = HEADROOM * torch.stack(half.largest).max() < torch.finfo(torch.float16).max
-    return Trial(bool(accurate), bool(fits))
+    return Trial(accurate=bool(accurate), has_headroom=bool(fits))
 
 
 class _RoundedOperands(TorchFunctionMode):

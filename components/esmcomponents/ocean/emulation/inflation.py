@@ -13,7 +13,7 @@ from esmdriver.step import Step
 
 
 def noise_for_draws(step: Step, inflation: float, label: str, *shape: int) -> dict[str, Tensor]:
-    """The noise of each draw: one without inflation, and otherwise two.
+    """Returns the noise of each draw: one without inflation, and otherwise two.
 
     To widen the spread they are independent. Two such draws cannot narrow it much, so for that they are opposites.
     """
@@ -25,7 +25,7 @@ def noise_for_draws(step: Step, inflation: float, label: str, *shape: int) -> di
 
 
 def inflated(draws: list[Tensor], inflation: float, low: Tensor, high: Tensor) -> Tensor:
-    """One draw with `inflation` times the spread, from those of `noise_for_draws`, which lie from `low` to `high`."""
+    """Combines the draws from `noise_for_draws` into one with `inflation` times the spread, within the bounds."""
     if inflation == 1:
         return draws[0]
     first, second = draws

@@ -22,97 +22,128 @@ GLORYS_DEPTH = (
 
 
 class LatLonChannels(Channels):
-    """A step's `season` is what depends only on its date. Each entry has a batch axis of one.
-
-    `centres` are of the frames before, at and after the step's start. `maps` are inputs. The others are normalised,
-    and of the frame to come: an anomaly persists by `damping`, a change is measured in `pace`, and values lie from
-    `low` to `high`. `least` and `most` are the same bounds at the start, and `floor` is the least value in training.
-    """
+    """The base class of the emulators on a lat-lon grid. It normalises fields and assembles the networks' inputs."""
 
     def __init__(self, recipe: EmulatorRecipe, fields: Sequence[Variable], forcing: Sequence[Variable]) -> None:
         super().__init__(recipe, fields, forcing)
-        self.maps = 1 + (3 + self.rows + 2 * self.channels if recipe.local else 0)
-        self.hints = self.channels * recipe.local
+        self.map_channels = 1  # Of the season's `maps`.
+        self.state_channels = self.channels  # Of `state_inputs`.
+        if recipe.local:
+            self.map_channels += 3 + 2 * self.channels + self.rows
+            self.state_channels += self.channels
         self.raise_limits()
 
     @cached_property
     def sea(self) -> Tensor:
-        """1 at sea and 0 on land."""
+        """The mask of each channel: 1 at sea and 0 on land."""
         return self.to_grid(self.wet.float()[None])
 
     @cached_property
     def latitude(self) -> Tensor:
-        """In radians, with one channel."""
-        return self.to_grid(torch.tensor(np.radians(self.grid.lat), dtype=torch.float32)[None, None]).to(
-            self.wet.device
-        )
+        """The latitude in radians, as one channel."""
+        radians = torch.tensor(np.radians(self.grid.lat), dtype=torch.float32)
+        return self.to_grid(radians[None, None]).to(self.wet.device)
 
     def to_grid(self, x: Tensor) -> Tensor:
-        """From `(..., channel, cell)`."""
+        """Rearranges `(..., channel, cell or 1)` to `(..., row, column, channel)`."""
         return x.expand(*x.shape[:-1], self.grid.cells).mT.contiguous().unflatten(-2, self.grid.shape)
 
     def season(self, calendar: Calendar, time: int) -> dict[str, Tensor]:
-        phases, split = [self.phase(calendar, time, k) for k in (-1, 0, 1)], self.channels
-        centres, scale = torch.stack([self.centre_at(phase) for phase in phases]), self.scale[:split]
-        least, low, most, high = ((self.limits[:, None] - centres[1:, :split]) / scale).flatten(0, 1)
-        out = {"least": least, "most": most, "low": low, "high": high}
-        out = {name: self.to_grid(bound.where(self.wet, 0)[None]) for name, bound in out.items()}
-        out |= {"centres": centres[None], "damping": self.sea, "maps": self.sea.amax(-1, keepdim=True) * 2 - 1}
-        out["pace"] = self.sea * (self.tendency / scale).T
-        if self.recipe.local:
-            damping, pace = self.to_grid(self.local_at(phases[2])[:, None]) * self.sea
-            height, turn = self.latitude.sin(), 2 * math.pi * phases[2]
-            maps = [out["maps"], height, height * math.cos(turn), height * math.sin(turn), 2 * damping - 1, pace]
-            out["maps"] = torch.cat([*maps, self.to_grid(self.background(centres[2])[None])], -1)
-            out |= {"damping": damping, "pace": out["pace"] * pace}
-            out["floor"] = self.to_grid((self.floor - centres[1, :split])[None] / scale)
-        return out
+        """Returns what the step from `time` needs that depends only on its date.
 
-    def normal_state(self, fields: Tensors, centres: Tensor) -> Tensor:
-        """From `(batch, frame, [depth,] cell)` of each field to `(batch, frame, row, column, channel)`."""
-        anomaly = self.pack(fields, self.fields) - centres[:, :, : self.channels]
-        return self.to_grid((anomaly / self.scale[: self.channels]).where(self.wet, 0))
+        It is a mapping, so that a CUDA graph can take it. Each entry has a batch axis of one, and all but `means` are
+        normalised and on the grid.
 
-    def physical(self, state: Tensor, season: Tensors) -> dict[str, Tensor]:
-        """Each field's one frame, from the normalised frame to come."""
-        centre, scale = season["centres"][:, 2:, : self.channels], self.scale[: self.channels]
-        return self.unpack(
-            torch.addcmul(centre, state.flatten(1, 2).mT.contiguous()[:, None], scale).clamp_(*self.limits)
-        )
+        - `means`: those of the frames before, at and after the step's start, as `(1, 3, row, cell or 1)`.
+        - `maps`: inputs for the networks.
+        - `damping`: the share of an anomaly that persists to the next frame.
+        - `tendency_std`: the unit of the change to the next frame.
+        - `low`, `high`: the bounds of the next frame. `start_low` and `start_high` are those at the start.
+        - `floor`: with `local`, the least value in the training data.
+        """
+        phases = [self.phase(calendar, time, k) for k in (-1, 0, 1)]
+        means = torch.stack([self.mean_at(phase) for phase in phases])
+        bounds = (self.limits[:, None] - means[1:, : self.channels]) / self.state_std
+        season = {
+            name: self.to_grid(bound.where(self.wet, 0)[None])
+            for name, bound in zip(("start_low", "low", "start_high", "high"), bounds.flatten(0, 1))
+        }
+        season["means"] = means[None]
+        season["damping"] = self.sea
+        season["maps"] = self.sea.amax(-1, keepdim=True) * 2 - 1
+        season["tendency_std"] = self.sea * (self.tendency_std / self.state_std).T
+        if not self.recipe.local:
+            return season
 
-    def surroundings(self, forcing: Tensors, season: Tensors) -> Tensor:
-        """The inputs that are not the ocean's: the frames of forcing up to the one to come, and the maps."""
+        damping, local_std = self.to_grid(self.local_at(phases[2])[:, None]) * self.sea
+        sin_latitude = self.latitude.sin()
+        angle = 2 * math.pi * phases[2]
+        maps = [
+            season["maps"],
+            sin_latitude,
+            sin_latitude * math.cos(angle),
+            sin_latitude * math.sin(angle),
+            2 * damping - 1,
+            local_std,
+            self.to_grid(self.mean_as_input(means[2])[None]),
+        ]
+        season["maps"] = torch.cat(maps, -1)
+        season["damping"] = damping
+        season["tendency_std"] = season["tendency_std"] * local_std
+        season["floor"] = self.to_grid((self.floor - means[1, : self.channels])[None] / self.state_std)
+        return season
+
+    def normalise(self, fields: Tensors, means: Tensor) -> Tensor:
+        """Turns each field's `(batch, frame, [depth,] cell)` into normalised `(batch, frame, row, column, channel)`."""
+        anomaly = self.pack(fields, self.fields) - means[:, :, : self.channels]
+        return self.to_grid((anomaly / self.state_std).where(self.wet, 0))
+
+    def denormalise(self, state: Tensor, season: Tensors) -> dict[str, Tensor]:
+        """Turns the normalised next frame into one frame of each field, in physical units and within its bounds."""
+        mean = season["means"][:, 2:, : self.channels]
+        values = torch.addcmul(mean, state.flatten(1, 2).mT.contiguous()[:, None], self.state_std)
+        return self.unpack(values.clamp_(*self.limits))
+
+    def external_inputs(self, forcing: Tensors, season: Tensors) -> Tensor:
+        """Returns the inputs that do not depend on the ocean: the maps, and the forcing up to the next frame."""
         parts = [season["maps"], self.to_grid(self.embedding[None])]
         if self.forcing:
             batch = max(len(forcing[v.name]) for v in self.forcing)
             values = self.pack({name: x.expand(batch, *x.shape[1:]) for name, x in forcing.items()}, self.forcing)
-            anomaly = values - season["centres"][:, 3 - values.shape[1] :, self.channels :]
-            parts.append(self.to_grid((anomaly / self.scale[self.channels :]).flatten(1, 2)))
-        return joined(*parts)
+            frames = values.shape[1]
+            anomaly = values - season["means"][:, -frames:, self.channels :]
+            parts.append(self.to_grid((anomaly / self.forcing_std).flatten(1, 2)))
+        return join_channels(*parts)
 
-    def with_hints(self, state: Tensor, season: Tensors) -> Tensor:
-        """Anomalies hide how near the water is to freezing, or the ice to vanishing. `local` adds that."""
+    def state_inputs(self, state: Tensor, season: Tensors) -> Tensor:
+        """Returns the state and, with `local`, how near each value is to its floor.
+
+        Anomalies alone hide how near the water is to freezing, or the ice to vanishing.
+        """
         if not self.recipe.local:
             return state
-        return joined(state, 2 * torch.exp((season["floor"] - state).clamp(max=0)) * self.sea)
+        nearness = 2 * torch.exp((season["floor"] - state).clamp(max=0)) * self.sea
+        return join_channels(state, nearness)
 
 
-def joined(*parts: Tensor) -> Tensor:
-    """Along the channels. A part may be one for the whole batch."""
+def join_channels(*parts: Tensor) -> Tensor:
+    """Concatenates along the channels. A part with a batch axis of one serves the whole batch."""
     batch = max(map(len, parts))
     return torch.cat([part.expand(batch, *part.shape[1:]) for part in parts], -1)
 
 
 def bounded(state: Tensor, season: Tensors) -> Tensor:
-    """Within the bounds of the frame to come. Gradients pass as if it were not, so that a value can leave its bound."""
+    """Clamps to the bounds of the next frame. Gradients pass straight through, so that a value can leave its bound."""
     within = state.detach().clamp(season["low"], season["high"])
     return within + (state - state.detach()) if state.requires_grad else within
 
 
-def patches(x: Tensor, size: int) -> Tensor:
-    """Makes each block of `size` by `size` cells one cell."""
+def patchify(x: Tensor, size: int) -> Tensor:
+    """Makes each block of `size` by `size` cells one cell, with all their channels."""
     return x.unflatten(1, (-1, size)).unflatten(3, (-1, size)).transpose(2, 3).flatten(3)
 
 
-def unpatched(x: Tensor, size: int) -> Tensor:
-    return x.unflatten(3, (size, size, -1)).transpose(2, 3).reshape(len(x), x.shape[1] * size, x.shape[2] * size, -1)
+def unpatchify(x: Tensor, size: int) -> Tensor:
+    """Reverses `patchify`."""
+    batch, rows, columns, _ = x.shape
+    return x.unflatten(3, (size, size, -1)).transpose(2, 3).reshape(batch, rows * size, columns * size, -1)

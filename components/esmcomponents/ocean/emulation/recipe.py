@@ -16,6 +16,8 @@ MONTH = Duration(months=1)
 
 
 class EmulatorRecipe(ComponentSettings):
+    """The keys of `model` that all emulators share."""
+
     BALANCE_AFTER: ClassVar[int] = 0  # The default of `train.balance_after`.
     FREE: ClassVar[tuple[str, ...]] = ()  # The keys that may differ from those of weights that are fine-tuned.
 
@@ -59,6 +61,7 @@ class EmulatorRecipe(ComponentSettings):
         return self
 
     def require_rows(self, multiple: int, why: str) -> None:
+        """Raises a `ValueError` unless the grid is lat-lon with a multiple of so many rows, as `why` needs."""
         grid = named_grid(self.grid)
         if not isinstance(grid, LatLon):
             raise ValueError(f"{self.type} needs a lat-lon grid, such as 1deg")

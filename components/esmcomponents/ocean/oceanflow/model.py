@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 from torch import Tensor
 
-from esmcomponents.ocean.emulation.component import GPU_CELLS, EmulatedOcean, EmulatorSettings
+from esmcomponents.ocean.emulation.component import EmulatedOcean, EmulatorSettings
 from esmcomponents.ocean.emulation.latlon import GLORYS_DEPTH
 from esmcomponents.ocean.oceanflow.learner import Learner
 from esmcomponents.ocean.oceanflow.recipe import Recipe
@@ -16,31 +16,41 @@ from esmdriver.errors import InputError
 from esmdriver.step import Step
 from esmkernels.graph import Graphs
 
+NORMALISED = "/"  # The key of the normalised state among fields, none of which can have this name.
 
-class Sharded:
-    """This process's part of the ensemble, in fixed micro-batches."""
+
+class ShardedMembers:
+    """The `Members` of a run: this process's part of the ensemble, in fixed micro-batches and CUDA graphs."""
 
     def __init__(self, step: Step, graphs: Graphs) -> None:
-        self._step, self._graphs = step, graphs
+        self._step = step
+        self._graphs = graphs
 
     def reduce(self, values: Tensor, *names: str) -> Sequence[Tensor]:
+        """Returns each of the named statistics over the members of all processes."""
         return list(self._step.statistics(values, names).values())
 
-    def each(self, function: Callable[..., Tensor], own: Sequence[Tensor], *shared: Tensors) -> Tensor:
+    def map(self, function: Callable[..., Tensor], own: Sequence[Tensor], *shared: Tensors) -> Tensor:
+        """Returns `function(*own, *shared)`, computed one micro-batch at a time."""
+
         def on_mappings(batch: Tensors, *shared: Tensors) -> Tensors:
             return {"out": function(*batch.values(), *shared)}
 
-        def call(batch: Tensors) -> Tensors:
+        def in_graph(batch: Tensors) -> Tensors:
             return self._graphs.call(function.__name__, on_mappings, batch, *shared)
 
-        return self._step.map(call, {str(k): x for k, x in enumerate(own)})["out"]
+        return self._step.map(in_graph, {str(k): x for k, x in enumerate(own)})["out"]
 
 
 class OceanFlow(EmulatedOcean):
-    Recipe, Learner = Recipe, Learner
+    """OceanFlow as a component. Its state is the normalised reference members, and the flow never feeds back."""
+
+    Recipe = Recipe
+    Learner = Learner
     KERNELS = ("pointwise", "norm", "axial", "factors")
     RANDOM_DEPTH = tuple(GLORYS_DEPTH[k] for k in (*range(0, 21, 2), *range(21, 33)))
-    HISTORY, FORCING = 1, 2
+    HISTORY = 1
+    FORCING = 2
 
     class Settings(EmulatorSettings):
         variant: Literal["flow", "perlin", "deterministic"] = Field(
@@ -57,59 +67,78 @@ class OceanFlow(EmulatedOcean):
                 "Train a stage with 'part: flow', or give 'variant: perlin' or 'deterministic'."
             )
 
-    def sizes(self, gpu: bool) -> tuple[int, int]:
-        emulator, cells = self.emulator, self.emulator.grid.cells
-        hidden = 8 * max(emulator.recipe.reference.widths) // emulator.recipe.patch**2
-        batch = min(20, GPU_CELLS // cells) if gpu else min(5, 2**14 // cells)
-        return max(1, batch), 4 * cells * (hidden + 3 * emulator.recipe.response + 16 * emulator.channels)
+    def member_bytes(self) -> int:
+        """Returns the working memory for each member of a micro-batch."""
+        emulator = self.emulator
+        recipe = emulator.recipe
+        hidden = 8 * max(recipe.reference.widths) // recipe.patch**2
+        return 4 * emulator.grid.cells * (hidden + 3 * recipe.response + 16 * emulator.channels)
 
-    def coupled(self, settings: Settings) -> bool:
-        return settings.variant == "flow"
+    def couples_members(self) -> bool:
+        """Returns whether the flow is in use, since it reads summaries of the whole ensemble."""
+        return self._variant == "flow"
 
     def initialize(self, initial: Tensors, step: Step) -> tuple[Tensors, Tensors]:
-        emulator, initial = self.emulator, self.starting(initial)
+        """Returns the reference members, perturbed unless each step will do that, and the unperturbed fields."""
+        emulator = self.emulator
         season = emulator.season(step.calendar, step.start)
 
-        def start(given: Tensors) -> Tensors:
-            frames = emulator.unpack(emulator.pack(given, emulator.fields).where(emulator.wet, 0))
-            return frames | {"/": emulator.normal_state(given, season["centres"][:, 1:2])[:, 0]}
+        def start(fields: Tensors) -> Tensors:
+            normalised = emulator.normalise(fields, season["means"][:, 1:2])[:, 0]
+            return emulator.zero_land(fields) | {NORMALISED: normalised}
 
-        frames = step.map(start, initial)
-        state = frames.pop("/")
-        return {"reference": state if emulator.recipe.renew else self._perturbed(state, season, step)}, frames
+        frames = step.map(start, self.initial_or_typical(initial))
+        reference = frames.pop(NORMALISED)
+        if not emulator.recipe.renew:
+            reference = self._perturbed(reference, season, step)
+        return {"reference": reference}, frames
 
     def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
-        emulator, members, before = self.emulator, Sharded(step, self.graphs), state["reference"]
+        """Steps the reference members and, if anyone reads this step, reshapes them by the flow."""
+        emulator = self.emulator
+        members = ShardedMembers(step, self.graphs)
         season = emulator.season(step.calendar, step.start)
-        before = self._perturbed(before, season, step) if emulator.recipe.renew else before
-        if all(len(x) == 1 for x in inputs.values()):
-            after = members.each(emulator.advance, [before], season, emulator.prepare(inputs, season))
-        else:
-            after = members.each(self._forced, [before, *(inputs[v.name] for v in emulator.forcing)], season)
-        renewed = emulator.recipe.renew and self._variant != "deterministic"
-        state = {"reference": emulator.carried(after, before - state["reference"], season) if renewed else after}
+        renew = emulator.recipe.renew and self._variant != "deterministic"
+
+        before = self._perturbed(state["reference"], season, step) if renew else state["reference"]
+        after = self._advance_reference(before, inputs, season, members)
+        carried = emulator.carry_over(after, before - state["reference"], season) if renew else after
+        state = {"reference": carried}
         if not step.wanted:
             return state, {}
+
         reported = after
         if self._variant == "flow":
-            forcing = {
+            mean_forcing = {
                 name: members.reduce(x.expand(len(after), *x.shape[1:]), "mean")[0] for name, x in inputs.items()
             }
-            transport = Transport(emulator, members, season, emulator.surroundings(forcing, season))
-            reported = transport(before, after, self._normal("residual", step))
-        return state, step.map(lambda x: emulator.physical(x["/"], season), {"/": reported})
+            transport = Transport(emulator, members, season, emulator.external_inputs(mean_forcing, season))
+            reported = transport(before, after, self._perlin_noise("residual", step))
+        frames = step.map(lambda batch: emulator.denormalise(batch[NORMALISED], season), {NORMALISED: reported})
+        return state, frames
 
-    def _forced(self, state: Tensor, *others: Any) -> Tensor:
-        """For members that each have their own forcing."""
-        emulator, (*forcing, season) = self.emulator, others
-        prepared = emulator.prepare({v.name: x for v, x in zip(emulator.forcing, forcing)}, season)
+    def _advance_reference(self, before: Tensor, inputs: Tensors, season: Tensors, members: ShardedMembers) -> Tensor:
+        emulator = self.emulator
+        forcing_is_shared = all(len(x) == 1 for x in inputs.values())
+        if forcing_is_shared:
+            prepared = emulator.prepare_reference(emulator.external_inputs(inputs, season))
+            return members.map(emulator.advance, [before], season, prepared)
+        forcing = [inputs[variable.name] for variable in emulator.forcing]
+        return members.map(self._advance_with_own_forcing, [before, *forcing], season)
+
+    def _advance_with_own_forcing(self, state: Tensor, *forcing_and_season: Any) -> Tensor:
+        emulator = self.emulator
+        *values, season = forcing_and_season
+        forcing = {variable.name: x for variable, x in zip(emulator.forcing, values)}
+        prepared = emulator.prepare_reference(emulator.external_inputs(forcing, season))
         return emulator.advance(state, season, prepared)
 
-    def _normal(self, label: str, step: Step) -> Tensor:
+    def _perlin_noise(self, label: str, step: Step) -> Tensor:
+        """The standard normal values that make one pattern for each member and channel."""
         return step.noise(label, self.emulator.perlin.size, self.emulator.channels)
 
     def _perturbed(self, state: Tensor, season: Tensors, step: Step) -> Tensor:
         if self._variant == "deterministic":
             return state
-        own = [state, self._normal("perturbation", step)]
-        return Sharded(step, self.graphs).each(self.emulator.perturbed, own, season)
+        normal = self._perlin_noise("perturbation", step)
+        return ShardedMembers(step, self.graphs).map(self.emulator.perturbed, [state, normal], season)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from esmcomponents.ocean.emulation.latlon import patches, unpatched
+from esmcomponents.ocean.emulation.latlon import patchify, unpatchify
 from esmcomponents.ocean.oceanflow.recipe import Recipe, Shape
 from esmkernels.axial import Axial
 from esmkernels.factors import gated_mix
@@ -14,62 +14,83 @@ COUPLING = 0.1  # Beta: how far the matrix that mixes the factors may be from th
 
 
 class Block(nn.Module):
+    """One block of the operator: a factorized spatial update and then a channel update, each modulated by a context.
+
+    The spatial update splits the channels into factors, evolves each, mixes them, and gates them in each cell.
+    """
+
     def __init__(self, recipe: Recipe, width: int) -> None:
         super().__init__()
         self.modulation = nn.Linear(recipe.context, 4 * width)
         nn.init.zeros_(self.modulation.weight)
         nn.init.zeros_(self.modulation.bias)
-        self.spatial, self.induce = Axial(width, recipe.kernel), Dense(width, width)
+        self.spatial = Axial(width, recipe.kernel)
+        self.induce = Dense(width, width)
         self.evolve = Axial(width, recipe.kernel, activated=True)
         self.coupling = nn.Parameter(torch.zeros(recipe.factors, recipe.factors))
-        self.gate, self.integrate = Dense(width, recipe.factors), Dense(width, width)
+        self.gate = Dense(width, recipe.factors)
+        self.integrate = Dense(width, width)
         self.channel = Dense(width, recipe.expansion * width, width)
 
     def forward(self, hidden: Tensor, context: Tensor) -> Tensor:
+        """Adds both updates to `hidden`."""
         gain, shift, channel_gain, channel_shift = self.modulation(context).chunk(4, -1)
         modulated = noise_norm(hidden, gain, shift)
         factors = self.evolve(self.induce(self.spatial(modulated)))
         mixing = torch.eye(len(self.coupling), device=hidden.device) + COUPLING * self.coupling.tanh()
-        hidden = self.integrate(gated_mix(factors, softmax(self.gate(modulated)), mixing), skip=hidden)
+        gates = _softmax(self.gate(modulated))
+        hidden = self.integrate(gated_mix(factors, gates, mixing), skip=hidden)
         return self.channel(noise_norm(hidden, channel_gain, channel_shift), skip=hidden)
 
 
-def softmax(x: Tensor) -> Tensor:
-    """Over a short last axis, for which torch's own is slow."""
+def _softmax(x: Tensor) -> Tensor:
+    """The softmax over a short last axis, for which torch's own is slow."""
     return x.flatten(0, -2).T.contiguous().softmax(0).T.reshape(x.shape)
 
 
 class Operator(nn.Module):
-    """The input comes in two parts: each member's own, whose first channels match the outputs, and a shared one.
+    """The Factorized Dynamics Operator: an encoding and a decoding stream on patches, and then a state response.
 
+    The input comes in two parts: each member's `own` channels, of which the first match the outputs, and `shared` ones.
     Both enter through linear maps, so `prepare` does the shared part's work once for all members.
+    `response` is the initial weight of the state response, the paper's gamma.
     """
 
-    def __init__(self, recipe: Recipe, shape: Shape, own: int, shared: int, outputs: int, response: float) -> None:
+    def __init__(self, recipe: Recipe, shape: Shape, *, own: int, shared: int, outputs: int, response: float) -> None:
         super().__init__()
-        (first, second), area = shape.widths, recipe.patch**2
+        encoding_width, decoding_width = shape.widths
+        encoding_blocks, decoding_blocks = shape.blocks
+        patch_cells = recipe.patch**2
         self.patch = recipe.patch
-        self.encode, self.encode_shared = Dense(area * own, first), Dense(area * shared, first)
-        self.encoding = nn.ModuleList(Block(recipe, first) for _ in range(shape.blocks[0]))
-        self.widen = Dense(first, second)
-        self.decoding = nn.ModuleList(Block(recipe, second) for _ in range(shape.blocks[1]))
-        self.norm = nn.Parameter(torch.zeros(2, 1, second))
-        self.restore = Dense(second, area * outputs, zero=True)
-        self.sense, self.sense_shared = Dense(outputs + own, recipe.response), Dense(shared, recipe.response)
+        self.encode = Dense(patch_cells * own, encoding_width)
+        self.encode_shared = Dense(patch_cells * shared, encoding_width)
+        self.encoding = nn.ModuleList(Block(recipe, encoding_width) for _ in range(encoding_blocks))
+        self.widen = Dense(encoding_width, decoding_width)
+        self.decoding = nn.ModuleList(Block(recipe, decoding_width) for _ in range(decoding_blocks))
+        self.norm = nn.Parameter(torch.zeros(2, 1, decoding_width))  # The last layer norm's gain and shift.
+        self.restore = Dense(decoding_width, patch_cells * outputs, zero=True)
+
+        self.sense = Dense(outputs + own, recipe.response)
+        self.sense_shared = Dense(shared, recipe.response)
+        # The response starts at zero: through this layer, or else through its weight.
         self.respond = Dense(recipe.response, recipe.response, 2 * outputs, zero=response != 0)
-        self.response = nn.Parameter(torch.tensor(response))  # Gamma.
+        self.response = nn.Parameter(torch.tensor(response))
 
     def prepare(self, shared: Tensor, context: Tensor) -> dict[str, Tensor]:
-        encoded = self.encode_shared(patches(shared, self.patch))
+        """Returns the arguments of `forward` that all members share."""
+        encoded = self.encode_shared(patchify(shared, self.patch))
         return {"encoded": encoded, "sensed": self.sense_shared(shared), "context": context}
 
     def forward(self, own: Tensor, encoded: Tensor, sensed: Tensor, context: Tensor) -> Tensor:
-        hidden = self.encode(patches(own, self.patch), skip=encoded).float()
+        """Returns the decoded field plus the state response, which is affine in the member's own field."""
+        hidden = self.encode(patchify(own, self.patch), skip=encoded).float()
         for block in self.encoding:
             hidden = block(hidden, context)
         hidden = self.widen(hidden).float()
         for block in self.decoding:
             hidden = block(hidden, context)
-        decoded = unpatched(self.restore(noise_norm(hidden, *self.norm)), self.patch).float()
+        decoded = unpatchify(self.restore(noise_norm(hidden, *self.norm)), self.patch).float()
+
         gain, shift = self.respond(functional.gelu(self.sense(decoded, own, skip=sensed))).float().chunk(2, -1)
-        return torch.addcmul(decoded, torch.addcmul(shift, gain, own[..., : decoded.shape[-1]]), self.response)
+        state_response = torch.addcmul(shift, gain, own[..., : decoded.shape[-1]])
+        return torch.addcmul(decoded, state_response, self.response)

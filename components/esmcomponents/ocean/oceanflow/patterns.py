@@ -13,39 +13,47 @@ OCTAVES = 3
 
 
 class Perlin:
-    """Gradient noise. The first lattice has `rows` from pole to pole. Each next is half as coarse and as strong."""
+    """The gradient noise that perturbs the paper's reference members and starts its flow.
+
+    The first lattice has `rows` from pole to pole. Each further octave is twice as fine and half as strong.
+    """
 
     def __init__(self, grid: Grid, rows: int) -> None:
-        octaves = [_octave(grid, rows << k) / 2**k for k in range(OCTAVES) if not k or rows << k <= grid.shape[0]]
-        self._matrix, self._shape = Sparse(scipy.sparse.hstack(octaves)), grid.shape
+        resolved = [k for k in range(OCTAVES) if k == 0 or rows * 2**k <= grid.shape[0]]
+        octaves = [_octave(grid, rows * 2**k) / 2**k for k in resolved]
+        self._matrix = Sparse(scipy.sparse.hstack(octaves))
+        self._shape = grid.shape
         self.size = self._matrix.columns  # The normal values that one field takes.
 
     def __call__(self, normal: Tensor, sea: Tensor) -> Tensor:
-        """From `(batch, size, channel)` to fields whose mean over the sea is 0 and whose RMS there is 1."""
-        east, north = normal.unflatten(1, (-1, 2)).unbind(2)
-        gradients = normal.unflatten(1, (-1, 2)) * (east * east + north * north + 1e-12).rsqrt()[:, :, None]
+        """Turns `(batch, size, channel)` into fields whose mean over the sea is 0 and whose RMS there is 1."""
+        vectors = normal.unflatten(1, (-1, 2))
+        east, north = vectors.unbind(2)
+        gradients = vectors * (east * east + north * north + 1e-12).rsqrt()[:, :, None]
         field = self._matrix.mix(gradients.flatten(1, 2)).unflatten(1, self._shape) * sea
-        count = over_grid(sea)
-        field = field - sea * (over_grid(field) / count)
-        return field * (over_grid(field * field) / count + 1e-12).rsqrt()
+        wet_cells = grid_sum(sea)
+        field = field - sea * (grid_sum(field) / wet_cells)
+        return field * (grid_sum(field * field) / wet_cells + 1e-12).rsqrt()
 
 
-def over_grid(x: Tensor) -> Tensor:
-    """Each channel's sum."""
+def grid_sum(x: Tensor) -> Tensor:
+    """Sums `(batch, row, column, channel)` over the grid, and keeps the axes."""
     return x.flatten(1, 2).sum(1)[:, None, None]
 
 
 def _octave(grid: Grid, rows: int) -> scipy.sparse.csr_array:
     """`[cell, (node, direction)]`: each corner's gradient times the offset from it, faded."""
-    (row, y), (column, x) = (np.divmod(place * rows / 180, 1) for place in (grid.lat + 90, grid.lon))
-    weights, nodes = [], []
+    row, y = np.divmod((grid.lat + 90) * rows / 180, 1)
+    column, x = np.divmod(grid.lon * rows / 180, 1)
+    weights = []
+    gradients = []
     for up, right in itertools.product((0, 1), repeat=2):
         node = (row + up) * 2 * rows + (column + right) % (2 * rows)
         fade = _fade(1 - abs(y - up)) * _fade(1 - abs(x - right))
         weights += [fade * (x - right), fade * (y - up)]
-        nodes += [2 * node, 2 * node + 1]
-    places = np.tile(np.arange(grid.cells), 8), np.concatenate(nodes).astype(int)
-    return scipy.sparse.csr_array((np.concatenate(weights), places), shape=(grid.cells, 4 * rows * (rows + 1)))
+        gradients += [2 * node, 2 * node + 1]
+    indices = (np.tile(np.arange(grid.cells), 8), np.concatenate(gradients).astype(int))
+    return scipy.sparse.csr_array((np.concatenate(weights), indices), shape=(grid.cells, 4 * rows * (rows + 1)))
 
 
 def _fade(t: np.ndarray) -> np.ndarray:
@@ -53,11 +61,14 @@ def _fade(t: np.ndarray) -> np.ndarray:
 
 
 def smoothing(grid: Grid) -> Sparse:
-    """Weights of 1, 2 and 1 along both axes."""
+    """Returns the filter with weights of 1, 2 and 1 along both axes. It wraps in longitude, and stops at the poles."""
+    rows, columns = grid.shape
+    north_south = (np.arange(rows)[:, None] + [-1, 0, 1]).clip(0, rows - 1)
+    east_west = (np.arange(columns)[:, None] + [-1, 0, 1]) % columns
+    return Sparse(scipy.sparse.kron(_one_two_one(north_south), _one_two_one(east_west)))
 
-    def along(beside: np.ndarray) -> scipy.sparse.csr_array:
-        places = np.repeat(np.arange(len(beside)), 3), beside.ravel()
-        return scipy.sparse.csr_array((np.tile([0.25, 0.5, 0.25], len(beside)), places))
 
-    rows, columns = (np.arange(size)[:, None] + [-1, 0, 1] for size in grid.shape)
-    return Sparse(scipy.sparse.kron(along(rows.clip(0, len(rows) - 1)), along(columns % len(columns))))
+def _one_two_one(neighbours: np.ndarray) -> scipy.sparse.csr_array:
+    size = len(neighbours)
+    indices = (np.repeat(np.arange(size), 3), neighbours.ravel())
+    return scipy.sparse.csr_array((np.tile([0.25, 0.5, 0.25], size), indices))

@@ -12,13 +12,15 @@ Weight = Annotated[float, Field(ge=0)]
 
 
 class Shape(Settings):
-    """Of one operator's encoding and decoding streams."""
+    """The size of one operator's encoding and decoding streams."""
 
     widths: tuple[Width, Width] = Field(description="of the encoding and the decoding stream")
     blocks: tuple[Count, Count] = Field(description="in each of them")
 
 
 class LossWeights(Settings):
+    """The weights of the terms in the flow's loss (the paper's appendix E.4)."""
+
     matching: Weight = Field(1, description="flow matching")
     anchor: Weight = Field(0.5, description="the anchor's relative error")
     mean: Weight = Field(0.5, description="the ensemble mean's relative error")
@@ -32,6 +34,8 @@ class LossWeights(Settings):
 
 
 class Recipe(EmulatorRecipe):
+    """The OceanFlow emulator. The defaults give about the paper's size."""
+
     FREE = ("members", "references", "loss", "renew")
 
     type: str = "oceanflow"
@@ -56,7 +60,7 @@ class Recipe(EmulatorRecipe):
     loss: LossWeights = Field(LossWeights(), description="the weights of the flow stage's terms")
 
     @model_validator(mode="after")
-    def _fits(self) -> Self:
+    def _buildable(self) -> Self:
         self.require_rows(self.patch, f"a patch of {self.patch}")
         if any(width % self.factors for width in (*self.reference.widths, *self.velocity.widths)):
             raise ValueError(f"each width must be a multiple of the {self.factors} factors")
@@ -65,5 +69,6 @@ class Recipe(EmulatorRecipe):
         if self.references < self.members:
             raise ValueError("'references' must be at least 'members'")
         if self.anomalies is None:  # Currents and forcing are not taken about the seasons.
-            self.__dict__["anomalies"] = [name for name in self.fields if name not in ("uo", "vo")] or self.fields
+            scalars = [name for name in self.fields if name not in ("uo", "vo")]
+            self.__dict__["anomalies"] = scalars or self.fields  # Settings are frozen.
         return self

@@ -6,84 +6,106 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from esmcomponents.ocean.oceanflow.emulator import QUICK, Emulator
-from esmcomponents.ocean.oceanflow.patterns import over_grid
+from esmcomponents.ocean.oceanflow.emulator import SCALAR_GAIN, Anchor, Emulator
+from esmcomponents.ocean.oceanflow.patterns import grid_sum
 from esmdriver.component import Tensors
 
-UPDATES = 2
-START = 0.3  # Sigma 0: the size of the first residuals.
-RESIDUAL_BOUND = 20.0  # In the season's unit.
+FLOW_STEPS = 2  # Euler steps that integrate the flow.
+INITIAL_STD = 0.3  # Sigma 0: the size of the first residuals.
+RESIDUAL_BOUND = 20.0  # In the emulator's `residual_unit`.
 DEPARTURE_BOUND = 5.0  # In standard deviations of the normalised field.
-FLOOR = 0.8  # Rho: the least share of the reference's spread that a channel keeps.
+SPREAD_FLOOR = 0.8  # Rho: the least share of the reference's spread that a channel keeps.
 
 
 class Members(Protocol):
     """The ensemble, of which this process may hold only a part."""
 
     def reduce(self, values: Tensor, *names: str) -> Sequence[Tensor]:
-        """The `mean`, `min` or `max` over all members, with a batch axis of one."""
+        """Returns the `mean`, `min` or `max` over all members, each with a batch axis of one."""
 
-    def each(self, function: Callable[..., Tensor], own: Sequence[Tensor], *shared: Tensors) -> Tensor:
-        """`function(*own, *shared)`, which treats each member alone."""
+    def map(self, function: Callable[..., Tensor], own: Sequence[Tensor], *shared: Tensors) -> Tensor:
+        """Returns `function(*own, *shared)`, for a function that treats each member alone."""
 
 
 class Transport:
-    """Between the calls of `each` there is only arithmetic whose bits do not depend on an element's place."""
+    """The paper's residual flow, which reshapes the reference ensemble about the anchor.
 
-    def __init__(self, emulator: Emulator, members: Members, season: Tensors, outer: Tensor) -> None:
-        self._emulator, self._members, self._season, self._outer = emulator, members, season, outer
+    Between the calls of `Members.map` there is only arithmetic whose bits do not depend on an element's place.
+    """
 
-    def centred(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean, and the departures from it."""
+    def __init__(self, emulator: Emulator, members: Members, season: Tensors, external: Tensor) -> None:
+        self._emulator = emulator
+        self._members = members
+        self._season = season
+        self._external = external
+
+    def __call__(self, before: Tensor, after: Tensor, normal: Tensor) -> Tensor:
+        """Returns the reported members, from the reference members before and after the step."""
+        anchor = self.anchor(before, after)
+        residuals = self.residuals(self.noise(normal), before, anchor)
+        return self.assemble(anchor.mean, self.departures(after), residuals)
+
+    def mean(self, x: Tensor) -> Tensor:
+        """Returns the ensemble mean."""
         (mean,) = self._members.reduce(x, "mean")
-        return mean, x - mean
+        return mean
 
-    def deviation(self, departures: Tensor) -> Tensor:
-        return (self._members.reduce(departures * departures, "mean")[0] + 1e-20).sqrt()
+    def departures(self, x: Tensor) -> Tensor:
+        """Returns each member's departure from the ensemble mean."""
+        return x - self.mean(x)
 
-    def anchor(self, before: Tensor, after: Tensor) -> dict[str, Tensor]:
-        mean, departures = self.centred(after)
-        given = self._members.reduce(before, "mean")[0], mean, self.deviation(departures)
-        return self._emulator.anchor(*given, self._outer, self._season)
+    def std(self, departures: Tensor) -> Tensor:
+        """Returns the ensemble's standard deviation, from its departures."""
+        return (self.mean(departures * departures) + 1e-20).sqrt()
+
+    def anchor(self, before: Tensor, after: Tensor) -> Anchor:
+        """Returns the anchor for these reference members."""
+        mean_after = self.mean(after)
+        mean_before = self.mean(before)
+        spread = self.std(after - mean_after)
+        return self._emulator.anchor(mean_before, mean_after, spread, self._external, self._season)
 
     def noise(self, normal: Tensor) -> Tensor:
-        """Smooth patterns. They are centred over the members, and then each is normalised."""
-        return self._members.each(self._emulator.pattern, [self.centred(normal)[1]])
+        """Returns a smooth pattern for each member. They are centred over the members, and then each is normalised."""
+        return self._members.map(self._emulator.pattern, [self.departures(normal)])
 
     def velocity(self, residuals: Tensor, before: Tensor, embedding: Tensor, time: Tensor) -> Tensor:
-        mean, departures = self.centred(residuals)
-        summaries = mean, self.deviation(departures), self._members.reduce(departures.abs(), "mean")[0]
+        """Returns the velocity of each member's residual, which depends on summaries of them all."""
+        mean = self.mean(residuals)
+        departures = residuals - mean
+        summaries = [mean, self.std(departures), self.mean(departures.abs())]
         del departures
-        prepared = self._emulator.prepare_velocity(summaries, self._outer, embedding, time)
-        return self._members.each(self._emulator.flow, [residuals, before], self._season, prepared)
+        prepared = self._emulator.prepare_velocity(summaries, self._external, embedding, time)
+        return self._members.map(self._emulator.flow, [residuals, before], self._season, prepared)
 
-    def residuals(self, noise: Tensor, before: Tensor, centre: Tensors) -> Tensor:
-        """Equation 7, and then the centring, smoothing and calibration of equation 48."""
-        emulator, z = self._emulator, START * noise
-        for k in range(UPDATES):
-            time = torch.full((), (k + 0.5) / UPDATES, device=z.device)
-            z = (z + self.velocity(z, before, centre["embedding"], time) / UPDATES).clamp(
-                -RESIDUAL_BOUND, RESIDUAL_BOUND
-            )
-        z = self._members.each(emulator.smooth, [self.centred(z)[1]])
-        blend = torch.sigmoid(QUICK * emulator.blend)
-        return z * ((1 - blend + blend * centre["size"] / (self.deviation(z) + 1e-3)) * emulator.unit(self._season))
+    def residuals(self, noise: Tensor, before: Tensor, anchor: Anchor) -> Tensor:
+        """Integrates the flow (equation 7), and then centres, smooths and calibrates its result (equation 48)."""
+        emulator = self._emulator
+        z = INITIAL_STD * noise
+        for k in range(FLOW_STEPS):
+            time = torch.full((), (k + 0.5) / FLOW_STEPS, device=z.device)
+            z = z + self.velocity(z, before, anchor.embedding, time) / FLOW_STEPS
+            z = z.clamp(-RESIDUAL_BOUND, RESIDUAL_BOUND)
+        z = self._members.map(emulator.smooth, [self.departures(z)])
+        blend = torch.sigmoid(SCALAR_GAIN * emulator.blend)
+        calibration = 1 - blend + blend * anchor.spread / (self.std(z) + 1e-3)
+        return z * (calibration * emulator.residual_unit(self._season))
 
-    def members(self, anchor: Tensor, reference: Tensor, residuals: Tensor) -> Tensor:
-        """Adds the reference's departures and the residuals to the anchor, which stays the mean.
+    def assemble(self, mean: Tensor, reference: Tensor, residuals: Tensor) -> Tensor:
+        """Adds the reference's departures and the residuals to the anchor's `mean`, which stays the ensemble mean.
 
         In a cell where a member would pass a physical bound, all the departures shrink alike.
         """
-        _, departures = self.centred((reference + residuals).clamp(-DEPARTURE_BOUND, DEPARTURE_BOUND))
-        least, own = (over_grid(self.deviation(x) ** 2).sqrt() for x in (reference, departures))
-        departures = departures * (FLOOR * least / own).clamp(min=1)
+        departures = self.departures((reference + residuals).clamp(-DEPARTURE_BOUND, DEPARTURE_BOUND))
+        reference_spread = self._global_spread(reference)
+        own_spread = self._global_spread(departures)
+        departures = departures * (SPREAD_FLOOR * reference_spread / own_spread).clamp(min=1)
         with torch.no_grad():
-            low, high = self._members.reduce(departures, "min", "max")
-            down = (anchor - self._season["low"]) / (-low).clamp(min=1e-20)
-            share = torch.minimum(down, (self._season["high"] - anchor) / high.clamp(min=1e-20)).clamp(0, 1)
-        return anchor + self.centred(departures * share)[1]
+            lowest, highest = self._members.reduce(departures, "min", "max")
+            fits_below = (mean - self._season["low"]) / (-lowest).clamp(min=1e-20)
+            fits_above = (self._season["high"] - mean) / highest.clamp(min=1e-20)
+            share = torch.minimum(fits_below, fits_above).clamp(0, 1)
+        return mean + self.departures(departures * share)
 
-    def __call__(self, before: Tensor, after: Tensor, normal: Tensor) -> Tensor:
-        centre = self.anchor(before, after)
-        residuals = self.residuals(self.noise(normal), before, centre)
-        return self.members(centre["anchor"], self.centred(after)[1], residuals)
+    def _global_spread(self, departures: Tensor) -> Tensor:
+        return grid_sum(self.std(departures) ** 2).sqrt()

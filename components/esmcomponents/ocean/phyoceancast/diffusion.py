@@ -9,24 +9,32 @@ from torch import Tensor
 
 from esmcomponents.ocean.phyoceancast.recipe import Sampler
 
-RHO = 7
+RHO = 7  # The larger it is, the more of the levels lie at low noise.
 
 
 def level(share: Any, highest: float, lowest: float) -> Any:
-    """From `highest` at 0 to `lowest` at 1."""
+    """Returns the level of noise for a number or a tensor `share`: from `highest` at 0 to `lowest` at 1."""
     return (highest ** (1 / RHO) + share * (lowest ** (1 / RHO) - highest ** (1 / RHO))) ** RHO
 
 
 def levels(sampler: Sampler) -> list[float]:
+    """Returns the sampler's levels of noise, from the highest."""
     return [level(k / (sampler.steps - 1), sampler.highest, sampler.lowest) for k in range(sampler.steps)]
 
 
 def solve(denoise: Callable[[Tensor, int], Tensor], normal: Tensor, sigmas: Sequence[float]) -> Tensor:
-    """`denoise(x, k)` estimates the clean field under the noise `sigmas[k]`. It is called once for each."""
+    """Turns standard normal noise into a sample. The paper names no solver, so this one is our choice.
+
+    `denoise(x, k)` estimates the clean field under the noise `sigmas[k]`. It is called once for each level.
+    """
     x = normal * math.hypot(1, sigmas[0])
-    earlier = clean = denoise(x, 0)
+    clean = denoise(x, 0)
+    previous_clean = clean
     for k in range(1, len(sigmas)):
-        ahead = math.log(sigmas[k - 1] / sigmas[k]) / (2 * math.log(sigmas[k - 2] / sigmas[k - 1])) if k > 1 else 0
-        x = torch.lerp(clean, earlier, -ahead).lerp_(x, sigmas[k] / sigmas[k - 1])
-        earlier, clean = clean, denoise(x, k)
+        extrapolation = 0.0  # The first step is of first order.
+        if k > 1:
+            extrapolation = math.log(sigmas[k - 1] / sigmas[k]) / (2 * math.log(sigmas[k - 2] / sigmas[k - 1]))
+        x = torch.lerp(clean, previous_clean, -extrapolation).lerp_(x, sigmas[k] / sigmas[k - 1])
+        previous_clean = clean
+        clean = denoise(x, k)
     return clean

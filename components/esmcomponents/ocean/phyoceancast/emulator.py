@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from esmcomponents.ocean.emulation.channels import Variable
 from esmcomponents.ocean.emulation.inflation import inflated
-from esmcomponents.ocean.emulation.latlon import LatLonChannels, bounded, joined
+from esmcomponents.ocean.emulation.latlon import LatLonChannels, bounded, join_channels
 from esmcomponents.ocean.phyoceancast import diffusion
 from esmcomponents.ocean.phyoceancast.denoiser import UNet
 from esmcomponents.ocean.phyoceancast.graph import GraphModule
@@ -21,74 +21,95 @@ from esmkernels.layers import Dense
 from esmkernels.transfer import to_device
 
 # A guess's spread and the residual multiply, so without bounds a large draw can feed on itself.
-SPREAD_BOUNDS = (0.01, 2.0)  # In the season's pace.
+SPREAD_BOUNDS = (0.01, 2.0)  # In the season's `tendency_std`.
 RESIDUAL_BOUND = 4.0  # In that spread.
+PLACE_AND_DATE_MAPS = 7  # A cell's three coordinates, and a sine and a cosine for each given frame.
 
 
 class Emulator(LatLonChannels):
-    """The next frame is `mean + spread * residual`, and the residual is what diffuses.
+    """The whole PhyOceanCast model: the graph and physics modules make features, which condition a diffusion model.
 
-    The mean is the latest frame and the spread that of a change, unless with `guess` the features predict both.
+    The next frame is `mean + spread * residual`, and the residual is what diffuses. The mean is the latest frame and
+    the spread that of a change, unless with `guess`, which is ours, the features predict both.
     """
 
     recipe: Recipe
-    places: Tensor
+    positions: Tensor
     sigmas: Tensor
 
     def __init__(self, recipe: Recipe, fields: Sequence[Variable], forcing: Sequence[Variable]) -> None:
         super().__init__(recipe, fields, forcing)
-        count, width, self.maps = self.channels, recipe.features, self.maps + 7
-        self.enter_shared = Dense(self.maps + recipe.embedding + self.rows - count, width)
-        self.enter, self.refine = Dense(2 * count + self.hints, width), Dense(width, width, width)
+        channels = self.channels
+        width = recipe.features
         levels = [field.levels for field in fields]
+        self.map_channels += PLACE_AND_DATE_MAPS
+        self.enter_shared = Dense(self.map_channels + recipe.embedding + self.rows - channels, width)
+        self.enter = Dense(self.state_channels + channels, width)
+        self.refine = Dense(width, width, width)
         self.graph = GraphModule(recipe.graph, self.grid, levels, width) if recipe.graph.enabled else None
         self.physics = PhysicsModule(recipe.physics, self.grid, fields, width) if recipe.physics.enabled else None
-        self.guess = Dense(width, width, 3 * count, zero=True) if recipe.guess else None
-        self.network = UNet(recipe, count)
-        self.register_buffer("places", self.to_grid(torch.tensor(self.grid.xyz.T, dtype=torch.float32)[None]), False)
-        self.register_buffer("sigmas", torch.tensor(diffusion.levels(recipe.sampler)), False)
+        self.guess = Dense(width, width, 3 * channels, zero=True) if recipe.guess else None
+        self.network = UNet(recipe, channels)
+        xyz = torch.tensor(self.grid.xyz.T, dtype=torch.float32)
+        self.register_buffer("positions", self.to_grid(xyz[None]), persistent=False)
+        self.register_buffer("sigmas", torch.tensor(diffusion.levels(recipe.sampler)), persistent=False)
 
     def season(self, calendar: Calendar, time: int) -> dict[str, Tensor]:
-        """The maps also say where each cell is, and when in the year each frame is."""
-        season, turns = super().season(calendar, time), [2 * math.pi * self.phase(calendar, time, k) for k in (-1, 0)]
-        dates = torch.tensor([wave(turn) for turn in turns for wave in (math.sin, math.cos)])
-        dates = to_device(dates, self.places.device)
-        return season | {"maps": joined(season["maps"], self.places, dates.expand(1, *self.grid.shape, -1))}
+        """Returns the season, with maps that also say where each cell is, and when in the year each frame is."""
+        season = super().season(calendar, time)
+        angles = [2 * math.pi * self.phase(calendar, time, k) for k in (-1, 0)]
+        dates = torch.tensor([wave(angle) for angle in angles for wave in (math.sin, math.cos)])
+        date_maps = to_device(dates, self.positions.device).expand(1, *self.grid.shape, -1)
+        season["maps"] = join_channels(season["maps"], self.positions, date_maps)
+        return season
 
     def prepare(self, forcing: Tensors, season: Tensors) -> Tensor:
-        """The part of the features that does not depend on the ocean."""
-        return self.enter_shared(self.surroundings(forcing, season))
+        """Returns the part of the features that does not depend on the ocean."""
+        return self.enter_shared(self.external_inputs(forcing, season))
 
     def condition(self, frames: Tensor, season: Tensors, prepared: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The features, the mean and the spread, from two frames. None of them depends on the noise."""
+        """Returns the features, the mean and the spread, from two frames. None of them depends on the noise."""
         earlier, latest = frames.unbind(1)
-        change = (latest - earlier) * (self.scale[: self.channels] / self.tendency).T
-        features = self.enter(self.with_hints(latest, season), change, skip=prepared).float()
+        change = (latest - earlier) * (self.state_std / self.tendency_std).T
+        features = self.enter(self.state_inputs(latest, season), change, skip=prepared).float()
         features = self.refine(features, skip=features)
-        for module in filter(None, (self.graph, self.physics)):
-            features = module(frames, features)
-        mean, pace = latest * season["damping"], season["pace"]
+        if self.graph:
+            features = self.graph(frames, features)
+        if self.physics:
+            features = self.physics(frames, features)
+
+        mean = latest * season["damping"]
+        tendency_std = season["tendency_std"]
         if not self.guess:
-            return features, mean, pace
+            return features, mean, tendency_std
         shift, gain, spread = self.guess(features).float().chunk(3, -1)
-        mean = bounded(torch.addcmul(mean, torch.addcmul(shift, gain, latest), pace), season)
-        return features, mean, (functional.softplus(spread) + SPREAD_BOUNDS[0]).clamp(max=SPREAD_BOUNDS[1]) * pace
+        mean = bounded(torch.addcmul(mean, torch.addcmul(shift, gain, latest), tendency_std), season)
+        least, most = SPREAD_BOUNDS
+        spread = (functional.softplus(spread) + least).clamp(max=most) * tendency_std
+        return features, mean, spread
 
     def denoise(self, noisy: Tensor, sigma: Tensor, features: Tensor, modulation: Sequence[Tensor]) -> Tensor:
-        """EDM's preconditioning, for residuals of unit variance. The gains of both paths also learn from the noise."""
-        sigma, (gain, direct) = sigma[:, None, None, None], (x[:, None, None] for x in modulation[-2:])
-        inward = (1 + sigma * sigma).rsqrt()
-        given = noisy * (inward * self.sea)
-        made = self.network(given, features, iter(modulation))
-        return (made * (sigma * inward * (1 + gain))).addcmul_(given, inward * (1 + sigma * direct))
+        """Estimates the clean residual, with EDM's preconditioning for data of unit variance.
+
+        EDM's c_out and c_skip each get a learned correction, which depends on the level of noise.
+        """
+        sigma = sigma[:, None, None, None]
+        output_gain, skip_gain = (x[:, None, None] for x in modulation[-2:])
+        c_in = (1 + sigma * sigma).rsqrt()
+        scaled = noisy * (c_in * self.sea)
+        output = self.network(scaled, features, iter(modulation))
+        c_out = sigma * c_in * (1 + output_gain)
+        return (output * c_out).addcmul_(scaled, c_in * (1 + sigma * skip_gain))
 
     def advance(self, frames: Tensor, season: Tensors, prepared: Tensor, *normal: Tensor) -> Tensor:
-        """The next frame, from the noise of one draw, or with inflation of two."""
+        """Draws the next frame, from the noise of one draw or, with inflation, of two."""
         features, mean, spread = self.condition(frames, season, prepared)
-        features, modulations = self.network.enter_features(features), self.network.modulations(self.sigmas)
+        features = self.network.enter_features(features)
+        modulations = self.network.modulations(self.sigmas)
 
         def denoise(noisy: Tensor, k: int) -> Tensor:
-            clean = self.denoise(noisy, self.sigmas[k : k + 1], features, [x[k : k + 1] for x in modulations])
+            level = slice(k, k + 1)
+            clean = self.denoise(noisy, self.sigmas[level], features, [x[level] for x in modulations])
             return clean.clamp_(-RESIDUAL_BOUND, RESIDUAL_BOUND) if self.guess else clean
 
         levels = diffusion.levels(self.recipe.sampler)

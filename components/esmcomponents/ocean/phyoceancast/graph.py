@@ -1,5 +1,6 @@
 """SGAN-MOC: an encoder for each variable, and attention between nearby nodes of a mesh on the sphere."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,88 +20,120 @@ DILATIONS = (1, 2, 4)
 
 
 class Encoder(nn.Module):
-    """A cascade of convolutions whose reach grows. The result is the sum of all its scales."""
+    """SGAN-MOC's encoder of one variable: a cascade of convolutions whose reach grows."""
 
     def __init__(self, levels: int, width: int) -> None:
         super().__init__()
         self.lift = Dense(levels, width)
-        self.near = nn.ModuleList(Axial(width, 3, dilation, True) for dilation in DILATIONS)
+        self.near = nn.ModuleList(Axial(width, 3, dilation, activated=True) for dilation in DILATIONS)
         self.mix = nn.ModuleList(Dense(width, width) for _ in DILATIONS)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns the sum of the features at all scales."""
         hidden = self.lift(x)
         for near, mix in zip(self.near, self.mix):
             hidden = mix(near(hidden), skip=hidden)
         return hidden
 
 
-class Tiles(nn.Module):
-    """Attention within some hops on the mesh. A tile of nodes attends, under a mask, to all that any can see."""
+class MeshAttention(nn.Module):
+    """SGAN-MOC's attention between the nodes that lie within some hops of each other on the mesh.
 
-    seen: Tensor
+    A tile of nodes attends, under a mask, to all that any of them can see.
+    """
+
+    mask: Tensor
 
     def __init__(self, level: int, hops: int) -> None:
         super().__init__()
-        own, near, seen = mesh_of(level).tiles(hops)
-        count = len(mesh_of(level).nodes)
-        self._own, self._near = _picking(own.ravel(), count), _picking(near.ravel(), count)
-        self._back = _picking(np.unique(own.ravel(), return_index=True)[1], own.size)
-        self.register_buffer("seen", torch.tensor(np.where(seen, 0, -np.inf), dtype=torch.float32)[:, None], False)
+        mesh = mesh_of(level)
+        tiling = mesh.tiling(hops)
+        self._gather_queries = _gather(tiling.queries.ravel(), len(mesh.nodes))
+        self._gather_keys = _gather(tiling.keys.ravel(), len(mesh.nodes))
+        _, first_of_node = np.unique(tiling.queries.ravel(), return_index=True)
+        self._gather_nodes = _gather(first_of_node, tiling.queries.size)
+        mask = torch.tensor(np.where(tiling.visible, 0, -np.inf), dtype=torch.float32)
+        self.register_buffer("mask", mask[:, None], persistent=False)
 
     def forward(self, queries: Tensor, keys_and_values: Tensor, heads: int) -> Tensor:
-        def split(x: Tensor) -> Tensor:
-            return x.unflatten(2, (heads, -1)).unflatten(1, (len(self.seen), -1)).transpose(2, 3)
+        """Returns the attention's result for each node, as `(batch, node, channel)`."""
 
-        parts = split(self._own.mix(queries)), *map(split, self._near.mix(keys_and_values).chunk(2, 2))
-        attended = torch.stack([attend(q, k, v, self.seen).transpose(1, 2) for q, k, v in zip(*parts)])
-        return self._back.mix(attended.flatten(1, 2).flatten(2))
+        def by_tile_and_head(x: Tensor) -> Tensor:
+            return x.unflatten(2, (heads, -1)).unflatten(1, (len(self.mask), -1)).transpose(2, 3)
+
+        queries = by_tile_and_head(self._gather_queries.mix(queries))
+        keys, values = map(by_tile_and_head, self._gather_keys.mix(keys_and_values).chunk(2, 2))
+        attended = torch.stack([attend(q, k, v, self.mask).transpose(1, 2) for q, k, v in zip(queries, keys, values)])
+        return self._gather_nodes.mix(attended.flatten(1, 2).flatten(2))
 
 
-def _picking(columns: np.ndarray, count: int) -> Sparse:
-    return Sparse(csr_array((np.ones(len(columns)), (np.arange(len(columns)), columns)), shape=(len(columns), count)))
+def _gather(indices: np.ndarray, count: int) -> Sparse:
+    """The matrix that picks these of `count` entries."""
+    size = len(indices)
+    return Sparse(csr_array((np.ones(size), (np.arange(size), indices)), shape=(size, count)))
 
 
 class Layer(nn.Module):
+    """One transformer layer of SGAN-MOC, on the nodes of the mesh."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads, self.norms = heads, nn.Parameter(torch.zeros(2, 2, 1, width))
-        self.query, self.key_and_value, self.out = Dense(width, width), Dense(width, 2 * width), Dense(width, width)
+        self.heads = heads
+        self.norms = nn.Parameter(torch.zeros(2, 2, 1, width))  # The gain and shift of each of the two layer norms.
+        self.query = Dense(width, width)
+        self.key_and_value = Dense(width, 2 * width)
+        self.out = Dense(width, width)
         self.channel = Dense(width, 4 * width, width)
 
-    def forward(self, x: Tensor, tiles: Tiles) -> Tensor:
-        normal = noise_norm(x, *self.norms[0])
-        x = self.out(tiles(self.query(normal), self.key_and_value(normal), self.heads), skip=x)
+    def forward(self, x: Tensor, attention: MeshAttention) -> Tensor:
+        """Adds the attention's update, and then that of the channels."""
+        normed = noise_norm(x, *self.norms[0])
+        x = self.out(attention(self.query(normed), self.key_and_value(normed), self.heads), skip=x)
         return self.channel(noise_norm(x, *self.norms[1]), skip=x)
 
 
 class GraphModule(nn.Module):
-    places: Tensor
+    """The paper's SGAN-MOC: it encodes each variable, moves to the mesh, attends there, and returns to the grid."""
+
+    position_encoding: Tensor
 
     def __init__(self, settings: Graph, grid: Grid, levels: Sequence[int], features: int) -> None:
         super().__init__()
-        mesh, width = mesh_of(settings.mesh), settings.width
-        self._levels, self._up, self._down = list(levels), Sparse(mesh.from_grid(grid)), Sparse(mesh.to_grid(grid))
+        mesh = mesh_of(settings.mesh)
+        width = settings.width
+        encoded_width = len(levels) * settings.encoder
+        self._levels = list(levels)
+        self._to_mesh = Sparse(mesh.from_grid(grid))
+        self._to_grid = Sparse(mesh.to_grid(grid))
         self.encoders = nn.ModuleList(Encoder(count, settings.encoder) for count in levels)
-        self.place_weight = nn.Parameter(torch.tensor(0.5))  # Alpha.
-        self.enter = Dense(len(levels) * settings.encoder, features, width)
+        self.place_weight = nn.Parameter(torch.tensor(0.5))  # Alpha: the weight of the position encoding.
+        self.enter = Dense(encoded_width, features, width)
         self.enter_features = Dense(features, width)
-        self.tiles = Tiles(settings.mesh, settings.hops)
+        self.attention = MeshAttention(settings.mesh, settings.hops)
         self.layers = nn.ModuleList(Layer(width, settings.heads) for _ in range(settings.layers))
-        self.leave, self.direct = Dense(width, features), Dense(len(levels) * settings.encoder, features)
-        # Sines and cosines of multiples of the latitude, and then of the longitude.
-        k = np.arange(settings.encoder)
-        half = k % -(-len(k) // 2)
-        angle = np.radians(np.where(k == half, grid.lat[:, None], grid.lon[:, None])) * (1 + half // 2)
-        places = torch.tensor(np.sin(angle + half % 2 * np.pi / 2), dtype=torch.float32)
-        self.register_buffer("places", places.view(*grid.shape, -1), False)
+        self.leave = Dense(width, features)
+        self.direct = Dense(encoded_width, features)  # It bypasses the mesh, which is coarser than the grid.
+        self.register_buffer("position_encoding", _position_encoding(grid, settings.encoder), persistent=False)
 
     def forward(self, frames: Tensor, features: Tensor) -> Tensor:
         """Adds to `features` what it makes of `(batch, 2, row, column, channel)`."""
-        places, each = self.place_weight * self.places, frames.flatten(0, 1).split(self._levels, -1)
-        encoded = (encoder(x).float().unflatten(0, (-1, 2)) for encoder, x in zip(self.encoders, each))
-        variables = torch.cat([x[:, 0] + x[:, 1] + places for x in encoded], -1)
-        nodes = self.enter_features(self._up.mix(features.flatten(1, 2)))
-        nodes = self.enter(self._up.mix(variables.flatten(1, 2)), skip=nodes).float()
+        position = self.place_weight * self.position_encoding
+        variables = frames.flatten(0, 1).split(self._levels, -1)
+        by_frame = (encoder(x).float().unflatten(0, (-1, 2)) for encoder, x in zip(self.encoders, variables))
+        encoded = torch.cat([x[:, 0] + x[:, 1] + position for x in by_frame], -1)
+
+        nodes = self.enter_features(self._to_mesh.mix(features.flatten(1, 2)))
+        nodes = self.enter(self._to_mesh.mix(encoded.flatten(1, 2)), skip=nodes).float()
         for layer in self.layers:
-            nodes = layer(nodes, self.tiles)
-        return self.direct(variables, skip=features) + self._down.mix(self.leave(nodes)).view(features.shape)
+            nodes = layer(nodes, self.attention)
+        return self.direct(encoded, skip=features) + self._to_grid.mix(self.leave(nodes)).view(features.shape)
+
+
+def _position_encoding(grid: Grid, width: int) -> Tensor:
+    """`(row, column, width)`: sines and cosines of multiples of the latitude, and then of the longitude."""
+    half = math.ceil(width / 2)
+    channel = np.arange(width)
+    degrees = np.where(channel < half, grid.lat[:, None], grid.lon[:, None])
+    multiple, is_cosine = np.divmod(channel % half, 2)
+    angle = np.radians(degrees) * (1 + multiple) + is_cosine * np.pi / 2
+    return torch.tensor(np.sin(angle), dtype=torch.float32).view(*grid.shape, -1)

@@ -9,7 +9,7 @@ from esmdriver.namelist.values import Settings
 
 
 class Graph(Settings):
-    """SGAN-MOC."""
+    """The size of the spherical graph module, which the paper calls SGAN-MOC."""
 
     enabled: bool = Field(True, description="false leaves the module out")
     encoder: Width = Field(32, description="the width of each variable's encoder")
@@ -21,7 +21,7 @@ class Graph(Settings):
 
 
 class Physics(Settings):
-    """PWTC."""
+    """The size of the physics module, which the paper calls PWTC."""
 
     enabled: bool = Field(True, description="false leaves the module out")
     width: Width = Field(64, description="of its features")
@@ -32,12 +32,16 @@ class Physics(Settings):
 
 
 class Sampler(Settings):
+    """The levels of noise that a draw passes through."""
+
     steps: int = Field(20, ge=2, le=1000, description="levels of noise, each one call of the denoiser")
     highest: float = Field(80, gt=0, description="the first level")
     lowest: float = Field(0.03, gt=0, description="the last level")
 
 
 class Recipe(EmulatorRecipe):
+    """The PhyOceanCast emulator."""
+
     FREE = ("sampler", "dropout", "draws", "depth_scale")
 
     type: str = "phyoceancast"
@@ -58,10 +62,10 @@ class Recipe(EmulatorRecipe):
     )
 
     @model_validator(mode="after")
-    def _fits(self) -> Self:
-        self.require_rows(1 << len(self.widths) - 1, f"a denoiser of {len(self.widths)} widths")
+    def _buildable(self) -> Self:
+        self.require_rows(2 ** (len(self.widths) - 1), f"a denoiser of {len(self.widths)} widths")
         if self.physics.enabled:
-            self.require_rows(1 << self.physics.scales, f"a wavelet transform of {self.physics.scales} scales")
+            self.require_rows(2**self.physics.scales, f"a wavelet transform of {self.physics.scales} scales")
         if self.graph.width % self.graph.heads or self.physics.depth_width % self.physics.depth_heads:
             raise ValueError("the width of an attention must be a multiple of its heads")
         if self.kernel % 2 == 0:
