@@ -55,7 +55,8 @@ def main() -> None:
     reference = torch.lerp(reference, reference.minimum(target_sst.mean(0) + 0.5), cover.amax(0))
 
     weather, sun = Weather(OCEAN, 1, torch.device("cpu")), Sun(OCEAN, calendar)
-    weather._modes, weather._air = weather._modes[:, wet], weather._air[wet]
+    weather._modes = weather._modes[:, wet]
+    weather._air_std = weather._air_std[wet]
     suns = [(sun.daily_mean(day + DAY // 2) * physics.transmission(OCEAN.lat))[wet] for day in days]
     hats = torch.zeros(365, 12)
     for k, day in enumerate(days):
@@ -75,9 +76,16 @@ def main() -> None:
                 heat = physics.WATER * physics.THICKNESS[0] * (target_sst[k] - temperature[:, 0].mean(0))
                 surplus = ice.mean(0) - target_ice[k] + COVER * (physics.concentration(ice).mean(0) - 0.92 * cover[k])
                 nudges[k] = (heat + physics.FUSION * surplus) / NUDGING
-            temperature, ice, *_ = physics.advance(
-                temperature, ice, air, wind, suns[k], flux + nudges[k], reference, DAY
+            stepped = physics.advance(
+                temperature,
+                ice,
+                physics.Air(air, wind, suns[k]),
+                correction=flux + nudges[k],
+                reference=reference,
+                seconds=DAY,
             )
+            temperature = stepped.temperature
+            ice = stepped.volume
             if year >= FITTING + SETTLING:
                 fields = torch.cat([temperature, ice[:, None], physics.concentration(ice)[:, None]], 1)
                 sums[calendar.month(day) % 12] += fields.mean(0)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,34 +20,42 @@ from esmdriver.sources.files import find
 
 CACHE_BYTES = 4 << 30  # Of records that stay in memory.
 READERS = 8  # Threads, each of which reads one variable of a large record.
+LARGE_BYTES = 4 << 20  # A record of more than this is large.
 
 
 @dataclass(frozen=True)
 class Stored:
+    """How a training set holds a variable."""
+
     units: str
-    mean: bool
+    mean: bool  # Its records are means, not instants.
     depth: Depth
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Some samples, each a window of consecutive records."""
+
     values: dict[str, Tensor]  # Each variable as (sample, record, [depth,] cell).
     times: list[int]  # The end of each sample's first record.
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        """Returns the batch with the function applied to each variable."""
         return Batch({name: function(values) for name, values in self.values.items()}, self.times)
 
 
 class TrainingSet:
-    def __init__(self, locations: Sequence[str], years: tuple[int, int], cache: int = CACHE_BYTES) -> None:
-        self._cache = cache
+    """One or more stores to train on. `years` are the training years, and `select` must come before any reading."""
+
+    def __init__(self, locations: Sequence[str], years: tuple[int, int], cache_bytes: int = CACHE_BYTES) -> None:
         self.archives = [Archive(FileSettings(type="replay", path=[file.location])) for file in find(locations)]
-        self.years, self.calendar = years, Calendar()
-        self._ends: list[np.ndarray] = []  # For each store, the times of its whole records.
-        self._members: list[int] = []
+        self.years = years
+        self.calendar = Calendar()
+        self._cache_bytes = cache_bytes
+        self._stores: list[_Store] = []
         self._frame = Duration()
         self._readers = ThreadPoolExecutor(READERS, "esmdriver-records")
-        self._load: Callable[[int, int], dict[str, Tensor]]
+        self._load: Callable[[int, int], dict[str, Tensor]]  # From a store's number and a time to that record.
 
     def select(
         self,
@@ -63,97 +70,127 @@ class TrainingSet:
         Those in `middles` are instants in the middle of each frame.
         """
         self._frame = frame
-        stores = [
-            {name: _Column(archive, name, grid, frame, depth, name in middles) for name in names}
+        self._stores = stores = [
+            _Store({name: _Variable(archive, name, grid, frame, depth, middle=name in middles) for name in names})
             for archive in self.archives
         ]
-        lead = stores[0]
-        self.calendar = lead[names[0]].records.calendar
+        first = stores[0].variables
+        self.calendar = first[names[0]].records.calendar
         for archive, store in zip(self.archives, stores):
-            if any((c.stored, c.records.calendar) != (lead[name].stored, self.calendar) for name, c in store.items()):
-                raise InputError(
-                    f"{archive.origin} and {self.archives[0].origin} differ in levels, calendar or `time`."
-                )
-            self._ends.append(np.array(sorted(set.intersection(*(set(column.places) for column in store.values())))))
-            self._members.append(max(column.members for column in store.values()))
+            for name, variable in store.variables.items():
+                if variable.stored != first[name].stored or variable.records.calendar != self.calendar:
+                    raise InputError(
+                        f"{archive.origin} and {self.archives[0].origin} differ in levels, calendar or `time`."
+                    )
 
+        channels = sum(len(variable.stored.depth or [0]) for variable in first.values())
+        record_bytes = 4 * max(store.members for store in stores) * channels * named_grid(grid).cells
+        readers = self._readers if record_bytes > LARGE_BYTES else None
+
+        @lru_cache(self._cache_bytes // record_bytes)
         def load(store: int, time: int) -> dict[str, Tensor]:
-            values = dict(zip(names, each(lambda column: column.load(time, large), stores[store].values())))
-            return {name: x.expand(self._members[store], *x.shape[1:]) for name, x in values.items()}
+            return stores[store].load(time, readers)
 
-        levels = sum(len(column.stored.depth or [0]) for column in lead.values())
-        size = 4 * max(self._members) * levels * named_grid(grid).cells
-        large = size > 1 << 22
-        each: Any = self._readers.map if large else map
-        self._load = lru_cache(self._cache // size)(load)
-        return {name: column.stored for name, column in lead.items()}
-
-    def _within(self, store: int, years: tuple[int, int]) -> np.ndarray:
-        ends = self._ends[store]
-        return ends[(ends > self.calendar.time(years[0], 1, 1)) & (ends <= self.calendar.time(years[1] + 1, 1, 1))]
+        self._load = load
+        return {name: variable.stored for name, variable in first.items()}
 
     def records(self) -> Iterator[tuple[int, dict[str, Tensor]]]:
-        """Each record of the training years, with its end, as `(member, 1, [depth,] cell)`."""
-        for store in range(len(self.archives)):
-            for time in self._within(store, self.years).tolist():
-                yield time, {name: values[:, None] for name, values in self._load(store, time).items()}
+        """Yields each record of the training years, with its end, as `(member, 1, [depth,] cell)`."""
+        for number, store in enumerate(self._stores):
+            for time in self._within(store.ends, self.years).tolist():
+                yield time, {name: values[:, None] for name, values in self._load(number, time).items()}
 
     def windows(self, length: int, years: tuple[int, int]) -> np.ndarray:
-        """[window, 3]: the store, member and first time of each unbroken stretch of `length` records in the years."""
-        found = []
-        for store, members in enumerate(self._members):
-            ends = self._within(store, years)
+        """Returns the store, member and first time of each unbroken stretch of `length` records in the years."""
+        windows = []
+        for number, store in enumerate(self._stores):
+            ends = self._within(store.ends, years)
             firsts = ends[: max(0, len(ends) - length + 1)]
-            lasts = [self.calendar.add(time, self._frame, length - 1) for time in firsts.tolist()]
-            firsts = firsts[ends[length - 1 :] == lasts]
-            found += [(store, member, time) for time in firsts for member in range(members)]
-        if not found:
+            expected_lasts = [self.calendar.add(time, self._frame, length - 1) for time in firsts.tolist()]
+            unbroken = ends[length - 1 :] == expected_lasts
+            windows += [(number, member, time) for time in firsts[unbroken] for member in range(store.members)]
+        if not windows:
             raise InputError(f"The training data hold no {length} records in a row within {years[0]} to {years[1]}.")
-        return np.array(found)
+        return np.array(windows)
 
     def batch(self, windows: np.ndarray, length: int) -> Batch:
-        samples = [
-            (member, [self._load(store, self.calendar.add(time, self._frame, k)) for k in range(length)])
-            for store, member, time in windows.tolist()
-        ]
-        names = samples[0][1][0]
-        values = {name: torch.stack([r[name][m] for m, records in samples for r in records]) for name in names}
-        return Batch(values, windows[:, 2].tolist()).map(lambda x: x.unflatten(0, (-1, length)))
+        """Reads some of the `windows`, each of `length` records."""
+        records = []
+        for store, member, first in windows.tolist():
+            for k in range(length):
+                record = self._load(store, self.calendar.add(first, self._frame, k))
+                records.append({name: values[member] for name, values in record.items()})
+        values = {
+            name: torch.stack([record[name] for record in records]).unflatten(0, (-1, length)) for name in records[0]
+        }
+        return Batch(values, times=windows[:, 2].tolist())
+
+    def _within(self, ends: np.ndarray, years: tuple[int, int]) -> np.ndarray:
+        start = self.calendar.time(years[0], 1, 1)
+        stop = self.calendar.time(years[1] + 1, 1, 1)
+        return ends[(ends > start) & (ends <= stop)]
 
 
-class _Column:
-    """One variable of one store."""
+class _Store:
+    """The selected variables of one store."""
+
+    def __init__(self, variables: dict[str, "_Variable"]) -> None:
+        self.variables = variables
+        self.members = max(variable.members for variable in variables.values())
+        common = set.intersection(*(set(variable.index_at) for variable in variables.values()))
+        self.ends = np.array(sorted(common))  # Of the frames that have every variable.
+
+    def load(self, time: int, readers: ThreadPoolExecutor | None) -> dict[str, Tensor]:
+        """One record of each variable, as `(member, [depth,] cell)`. With `readers`, they are read side by side."""
+        variables = self.variables.values()
+        if readers:
+            values = list(readers.map(lambda variable: variable.load(time, alone=True), variables))
+        else:
+            values = [variable.load(time, alone=False) for variable in variables]
+        return {name: x.expand(self.members, *x.shape[1:]) for name, x in zip(self.variables, values)}
+
+
+class _Variable:
+    """One variable of one store, which has been checked against what the model needs."""
 
     def __init__(
         self, archive: Archive, name: str, grid: str, frame: Duration, depth: Sequence[float] | None, middle: bool
     ) -> None:
-        own = archive.headers[0].variables.get(name)
-        field = field_of(name, own.text("units") if own else "1")
-        if own is None or not (records := archive.records(field)):
+        header = archive.headers[0].variables.get(name)
+        field = field_of(name, header.text("units") if header else "1")
+        records = None if header is None else archive.records(field)
+        if not records:
             raise InputError(f"{archive.origin} has no {name}. Its stream needs that variable, and 'members: true'.")
         self.records = records
-        layout, (starts, ends) = records.layouts[0], self.records.timeline.bounds.T
+        layout = records.layouts[0]
+        self.members = layout.members
         if layout.space.grid != named_grid(grid):
             raise InputError(f"{archive.origin} is on the grid {layout.space.grid}, and the model is on {grid}.")
-        befores = np.array([records.calendar.add(end, frame, -1) for end in ends.tolist()])
-        if len(ends) < 2 or befores[1] != ends[0]:
+
+        starts, ends = records.timeline.bounds.T
+        frame_starts = np.array([records.calendar.add(end, frame, -1) for end in ends.tolist()])
+        if len(ends) < 2 or frame_starts[1] != ends[0]:
             raise InputError(f"The model needs a record every {frame}, which {archive.origin} does not have.")
-        if middle and starts[0] < ends[0]:
+        holds_means = bool(starts[0] < ends[0])
+        if middle and holds_means:
             raise InputError(
                 f"{archive.origin} has {name} as means, and the model takes it in the middle of each frame. "
                 "Give 'model.forcing_time: mean'."
             )
-        self.members, self._levels = layout.members, None
+        # A mean over only a part of a frame is left out.
+        whole = np.flatnonzero((starts == ends) | (starts == frame_starts))
+        to_frame_end = frame.seconds // 2 if middle else 0
+        self.index_at = {int(ends[k]) + to_frame_end: int(k) for k in whole}  # Each record, by the end of its frame.
+
+        self._levels = None
+        selected_depth = layout.depth
         if layout.depth and depth:
             if missing := [level for level in depth if level not in layout.depth]:
                 raise InputError(f"{layout.what} has the levels {list(layout.depth)}, and none at {missing[0]:g} m.")
             self._levels = [layout.depth.index(level) for level in depth]
-        self.stored = Stored(
-            field.units, bool(starts[0] < ends[0]), tuple(depth) if self._levels and depth else layout.depth
-        )
-        whole = np.flatnonzero((starts == ends) | (starts == befores))
-        self.places = {int(ends[k]) + middle * frame.seconds // 2: int(k) for k in whole}
+            selected_depth = tuple(depth)
+        self.stored = Stored(field.units, holds_means, selected_depth)
 
     def load(self, time: int, alone: bool) -> Tensor:
-        values = self.records.load(self.places[time], alone)
+        values = self.records.load(self.index_at[time], alone)
         return values[:, self._levels] if self._levels else values

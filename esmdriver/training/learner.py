@@ -11,8 +11,10 @@ from esmdriver.weights import Weights
 
 
 class Noise(Protocol):
+    """The source of a loss's random numbers, which are the same however a batch is divided."""
+
     def __call__(self, label: str, *shape: int) -> Tensor:
-        """Standard normal `(sample, *shape)`. The same label in the same step gives the same values."""
+        """Returns standard normal `(sample, *shape)`. The same label in the same step gives the same values."""
 
 
 class Learner(Protocol):
@@ -28,13 +30,13 @@ class Learner(Protocol):
         """Raises an `InputError` unless these stages can be run, from these weights or from none."""
 
     def window(self, stage: Stage) -> int:
-        """The records in one sample."""
+        """Returns the number of records in one sample."""
 
     def calibrate(self) -> None:
         """Fills the module's buffers, such as normalisation and masks, from the data."""
 
     def loss(self, batch: Batch, stage: Stage, noise: Noise) -> dict[str, Tensor]:
-        """The mean over the batch of each of the stage's terms. Parameters that they do not reach are left alone."""
+        """Returns the batch's mean of each of the stage's terms. Parameters that they do not reach are left alone."""
 
     def describe(self) -> dict[str, Any]:
-        """What the component needs to build the module again."""
+        """Returns what the component needs to build the module again."""

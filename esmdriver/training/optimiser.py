@@ -8,18 +8,23 @@ from torch import Tensor, nn
 
 from esmdriver.namelist.training import TrainSettings
 
-CLIP_FLOOR = 1e-3
+CLIP_FLOOR = 1e-3  # The least norm that a unit's weights count as having, so that zeros can start to learn.
 
 
 def clipped(gradient: Tensor, weight: Tensor, factor: float) -> Tensor:
     """Bounds each output unit's gradient by `factor` times its weights' norm. Biases are left alone."""
     if weight.ndim < 2 or not factor:
         return gradient
-    size, limit = gradient.flatten(1).norm(dim=1), factor * weight.flatten(1).norm(dim=1).clamp(min=CLIP_FLOOR)
-    return gradient * (limit / size.clamp(min=1e-12)).clamp(max=1).view(-1, *[1] * (weight.ndim - 1))
+    norm = gradient.flatten(1).norm(dim=1)
+    limit = factor * weight.flatten(1).norm(dim=1).clamp(min=CLIP_FLOOR)
+    shrinkage = (limit / norm.clamp(min=1e-12)).clamp(max=1)
+    other_axes = [1] * (weight.ndim - 1)
+    return gradient * shrinkage.view(-1, *other_axes)
 
 
 class Optimiser:
+    """AdamW for a module's parameters, which also keeps their exponential moving average."""
+
     def __init__(self, module: nn.Module, settings: TrainSettings) -> None:
         self.parameters = [parameter for parameter in module.parameters() if parameter.numel()]
         self._settings = settings
@@ -30,15 +35,16 @@ class Optimiser:
 
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor | None], rate: float, averaging: bool) -> None:
-        """Until `averaging`, the average is just the weights. A parameter with no gradient stays as it is."""
+        """Updates the parameters that have a gradient, and the average. Until `averaging`, that is just the weights."""
         for parameter, gradient in zip(self.parameters, gradients):
-            parameter.grad = gradient if gradient is None else clipped(gradient, parameter, self._settings.clip)
+            parameter.grad = None if gradient is None else clipped(gradient, parameter, self._settings.clip)
         self._adam.param_groups[0]["lr"] = rate
         self._adam.step()
-        torch.autograd.graph.increment_version(
-            [p for p in self.parameters if p.grad is not None]
-        )  # Fused steps do not.
-        torch._foreach_lerp_(self._average, list(self.parameters), 1 - self._settings.ema if averaging else 1)
+        # A fused step does not mark its parameters as changed, and the kernels would keep their packed copies.
+        updated = [parameter for parameter in self.parameters if parameter.grad is not None]
+        torch.autograd.graph.increment_version(updated)
+        weight = 1 - self._settings.ema if averaging else 1
+        torch._foreach_lerp_(self._average, list(self.parameters), weight)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -56,11 +62,13 @@ class Optimiser:
             parameter.copy_(value)
 
     def state(self) -> dict[str, Tensor]:
+        """Returns Adam's moments and the average, for a checkpoint. Each key starts with its parameter's number."""
         moments = self._adam.state_dict()["state"]
         tensors = {f"{k}/{key}": value for k, entry in moments.items() for key, value in entry.items()}
         return tensors | {f"{k}/average": average for k, average in enumerate(self._average)}
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        """Takes up what `state` returned."""
         moments: dict[int, dict[str, Tensor]] = {}
         for key, value in tensors.items():
             index, name = key.split("/")

@@ -30,7 +30,9 @@ STORMS = 40.0  # The heating, in W m-2, for each kelvin of the slab's synthetic 
 DEGREE = 8  # Of the last spherical harmonics. All that is finer diffuses as the next would.
 
 NOW = ((0, 0),)
-NORMALS = ("t2m", "ws10", "sst", "sic")
+NORMALS = ("t2m", "ws10", "sst", "sic")  # What it reads from the climatology.
+MEANS = ("t2m", "ws10", "hfsea", "hftop")  # What it exports as means over the step.
+STATE = ("warmth", "weather")
 ABOUT = (
     "An energy-balance atmosphere: departures from the embedded climatology, with diffusion and synthetic weather. "
     "It has no dynamics, so its winds do not answer the sea, and its climate sensitivity is prescribed."
@@ -38,6 +40,8 @@ ABOUT = (
 
 
 class Ebm:
+    """An energy-balance atmosphere, as a component. Its state is each column's warmth above the climatology."""
+
     class Settings(ComponentSettings):
         grid: GridName = Field("3deg", description="no coarser than the ocean's, or its air will be blocky there")
         step: Span = Field(Duration(seconds=DAY), description="a longer one is taken in parts of a day or less")
@@ -45,29 +49,34 @@ class Ebm:
         forcing: float = Field(0, ge=-20, le=20, description="uniform heating in W m-2; 3.7 is that of doubled CO2")
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
-        grid, self._forcing = named_grid(settings.grid), settings.forcing
+        grid = named_grid(settings.grid)
         sea = geography.sea(grid)
         self.spec = Spec(
-            grid,
-            np.ones(grid.cells, bool),
-            settings.step,
+            grid=grid,
+            wet=np.ones(grid.cells, bool),
+            step=settings.step,
             imports=[
                 Import("sst", "K", NOW, wet=sea),
                 Import("sic", "1", NOW, wet=sea),
                 Import("sea", "1", NOW, cover_of="sst"),
             ],
             exports=[
-                *(
-                    Export(*export, mean=True)
-                    for export in [("t2m", "K"), ("ws10", "m s-1"), ("hfsea", "W m-2"), ("hftop", "W m-2")]
-                ),
+                Export("t2m", "K", mean=True),
+                Export("ws10", "m s-1", mean=True),
+                Export("hfsea", "W m-2", mean=True),
+                Export("hftop", "W m-2", mean=True),
                 Export("ahc", "J m-2"),
             ],
-            batch=max(1, min(64, 2**22 // grid.cells) if setup.device.type == "cuda" else min(10, 2**15 // grid.cells)),
+            batch=physics.batch_size(grid.cells, setup.device),
             precision="float32",
             about=ABOUT,
             member_bytes=150 * grid.cells,
         )
+        self._forcing = settings.forcing
+        self._sun = Sun(grid, setup.calendar)
+        self._transmission = physics.transmission(grid.lat)
+        self._weather = Weather(grid, settings.weather, setup.device)
+
         reader = Reader(Climatology.Settings(type="climatology", path=["builtin:air", "builtin:slab-state"]), setup)
         source_fields = {name: reader.source_field(FIELDS[name]) for name in NORMALS}
         self._normals = {
@@ -75,79 +84,91 @@ class Ebm:
             for name, source_field in source_fields.items()
             if source_field
         }
-        self._sun, self._clear = Sun(grid, setup.calendar), physics.transmission(grid.lat)
-        self._weather = Weather(grid, settings.weather, setup.device)
-        modes, degrees = _harmonics(grid)
-        self._modes, self._analysis = (torch.tensor(x, device=setup.device) for x in (modes, (modes * grid.area).T))
-        self._rates = torch.tensor(DIFFUSIVITY / CAPACITY * degrees * (degrees + 1), device=setup.device)
-        self._finest = DIFFUSIVITY / CAPACITY * (degrees[-1] + 1) * (degrees[-1] + 2)
 
-    def _normal(self, t0: int, t1: int, device: torch.device) -> dict[str, Tensor]:
-        """The climatology, with the flux that its sea would take."""
-        normal = {name: regridded.read(t0, t1) for name, regridded in self._normals.items()}
-        normal["light"] = self._sun.daily_mean((t0 + t1) // 2) * self._clear
-        normal["flux"] = _flux(*(normal[name] for name in ("sst", "sic", "t2m", "ws10", "light")))
+        modes, degrees = _harmonics(grid)
+        self._modes = torch.tensor(modes, device=setup.device)
+        self._projection = torch.tensor((modes * grid.area).T, device=setup.device)
+        self._decay_rates = torch.tensor(DIFFUSIVITY / CAPACITY * degrees * (degrees + 1), device=setup.device)
+        self._fine_decay_rate = DIFFUSIVITY / CAPACITY * (degrees[-1] + 1) * (degrees[-1] + 2)
+
+    def _normal(self, start: int, end: int, device: torch.device) -> dict[str, Tensor]:
+        """The climatology over an interval, with its sunlight and the flux that its sea would take."""
+        normal = {name: regridded.read(start, end) for name, regridded in self._normals.items()}
+        normal["sunlight"] = self._sun.daily_mean((start + end) // 2) * self._transmission
+        air = physics.Air(normal["t2m"], normal["ws10"], normal["sunlight"])
+        normal["flux"] = _flux_into_sea(normal["sst"], normal["sic"], air)
         return {name: to_device(values, device) for name, values in normal.items()}
 
     def initialize(self, initial: Tensors, step: Step) -> tuple[Tensors, Tensors]:
-        normal, shape = (
-            self._normal(step.start - DAY, step.start, step.device),
-            (len(step.members), 1, self.spec.grid.cells),
-        )
-        calm = torch.zeros(shape, device=step.device)
-        state = {"warmth": calm[:, 0].double(), "weather": step.noise("weather", *Weather.shape)}
-        return state, {
-            "t2m": calm + normal["t2m"],
-            "ws10": calm + normal["ws10"],
-            "hfsea": calm,
-            "hftop": calm,
-            "ahc": calm,
+        """Starts every member from the climatology, with weather of its own."""
+        normal = self._normal(step.start - DAY, step.start, step.device)
+        zeros = torch.zeros(len(step.members), 1, self.spec.grid.cells, device=step.device)
+        state = {"warmth": zeros[:, 0].double(), "weather": step.noise("weather", *Weather.shape)}
+        frames = {
+            "t2m": zeros + normal["t2m"],
+            "ws10": zeros + normal["ws10"],
+            "hfsea": zeros,
+            "hftop": zeros,
+            "ahc": zeros,
         }
+        return state, frames
 
     def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
-        count = math.ceil((step.end - step.start) / DAY)
-        seconds = (step.end - step.start) / count
-        edges = [step.start + round(k * seconds) for k in range(count + 1)]
-        normals = [self._normal(t0, t1, step.device) for t0, t1 in itertools.pairwise(edges)]
-        lasting = math.exp(-self._finest * seconds)
-        slower = torch.exp(-self._rates * seconds) - lasting
+        """Takes the step in equal parts of a day or less, and returns the new state and its fields."""
+        parts = math.ceil((step.end - step.start) / DAY)
+        seconds = (step.end - step.start) / parts
+        edges = [step.start + round(k * seconds) for k in range(parts + 1)]
+        normals = [self._normal(start, end, step.device) for start, end in itertools.pairwise(edges)]
+        # Diffusion damps the whole field as it does the fine scales, and gives the harmonics back what they keep.
+        fine_kept = math.exp(-self._fine_decay_rate * seconds)
+        extra_kept = torch.exp(-self._decay_rates * seconds) - fine_kept
 
-        def march(state: Tensors, inputs: Tensors) -> dict[str, Tensor]:
-            warmth, weather, parts = state["warmth"], state["weather"], []
-            sst, ice, sea = (inputs[name][:, 0] for name in ("sst", "sic", "sea"))
+        def integrate(state: Tensors, inputs: Tensors) -> dict[str, Tensor]:
+            warmth = state["warmth"]
+            weather = state["weather"]
+            sst, sic, sea = (inputs[name][:, 0] for name in ("sst", "sic", "sea"))
+            values = []  # The `MEANS` of each part.
             for noise, normal in zip(inputs["noise"].unbind(1), normals):
                 weather = Weather.evolve(weather, noise, seconds)
-                storm, wind = self._weather.disturb(weather, torch.zeros_like(normal["t2m"]), normal["ws10"])
-                air = normal["t2m"] + warmth.float()
-                down = _flux(sst, ice, air, wind, normal["light"])
-                top = self._forcing - FEEDBACK * warmth.float() + STORMS * storm + sea * normal["flux"]
-                warmth = warmth + (top.double() - sea.double() * down) * (seconds / CAPACITY)
-                warmth = lasting * warmth + (warmth @ self._analysis * slower) @ self._modes
-                parts.append(torch.stack([air, wind, down, top]))
-            means = dict(zip(("t2m", "ws10", "hfsea", "hftop"), (sum(parts[1:], parts[0]) / count)[:, :, None]))
-            return means | {"ahc": (CAPACITY * warmth).float()[:, None], "warmth": warmth, "weather": weather}
+                storm, ws10 = self._weather.disturb(weather, torch.zeros_like(normal["t2m"]), normal["ws10"])
+                t2m = normal["t2m"] + warmth.float()
+                hfsea = _flux_into_sea(sst, sic, physics.Air(t2m, ws10, normal["sunlight"]))
+                hftop = self._forcing - FEEDBACK * warmth.float() + STORMS * storm + sea * normal["flux"]
+                warmth = warmth + (hftop.double() - sea.double() * hfsea) * (seconds / CAPACITY)
+                warmth = fine_kept * warmth + (warmth @ self._projection * extra_kept) @ self._modes
+                values.append(torch.stack([t2m, ws10, hfsea, hftop]))
+            means = sum(values[1:], values[0]) / parts
+            frames = dict(zip(MEANS, means[:, :, None]))
+            frames["ahc"] = (CAPACITY * warmth).float()[:, None]
+            return frames | {"warmth": warmth, "weather": weather}
 
-        frames = step.map(march, state, {**inputs, "noise": step.noise("weather", count, *Weather.shape)})
-        return {name: frames.pop(name) for name in ("warmth", "weather")}, frames
+        noise = step.noise("weather", parts, *Weather.shape)
+        results = step.map(integrate, state, {**inputs, "noise": noise})
+        state = {name: results.pop(name) for name in STATE}
+        return state, results
 
 
-def _flux(sst: Tensor, cover: Tensor, air: Tensor, wind: Tensor, light: Tensor) -> Tensor:
-    """Into the sea, by the slab's formulas. Emulators give no ice volume, so it is taken from the cover."""
+def _flux_into_sea(sst: Tensor, cover: Tensor, air: physics.Air) -> Tensor:
+    """The surface flux, by the slab's formulas. Emulators give no ice volume, so it is taken from the cover."""
     volume = -physics.CLOSING * torch.log1p(-cover.clamp(0, 0.99))
-    return torch.lerp(*physics.surface_fluxes(sst, volume, air, wind, light), cover)
+    into_water, into_ice = physics.surface_fluxes(sst, volume, air)
+    return torch.lerp(into_water, into_ice, cover)
 
 
 def _harmonics(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
-    """`(mode, cell)` and each mode's degree. They are orthonormal on this very grid, so diffusion conserves heat.
+    """The spherical harmonics as `(mode, cell)`, and each one's degree.
 
-    LAPACK would orthogonalise them with bits that depend on its threads.
+    They are orthonormal on this very grid, so diffusion conserves heat. They come from monomials by Gram-Schmidt,
+    since LAPACK would orthogonalise them with bits that depend on its threads.
     """
-    (x, y, z), degrees = grid.xyz.T, []
+    x, y, z = grid.xyz.T
+    highest = min(DEGREE, math.isqrt(grid.cells) // 3)
     modes: list[np.ndarray] = []
-    for degree in range(min(DEGREE, math.isqrt(grid.cells) // 3) + 1):
-        for c in range(min(degree, 1) + 1):
-            for a in range(degree - c + 1):
-                mode = x**a * y ** (degree - c - a) * z**c
+    degrees = []
+    for degree in range(highest + 1):
+        for z_power in range(min(degree, 1) + 1):  # On the sphere, z squared is 1 - x^2 - y^2.
+            for x_power in range(degree - z_power + 1):
+                mode = x**x_power * y ** (degree - z_power - x_power) * z**z_power
                 for other in modes:
                     mode = mode - (mode * other * grid.area).sum() * other
                 modes.append(mode / np.sqrt((mode * mode * grid.area).sum()))

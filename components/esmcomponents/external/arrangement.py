@@ -11,31 +11,42 @@ from esmkernels.transfer import to_device
 
 
 class Arrangement:
-    """`arrange` goes from the program's `(..., *shape)` to our `(..., cell)`."""
+    """Converts between another program's `(..., *shape)` and our `(..., cell)`, as `arrange` does for arrays."""
 
     def __init__(self, grid: Grid, shape: tuple[int, ...], arrange: Arrange) -> None:
-        self.grid, self.shape = grid, shape
-        places = arrange(np.arange(np.prod(shape)).reshape(shape))
-        if len(places) != np.prod(shape):
+        self.grid = grid
+        self.shape = shape
+        size = np.prod(shape)
+        positions = arrange(np.arange(size).reshape(shape))  # Where the program holds each of our cells.
+        if len(positions) != size:
             raise ValueError("its grid repeats a latitude or a longitude")
-        self._plain = bool((np.diff(places) == 1).all())
-        self._ours, self._theirs = torch.from_numpy(places), torch.from_numpy(np.argsort(places))
+        self._same_order = bool((np.diff(positions) == 1).all())
+        self._to_cells = torch.from_numpy(positions)
+        self._to_model = torch.from_numpy(np.argsort(positions))
 
     @classmethod
     def of_axes(cls, lat: np.ndarray, lon: np.ndarray) -> "Arrangement":
+        """Returns the arrangement of a lat-lon grid whose axes run as these do."""
         grid, arrange = latlon(lat.astype(float), lon.astype(float), None, "The model's grid")
         return cls(grid, (len(lat), len(lon)), arrange)
 
     @classmethod
     def of_healpix(cls, grid: Healpix, order: str) -> "Arrangement":
+        """Returns the arrangement of a HEALPix grid in the order `nested`, `ring` or `faces`."""
         shape = (12, grid.nside, grid.nside) if order == "faces" else grid.shape
-        return cls(grid, shape, ordered_healpix(("",) * len(shape), grid.nside, order, [], "The model").arrange)
+        unnamed_dims = ("",) * len(shape)
+        space = ordered_healpix(unnamed_dims, grid.nside, order, [], "The model")
+        return cls(grid, shape, space.arrange)
 
-    def theirs(self, values: Tensor) -> Tensor:
-        return (values if self._plain else values[..., to_device(self._theirs, values.device)]).unflatten(
-            -1, self.shape
-        )
+    def to_model(self, values: Tensor) -> Tensor:
+        """Rearranges our `(..., cell)` to the program's `(..., *shape)`."""
+        if not self._same_order:
+            values = values[..., to_device(self._to_model, values.device)]
+        return values.unflatten(-1, self.shape)
 
-    def ours(self, values: Tensor) -> Tensor:
+    def from_model(self, values: Tensor) -> Tensor:
+        """Rearranges the program's `(..., *shape)` to our `(..., cell)`."""
         values = values.flatten(-len(self.shape))
-        return values if self._plain else values[..., to_device(self._ours, values.device)]
+        if not self._same_order:
+            values = values[..., to_device(self._to_cells, values.device)]
+        return values

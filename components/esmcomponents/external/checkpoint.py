@@ -12,7 +12,10 @@ from esmdriver.errors import InputError
 
 
 def load_stepper(path: str, device: torch.device) -> Any:
-    """A `Stepper`, or a `CoupledStepper` for an atmosphere and an ocean together. As in fme, averaged weights win."""
+    """Returns a checkpoint's `Stepper`, or its `CoupledStepper` for an atmosphere and an ocean together.
+
+    As in fme, averaged weights are used where there are some.
+    """
     try:
         from fme.ace.stepper.single_module import Stepper
         from fme.core.dataset.data_typing import VariableMetadata
@@ -27,17 +30,16 @@ def load_stepper(path: str, device: torch.device) -> Any:
         try:
             checkpoint = torch.load(path, "cpu", weights_only=True)
             state = checkpoint["stepper"]
+            stepper_class = CoupledStepper if "ocean_state" in state else Stepper
             with torch.random.fork_rng([]):
-                stepper = (CoupledStepper if "ocean_state" in state else Stepper).from_state(state)
+                stepper = stepper_class.from_state(state)
             load_ema_params_if_available(checkpoint, stepper.modules, path)
         except OSError as error:
             raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
         except pickle.UnpicklingError as error:
-            cause = (
-                str(error).partition("WeightsUnpickler error:")[2].strip().partition(" was not")[0].partition("\n")[0]
-            )
+            cause = _refused_object(error) or "it is no checkpoint"
             raise InputError(
-                f"{path} holds more than tensors and plain data ({cause or 'it is no checkpoint'}), so it is not "
+                f"{path} holds more than tensors and plain data ({cause}), so it is not "
                 "loaded: that could run code. A stepper with a 'prebuilt' module is of this kind."
             ) from None
         except Exception as error:
@@ -47,3 +49,10 @@ def load_stepper(path: str, device: torch.device) -> Any:
             ) from None
     stepper.set_eval()
     return stepper
+
+
+def _refused_object(error: pickle.UnpicklingError) -> str:
+    """What torch would not load, without its advice on how to load it anyway."""
+    details = str(error).partition("WeightsUnpickler error:")[2].strip()
+    first_line = details.partition("\n")[0]
+    return first_line.partition(" was not")[0]

@@ -20,6 +20,7 @@ from esmkernels.transfer import to_device
 
 SPUN_UP = Climatology.Settings(type="climatology", path=["builtin:slab-state"])
 NOW = ((0, 0),)
+STATE = ("thetao", "sit", "weather")  # It has its fields' names, so that other runs can start from it.
 ABOUT = (
     "A physical slab ocean with thermodynamic sea ice, flux-corrected to the 1991-2020 SST climatology. "
     "It has no ocean dynamics, and its ensemble spread comes from synthetic weather."
@@ -27,6 +28,8 @@ ABOUT = (
 
 
 class Slab:
+    """A slab ocean with sea ice, as a component. It needs no weights, and conserves heat."""
+
     class Settings(ComponentSettings):
         grid: GridName = Field("hpx16", description="cells that are at least half sea are wet")
         step: Span = Field(Duration(seconds=DAY), description="a longer one is taken in parts, under its mean forcing")
@@ -36,80 +39,104 @@ class Slab:
         )
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
-        grid, device = named_grid(settings.grid), setup.device
+        grid = named_grid(settings.grid)
+        device = setup.device
+        wet = geography.sea(grid)
         self.spec = Spec(
-            grid,
-            geography.sea(grid),
-            settings.step,
+            grid=grid,
+            wet=wet,
+            step=settings.step,
             imports=[Import("ws10", "m s-1"), Import("t2m", "K"), Import("hfsea", "W m-2", optional=True)],
             exports=[
-                *(Export(*export) for export in [("sst", "K"), ("sic", "1"), ("sit", "m"), ("ohc", "J m-2")]),
+                Export("sst", "K"),
+                Export("sic", "1"),
+                Export("sit", "m"),
+                Export("ohc", "J m-2"),
                 Export("thetao", "K", depth=physics.DEPTH),
                 Export("hfds", "W m-2", mean=True),
                 Export("hfcorr", "W m-2", mean=True),
             ],
             initial=[Import("sst", "K", NOW), Import("thetao", "K", NOW, physics.DEPTH[1:]), Import("sit", "m", NOW)],
             initial_sources=settings.initial or [SPUN_UP],
-            batch=max(1, min(64, 2**22 // grid.cells) if device.type == "cuda" else min(10, 2**15 // grid.cells)),
+            batch=physics.batch_size(grid.cells, device),
             precision="float32",
             about=ABOUT,
             member_bytes=200 * grid.cells,
         )
-        self._sun, self._weather = Sun(grid, setup.calendar), Weather(grid, settings.weather, device)
-        self._share = torch.tensor(self.spec.wet * grid.area / grid.area[self.spec.wet].sum(), device=device)
-        self._clear = physics.transmission(grid.lat)
+        self._sun = Sun(grid, setup.calendar)
+        self._weather = Weather(grid, settings.weather, device)
+        self._sea_weights = torch.tensor(wet * grid.area / grid.area[wet].sum(), device=device)
+        self._transmission = physics.transmission(grid.lat)
         self._correction = geography.embedded("slab-correction", "correction", grid).to(device)
         self._reference = geography.embedded("slab-correction", "reference", grid).to(device)
 
     def initialize(self, initial: Tensors, step: Step) -> tuple[Tensors, Tensors]:
-        def start(given: Tensors) -> dict[str, Tensor]:
-            sst, ice = physics.settle(given["sst"].double(), given["sit"].double())
-            still = torch.zeros_like(given["sst"][:, 0])
-            return _results(torch.cat([sst, given["thetao"][:, 0]], 1), ice[:, 0], still, still, step.wanted)
+        """Returns the first state, in which water below freezing has turned to ice, and its fields."""
 
-        return _split(step.map(start, initial) | {"state/weather": step.noise("weather", *Weather.shape)})
+        def start(fields: Tensors) -> dict[str, Tensor]:
+            sst, ice = physics.settle(fields["sst"].double(), fields["sit"].double())
+            temperature = torch.cat([sst, fields["thetao"][:, 0]], 1)
+            no_flux = torch.zeros_like(fields["sst"][:, 0])
+            return _results(physics.Stepped(temperature, ice[:, 0], no_flux, no_flux), step.wanted)
+
+        results = step.map(start, initial)
+        results["state/weather"] = step.noise("weather", *Weather.shape)
+        return _state_and_frames(results)
 
     def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
-        count = math.ceil((step.end - step.start) / DAY)
-        seconds = (step.end - step.start) / count
-        middles = [step.start + round((k + 0.5) * seconds) for k in range(count)]
-        suns = [to_device(self._sun.daily_mean(time) * self._clear, step.device) for time in middles]
+        """Takes the step in equal parts of a day or less, and returns the new state and its fields."""
+        parts = math.ceil((step.end - step.start) / DAY)
+        seconds = (step.end - step.start) / parts
+        middles = [step.start + round((k + 0.5) * seconds) for k in range(parts)]
+        sunlights = [to_device(self._sun.daily_mean(time) * self._transmission, step.device) for time in middles]
         corrections = [seasonal(self._correction, step.calendar.phase(time)) for time in middles]
 
-        def march(state: Tensors, inputs: Tensors) -> dict[str, Tensor]:
-            temperature, ice, weather = state["thetao"][:, 0], state["sit"][:, 0], state["weather"]
-            owed = (inputs["hfsea"][:, 0], self._share) if "hfsea" in inputs else None
-            surface = dynamics = torch.zeros(1, device=step.device)
-            for noise, sun, correction in zip(inputs["noise"].unbind(1), suns, corrections):
+        def integrate(state: Tensors, inputs: Tensors) -> dict[str, Tensor]:
+            temperature = state["thetao"][:, 0]
+            ice = state["sit"][:, 0]
+            weather = state["weather"]
+            coupled = physics.CoupledFlux(inputs["hfsea"][:, 0], self._sea_weights) if "hfsea" in inputs else None
+            surface_sum = dynamics_sum = torch.zeros(1, device=step.device)
+            for noise, sunlight, correction in zip(inputs["noise"].unbind(1), sunlights, corrections):
                 weather = Weather.evolve(weather, noise, seconds)
-                air, wind = self._weather.disturb(weather, inputs["t2m"][:, 0], inputs["ws10"][:, 0])
-                temperature, ice, *fluxes = physics.advance(
-                    temperature, ice, air, wind, sun, correction, self._reference, seconds, owed
+                t2m, ws10 = self._weather.disturb(weather, inputs["t2m"][:, 0], inputs["ws10"][:, 0])
+                stepped = physics.advance(
+                    temperature,
+                    ice,
+                    physics.Air(t2m, ws10, sunlight),
+                    correction=correction,
+                    reference=self._reference,
+                    seconds=seconds,
+                    coupled=coupled,
                 )
-                surface, dynamics = surface + fluxes[0], dynamics + fluxes[1]
-            return _results(temperature, ice, surface / count, dynamics / count, step.wanted) | {
-                "state/weather": weather
-            }
+                temperature = stepped.temperature
+                ice = stepped.volume
+                surface_sum = surface_sum + stepped.surface_flux
+                dynamics_sum = dynamics_sum + stepped.dynamics_flux
+            whole_step = physics.Stepped(temperature, ice, surface_sum / parts, dynamics_sum / parts)
+            return _results(whole_step, step.wanted) | {"state/weather": weather}
 
-        return _split(step.map(march, state, {**inputs, "noise": step.noise("weather", count, *Weather.shape)}))
+        noise = step.noise("weather", parts, *Weather.shape)
+        return _state_and_frames(step.map(integrate, state, {**inputs, "noise": noise}))
 
 
-def _results(
-    temperature: Tensor, ice: Tensor, surface: Tensor, dynamics: Tensor, wanted: frozenset[str]
-) -> dict[str, Tensor]:
-    """The state and the frames in one mapping. The state has its fields' names, so other runs can start from it."""
+def _results(columns: physics.Stepped, wanted: frozenset[str]) -> dict[str, Tensor]:
+    """The columns' state and the wanted frames, in the one mapping that `Step.map` needs."""
+    temperature = columns.temperature
+    ice = columns.volume
     makers = {
         "sst": lambda: temperature[:, 0],
         "thetao": lambda: temperature,
         "sit": lambda: ice,
         "sic": lambda: physics.concentration(ice.float()),
         "ohc": lambda: physics.heat_content(temperature, ice),
-        "hfds": lambda: surface,
-        "hfcorr": lambda: dynamics,
+        "hfds": lambda: columns.surface_flux,
+        "hfcorr": lambda: columns.dynamics_flux,
     }
     state = {"state/thetao": temperature[:, None], "state/sit": ice[:, None]}
     return state | {name: makers[name]().float()[:, None] for name in wanted}
 
 
-def _split(result: dict[str, Tensor]) -> tuple[Tensors, Tensors]:
-    return {name: result.pop(f"state/{name}") for name in ("thetao", "sit", "weather")}, result
+def _state_and_frames(results: dict[str, Tensor]) -> tuple[Tensors, Tensors]:
+    state = {name: results.pop(f"state/{name}") for name in STATE}
+    return state, results

@@ -16,26 +16,40 @@ AIR_SPREAD = (0.3, 1.5)  # In K, at the equator and at the poles.
 
 
 class Weather:
-    """Its state is the amplitudes of plane waves, `(member, 2, mode)`, each a red noise of unit variance."""
+    """Random disturbances of the air temperature and the wind speed, each a sum of plane waves.
+
+    Its state is their amplitudes, `(member, 2, mode)`, each a red noise of unit variance.
+    """
 
     shape = (2, 2 * WAVES)
 
     def __init__(self, grid: Grid, amplitude: float, device: torch.device) -> None:
-        k = np.arange(WAVES)
-        height, turn = (k + 0.5) / WAVES, k * math.pi * (3 - math.sqrt(5))
-        directions = np.stack([np.sqrt(1 - height**2) * np.cos(turn), np.sqrt(1 - height**2) * np.sin(turn), height], 1)
-        phase = np.einsum("wd,cd->wc", (2 + 5 * (k * 7 % WAVES) / WAVES)[:, None] * directions, grid.xyz)
-        modes = np.concatenate([np.cos(phase), np.sin(phase)]) / math.sqrt(WAVES)  # Unit variance in every cell.
-        air = amplitude * (AIR_SPREAD[0] + (AIR_SPREAD[1] - AIR_SPREAD[0]) * grid.xyz[:, 2] ** 2)
-        self._modes, self._air = (torch.tensor(x, dtype=torch.float32, device=device) for x in (modes, air))
-        self._wind = amplitude * WIND_SPREAD
+        at_equator, at_poles = AIR_SPREAD
+        air_std = amplitude * (at_equator + (at_poles - at_equator) * grid.xyz[:, 2] ** 2)
+        self._modes = torch.tensor(_plane_waves(grid), dtype=torch.float32, device=device)
+        self._air_std = torch.tensor(air_std, dtype=torch.float32, device=device)
+        self._wind_std = amplitude * WIND_SPREAD
 
     @staticmethod
     def evolve(state: Tensor, noise: Tensor, seconds: float) -> Tensor:
+        """Returns the amplitudes so many seconds later, given standard normal noise."""
         kept = math.exp(-seconds / MEMORY)
         return kept * state + math.sqrt(1 - kept**2) * noise
 
     def disturb(self, state: Tensor, air: Tensor, wind: Tensor) -> tuple[Tensor, Tensor]:
         """Adds the weather to the air temperature and the wind speed. Their expected values stay the same."""
         warmth, gust = (state @ self._modes).unbind(1)
-        return air + self._air * warmth, wind * torch.exp(self._wind * gust - self._wind**2 / 2)
+        wind_factor = torch.exp(self._wind_std * gust - self._wind_std**2 / 2)
+        return air + self._air_std * warmth, wind * wind_factor
+
+
+def _plane_waves(grid: Grid) -> np.ndarray:
+    """`(mode, cell)`, with unit variance in every cell. The waves' directions lie on a Fibonacci spiral."""
+    k = np.arange(WAVES)
+    height = (k + 0.5) / WAVES
+    angle = k * math.pi * (3 - math.sqrt(5))
+    radius = np.sqrt(1 - height**2)
+    directions = np.stack([radius * np.cos(angle), radius * np.sin(angle), height], 1)
+    wavenumbers = 2 + 5 * (k * 7 % WAVES) / WAVES
+    phase = np.einsum("wd,cd->wc", wavenumbers[:, None] * directions, grid.xyz)
+    return np.concatenate([np.cos(phase), np.sin(phase)]) / math.sqrt(WAVES)
