@@ -128,7 +128,8 @@ def test_monthly_fields_with_their_own_masks_and_no_forcing(model, stages):
     noise, cycle = red_noise(480, 0.6, (1, 1)) + np.zeros((6, 12)), 5 * np.cos(np.arange(480) * np.pi / 6)
     ocean = dataset(months, sst=290 + cycle[:, None, None] + noise, sic=0.5 + noise / 20)
     ocean.sst.where(abs(ocean.lat) < 30).to_netcdf("sst.nc")
-    ocean.sic.where(abs(ocean.lat) > 60).to_netcdf("sic.nc")
+    ice = ocean.sic.where(ocean.lon > 90, 0)  # Its open water is 0, so what is missing counts as land.
+    ice.where(abs(ocean.lat) > 60).to_netcdf("sic.nc")
     model = model | {
         "fields": ["sst", "sic"],
         "depth": None,
