@@ -2,8 +2,14 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN = .venv/bin
+LOWEST = .venv-lowest/bin
+# A quick selection that reaches every dependency. LOWEST_TESTS=tests runs them all.
+LOWEST_TESTS ?= tests/test_time.py tests/test_units.py tests/namelist tests/grids tests/sources tests/history/test_history.py \
+	tests/rundir/test_formats.py tests/commands/test_cli.py tests/components/test_exported.py \
+	tests/components/test_slab.py tests/analysis/test_export.py tests/analysis/test_report.py \
+	tests/preparation tests/kernels/test_kernels.py
 
-.PHONY: demo test bench format clean
+.PHONY: demo test test-lowest bench format clean
 
 demo: .venv/has-base
 	$(BIN)/esmdriver demo
@@ -15,6 +21,16 @@ test: .venv/has-test
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
+# Tests the oldest release that pyproject.toml allows of each dependency, in an environment of its own.
+# On Linux the oldest torch is a CUDA build of 3 GB; UV_TORCH_BACKEND=cpu takes the CPU build from PyTorch's index.
+test-lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(LOWEST)/python -m pip install --quiet uv
+	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --only-binary :all: --resolution lowest-direct \
+		--editable '.[grib,onnx,s3,slurm]'
+	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python healpy jsonschema pytest pytest-timeout pytest-xdist
+	$(LOWEST)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(LOWEST_TESTS)
+
 bench: .venv/has-bench
 	$(BIN)/python run/bench.py $(ARGS)
 
@@ -23,7 +39,7 @@ format: .venv/has-test
 	$(BIN)/ruff check --fix .
 
 clean:
-	rm -rf .venv build dist *.egg-info
+	rm -rf .venv .venv-lowest build dist *.egg-info
 
 .venv/has-base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -1,12 +1,14 @@
 """The table of fields: their names, units and physical bounds, and how one derives from others."""
 
+import locale
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
-from cf_units import Unit
 from torch import Tensor
 
 from esmdriver.errors import InputError
@@ -109,31 +111,61 @@ _SPELLINGS = {
 }
 
 
-def unit_of(text: str, what: str) -> Unit:
+@cache
+def _unit_system() -> Any:
+    """Returns UDUNITS with the database that ships with it, whatever the environment and the locale say."""
+    other_database = os.environ.pop("UDUNITS2_XML_PATH", None)
+    numeric_locale = locale.setlocale(locale.LC_NUMERIC)
+    locale.setlocale(locale.LC_NUMERIC, "C")  # The database has decimal points.
     try:
-        return Unit(_SPELLINGS.get(text.strip().lower(), text))
-    except ValueError:
-        raise InputError(f"{what} has the units '{text}', which UDUNITS does not know.") from None
+        import gimli
+
+        return gimli.units
+    finally:
+        locale.setlocale(locale.LC_NUMERIC, numeric_locale)
+        if other_database is not None:
+            os.environ["UDUNITS2_XML_PATH"] = other_database
+
+
+def _parse_units(text: str) -> Any:
+    """Returns UDUNITS' unit for a spelling, or None if it knows none."""
+    spelling = text.strip().replace("#", "1")  # A count, as in "# m-3".
+    if not spelling:  # UDUNITS would take it for 1.
+        return None
+    system = _unit_system()
+    from gimli.errors import GimliError
+
+    try:
+        return system.Unit(_SPELLINGS.get(spelling.lower(), spelling))
+    except GimliError:
+        return None
 
 
 @cache
 def measures(units: str, like: str) -> bool:
-    """Whether some units are known, and are of the same quantity as others."""
-    try:
-        return bool(units) and unit_of(units, "").is_convertible(unit_of(like, ""))
-    except InputError:
-        return False
+    """Returns whether some units are known, and are of the same quantity as others."""
+    have = _parse_units(units)
+    want = _parse_units(like)
+    return have is not None and want is not None and have.is_convertible_to(want)
 
 
 def conversion(source: str, target: str, what: str) -> tuple[float, float]:
-    """The scale and offset that turn values in `source` units into `target` units."""
+    """Returns the scale and offset that turn values in `source` units into `target` units."""
     if source == target or target == AS_STORED:
         return 1.0, 0.0
-    have, want = unit_of(source, what), unit_of(target, what)
-    if not have.is_convertible(want):
+    have = _parse_units(source)
+    want = _parse_units(target)
+    if have is None or want is None:
+        unknown = source if have is None else target
+        raise InputError(f"{what} has the units '{unknown}', which UDUNITS does not know.")
+    if have == want:
+        return 1.0, 0.0
+    if not have.is_convertible_to(want):
         raise InputError(f"{what} has the units '{source}', which do not convert to {target}.")
-    offset = have.convert(0.0, want)
-    return float(f"{have.convert(1.0, want) - offset:.12g}"), offset
+    converter = have.to(want)
+    offset = converter(0.0)
+    scale = converter(1.0) - offset
+    return float(f"{scale:.12g}"), offset  # The subtraction leaves noise in the last digits.
 
 
 def convert(values: Tensor, scale: float, offset: float) -> Tensor:

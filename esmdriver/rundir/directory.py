@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -169,8 +169,21 @@ def describe_platform(device: torch.device) -> dict[str, str]:
     from llvmlite.binding import get_host_cpu_name
 
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({get_host_cpu_name()})"
-    packages = ["esmdriver", "torch", "numba", "numpy", *["triton"] * (device.type == "cuda")]
-    return {"device": kind, **{name: version(name) for name in packages}}
+    versions = {name: version(name) for name in ("esmdriver", "torch", "numba", "numpy")}
+    if device.type == "cuda":
+        versions["triton"] = _triton_version()
+    return {"device": kind, **versions}
+
+
+def _triton_version() -> str:
+    """Returns Triton's version. Some builds of torch bring it under another package's name, and some not at all."""
+    with suppress(PackageNotFoundError):
+        return version("triton")
+    try:
+        import triton
+    except ImportError:
+        return "none"
+    return triton.__version__
 
 
 def _now() -> str:

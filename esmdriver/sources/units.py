@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from esmdriver.errors import InputError
-from esmdriver.fields import AS_STORED, GRAVITY, Field, conversion, unit_of
+from esmdriver.fields import AS_STORED, GRAVITY, Field, conversion, measures
 from esmdriver.sources import names
 from esmdriver.sources.layout import Layout
 
@@ -27,12 +27,11 @@ def of(layout: Layout, field: Field, given: str | None) -> Meaning:
         return Meaning(field.units, 1, 0, False, ())
     if not units:
         raise InputError(f"{what} has no units. {_cure(field, variable.name)}")
-    unit = unit_of(units, what)
     downward = field.name == "olr" and names.known_as(variable, "net_longwave")
-    accumulated = field.name == "olr" and unit.is_convertible("J m-2")
+    accumulated = field.name == "olr" and measures(units, "J m-2")
     if accumulated and not downward and not (layout.time and layout.header.time_bounds(layout.time)):
         raise InputError(f"{what} is an accumulation, and has no time bounds to say over how long.")
-    height = field.name == "z1000" and unit.is_convertible("m")
+    height = field.name == "z1000" and measures(units, "m")
     if field.name == "so" and units == "1":  # Practical salinity has no dimension, and its values are near 35.
         units = field.units
     scale, offset = conversion(units, "J m-2" if accumulated else "m" if height else field.units, what)

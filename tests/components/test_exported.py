@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -160,3 +161,9 @@ def test_a_card_that_does_not_fit_is_refused(keys, message):
 def test_a_model_that_could_not_be_exact_is_refused(function):
     export(function, {"state": (1, 6, 12)})
     assert "same answer twice" in cli("check", save(case(card("climatology"))), code=2).stderr
+
+
+def test_without_onnx_runtime_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(InputError, match="needs the extra 'onnx'"):
+        esmdriver.check(case(card("climatology")))

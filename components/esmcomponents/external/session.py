@@ -1,7 +1,8 @@
-"""An ONNX model, on one thread for each call so that its bits do not depend on the machine's size."""
+"""An ONNX model, on one thread for each call so that its results do not depend on the number of cores."""
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,32 +13,32 @@ from esmdriver.errors import InputError
 
 Shape = list[int | None]  # None where a size is free.
 
+CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
-_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
+_DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
+_LOG_FATAL_ONLY = 4
 
 
 class Session:
-    def __init__(self, path: str, device: torch.device, precision: str) -> None:
-        import onnxruntime
+    """An ONNX model, loaded in ONNX Runtime, that takes and returns torch's tensors.
 
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.use_deterministic_compute, options.log_severity_level = True, 4
-        providers: list = ["CPUExecutionProvider"]
-        if device.type == "cuda" and CUDA in onnxruntime.get_available_providers():
-            tf32 = int(precision == "tf32")
-            providers.insert(
-                0, (CUDA, {"device_id": device.index, "cudnn_conv_algo_search": "DEFAULT", "use_tf32": tf32})
-            )
+    Attributes:
+        checksums: The checksum of each of the model's files, by path.
+        inputs: The shape of each input, by name.
+        outputs: The names of the outputs.
+    """
+
+    def __init__(self, path: str, device: torch.device, precision: str) -> None:
+        onnxruntime = _import_onnxruntime()
+        options = _options(onnxruntime)
+        providers = _providers(onnxruntime, device, precision)
         try:
-            # torch keeps the weights beside the graph.
-            beside = [name for name in (f"{path}.data", f"{path}_data") if Path(name).exists()]
-            self.checksums = {name: files.checksum(Path(name)) for name in (path, *beside)}
+            self.checksums = {name: files.checksum(Path(name)) for name in _model_files(path)}
             self._session = onnxruntime.InferenceSession(path, options, providers)
-        except Exception as error:  # Its errors share no base class.
-            raise InputError(
-                f"Cannot load {path} as an ONNX model: {getattr(error, 'strerror', None) or error}"
-            ) from None
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            reason = getattr(error, "strerror", None) or error
+            raise InputError(f"Cannot load {path} as an ONNX model: {reason}") from None
+
         # Where it cannot use the GPU, ONNX Runtime goes on with the CPU, at the start or in any call.
         self._session.disable_fallback()
         if device.type == "cuda" and CUDA not in self._session.get_providers():
@@ -45,15 +46,57 @@ class Session:
                 f"ONNX Runtime cannot run {path} on the GPU. Install onnxruntime-gpu in place of onnxruntime, "
                 "for torch's version of CUDA; or set 'compute.device: cpu'."
             )
-        given = self._session.get_inputs()
-        if odd := [entry for entry in given if entry.type not in _TYPES]:
-            raise InputError(f"The input '{odd[0].name}' of {path} is a {odd[0].type}, and only floats can be given.")
-        self._types = {entry.name: _TYPES[entry.type] for entry in given}
-        self.inputs: dict[str, Shape] = {
-            entry.name: [size if isinstance(size, int) else None for size in entry.shape] for entry in given
-        }
+
+        self.inputs: dict[str, Shape] = {}
+        self._dtypes: dict[str, type] = {}
+        for entry in self._session.get_inputs():
+            if entry.type not in _DTYPES:
+                raise InputError(f"The input '{entry.name}' of {path} is a {entry.type}, and only floats can be given.")
+            self.inputs[entry.name] = [size if isinstance(size, int) else None for size in entry.shape]
+            self._dtypes[entry.name] = _DTYPES[entry.type]
         self.outputs: list[str] = [entry.name for entry in self._session.get_outputs()]
 
     def __call__(self, inputs: Mapping[str, Tensor], output: str) -> Tensor:
-        arrays = {name: np.ascontiguousarray(x.cpu().numpy(), self._types[name]) for name, x in inputs.items()}
-        return torch.from_numpy(self._session.run([output], arrays)[0]).float()
+        """Runs the model, and returns one of its outputs as float32 on the CPU."""
+        arrays = {name: np.ascontiguousarray(x.cpu().numpy(), self._dtypes[name]) for name, x in inputs.items()}
+        (result,) = self._session.run([output], arrays)
+        return torch.from_numpy(result).float()
+
+
+def _import_onnxruntime() -> Any:
+    try:
+        import onnxruntime
+    except ModuleNotFoundError:
+        raise InputError(
+            "'type: exported' needs the extra 'onnx': pip install onnxruntime onnxscript. "
+            "For a GPU, take onnxruntime-gpu in place of onnxruntime."
+        ) from None
+    return onnxruntime
+
+
+def _model_files(path: str) -> list[str]:
+    """Returns the graph's file, and the file of weights that torch may have written beside it."""
+    weights = [name for name in (f"{path}.data", f"{path}_data") if Path(name).exists()]
+    return [path, *weights]
+
+
+def _options(onnxruntime: Any) -> Any:
+    """Returns the options of a quiet, deterministic session on one thread."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.inter_op_num_threads = 1
+    options.use_deterministic_compute = True
+    options.log_severity_level = _LOG_FATAL_ONLY
+    return options
+
+
+def _providers(onnxruntime: Any, device: torch.device, precision: str) -> list:
+    """Returns the execution providers for a device, the preferred one first."""
+    if device.type != "cuda" or CUDA not in onnxruntime.get_available_providers():
+        return [CPU]
+    cuda_options = {
+        "device_id": device.index,
+        "cudnn_conv_algo_search": "DEFAULT",
+        "use_tf32": int(precision == "tf32"),
+    }
+    return [(CUDA, cuda_options), CPU]
