@@ -42,6 +42,9 @@ def _worth_all_cores(variable: xr.Variable) -> bool:
 def _with_leads(header: Header, variable: Variable, time: Variable | None, what: str) -> Variable | None:
     """The time for which each record is valid, where a variable lies along starts and leads, as NCAR's ERA5 does."""
     lead = next((header.variables.get(dim) for dim in variable.dims if dim in names.LEADS), None)
+    if time and not lead and time.text("standard_name") == "forecast_reference_time":
+        scalars = (own for own in header.coordinates(variable) if not own.dims)
+        lead = next((own for own in scalars if own.text("standard_name") == "forecast_period"), None)
     if not time or not lead or time.values is None or not dates.is_dated(time) or lead.name in time.dims:
         return time
     if not measures(lead.text("units"), "s") or time.name == "valid_time":
@@ -49,7 +52,8 @@ def _with_leads(header: Header, variable: Variable, time: Variable | None, what:
     calendar, starts = dates.decode(time, time.values, what)
     valid = np.add.outer(starts, np.rint(lead.flat * conversion(lead.text("units"), "s", what)[0]).astype(np.int64))
     timing = {"units": "seconds since 1970-01-01", "calendar": calendar.name}
-    return Variable("valid_time", (*time.dims, lead.name), valid.shape, timing, (), valid)
+    valid = valid.reshape((*time.shape, *lead.shape))
+    return Variable("valid_time", (*time.dims, *lead.dims), valid.shape, timing, (), valid)
 
 
 class Layout:
@@ -122,7 +126,13 @@ class Layout:
         """Part of the variable, with NaN for all that is not data."""
         with LIBRARY_LOCK:
             variable = dataset().variables[self.variable.name]
-        part = self._unpacked(variable, where)
+        picks = tuple(
+            slice(*pick.indices(size)) if isinstance(pick := where.get(str(dim), slice(None)), slice) else pick
+            for dim, size in variable.sizes.items()
+        )
+        part = self._unpacked(variable, picks)
+        if self._watch and self._watch.was_written(picks):
+            raise self.header.file.changed_while_read()
         invalid = validity.not_data(part.values, variable.attrs, variable.encoding, self._ranged)
         if self._missing is not None:
             marked = np.isclose(part.values, self._missing, rtol=1e-3 if abs(self._missing) > 1e6 else 1e-6, atol=0)
@@ -133,13 +143,9 @@ class Layout:
     def _ranged(self) -> bool:
         return not validity.has_stale_ranges(self.time)
 
-    def _unpacked(self, variable: xr.Variable, where: dict[str, Any]) -> xr.Variable:
+    def _unpacked(self, variable: xr.Variable, picks: tuple[int | slice, ...]) -> xr.Variable:
         """Past xarray, where there is a quicker way to the stored values."""
         file, stored = self.header.file, None
-        picks = tuple(
-            slice(*pick.indices(size)) if isinstance(pick := where.get(str(dim), slice(None)), slice) else pick
-            for dim, size in variable.sizes.items()
-        )
         if file.hdf5 and _worth_all_cores(variable) and not current_choice().avoids("cpu.streams"):
             from esmdriver.sources import chunks
 
@@ -150,12 +156,17 @@ class Layout:
             stored = self._direct.read(picks, size * variable.dtype.itemsize)
         if stored is None:
             with nullcontext() if file.zarr else LIBRARY_LOCK:
-                return variable.isel(where).load()
+                return variable[picks].load()
         dims = [dim for dim, pick in zip(variable.dims, picks) if isinstance(pick, slice)]
         packing = {key: value for key in PACKING if (value := variable.encoding.get(key)) is not None}
         if stored.dtype.kind == "f" and all(np.isnan(value).all() for value in packing.values()):
             return xr.Variable(dims, stored)
         return xr.decode_cf(xr.Dataset({"x": (dims, stored, packing)})).variables["x"].load()
+
+    @cached_property
+    def _watch(self) -> stores.Watch | None:
+        file = self.header.file
+        return stores.Watch(file.zarr, self.variable.name, file.found_at) if file.zarr else None
 
     @cached_property
     def _direct(self) -> stores.Direct | None:
