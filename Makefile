@@ -4,10 +4,9 @@ TORCH ?= torch==2.13.0
 BIN = .venv/bin
 LOWEST = .venv-lowest/bin
 # A quick selection that reaches every dependency. LOWEST_TESTS=tests runs them all.
-LOWEST_TESTS ?= tests/test_time.py tests/test_units.py tests/namelist tests/grids tests/sources tests/history/test_history.py \
-	tests/rundir/test_formats.py tests/commands/test_cli.py tests/components/test_exported.py \
-	tests/analysis/test_export.py tests/analysis/test_report.py \
-	tests/preparation tests/kernels/test_kernels.py
+LOWEST_TESTS ?= tests/test_time.py tests/test_units.py tests/namelist tests/grids tests/sources tests/preparation \
+	tests/history/test_history.py tests/rundir/test_formats.py tests/commands/test_cli.py \
+	tests/components/test_exported.py tests/analysis tests/kernels/test_kernels.py
 
 .PHONY: demo test test-lowest bench format clean
 

@@ -15,7 +15,11 @@ Shape = list[int | None]  # None where a size is free.
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
-_DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
+_DTYPES: dict[str, type[np.floating]] = {
+    "tensor(float)": np.float32,
+    "tensor(float16)": np.float16,
+    "tensor(double)": np.float64,
+}
 _LOG_FATAL_ONLY = 4
 
 
@@ -48,7 +52,7 @@ class Session:
             )
 
         self.inputs: dict[str, Shape] = {}
-        self._dtypes: dict[str, type] = {}
+        self._dtypes: dict[str, type[np.floating]] = {}
         for entry in self._session.get_inputs():
             if entry.type not in _DTYPES:
                 raise InputError(f"The input '{entry.name}' of {path} is a {entry.type}, and only floats can be given.")
