@@ -27,7 +27,8 @@ test-lowest:
 	$(LOWEST)/python -m pip install --quiet uv
 	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --only-binary :all: --resolution lowest-direct \
 		--editable '.[grib,onnx,s3,slurm]'
-	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python healpy jsonschema pytest pytest-timeout pytest-xdist
+	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python \
+		healpy jsonschema pytest pytest-timeout pytest-xdist 'setuptools>=77,<82'
 	$(LOWEST)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(LOWEST_TESTS)
 
 bench: .venv/has-bench
