@@ -17,6 +17,7 @@ from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
 from esmdriver.fields import ANY, Field, field_of
 from esmdriver.namelist.schema import OtherYear
+from esmdriver.sources.regions import nearest_sea_hint
 
 HUGE = 1e30  # The limit for a field with no physical range. Sums of larger values overflow float32.
 SURFACE = 50.0  # Metres. A source whose first level is deeper holds no part of the sea's surface.
@@ -130,6 +131,12 @@ class Editor:
             )
         if not self._inside(change).any():
             raise InputError(f"{change.label}: the region holds no cell of {series.origin}. Widen it.")
+        region = change.edit.region
+        if region and region.point and self._source_field.field.marine:
+            sea = self._has_values(int(np.clip(self._setup.start, series.bounds[0, 0], self._source_field.end)))
+            if not sea[self._inside(change)].any():
+                hint = nearest_sea_hint(region, series.grid, sea)
+                raise InputError(f"{change.label} would change nothing: its point is land in {series.origin}.{hint}")
 
     def _inside(self, change: Change) -> np.ndarray:
         """The source's cells that lie in an edit's region."""

@@ -1,7 +1,7 @@
 """Counterfactual changes to forcing and to initial states."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import cache
 
 import torch
@@ -45,12 +45,13 @@ class Change:
         region = self.edit.region
         return torch.tensor(regions.at_centres(region, grid), dtype=torch.float32) if region else torch.ones(1)
 
-    def require_sea(self, specs: Iterable[Spec]) -> None:
+    def require_sea(self, specs: Collection[Spec]) -> None:
         region = self.edit.region
         if region and not any(
             (regions.area_within(region.model_copy(update={"taper": 0}), spec.grid) * spec.wet).any() for spec in specs
         ):
-            raise InputError(f"{self.label} would change nothing: its region holds no sea of any model.")
+            hints = [regions.nearest_sea_hint(region, spec.grid, spec.wet) for spec in specs]
+            raise InputError(f"{self.label} would change nothing: its region holds no sea of any model.{hints[0]}")
 
     def require_full_amount(self) -> None:
         """Refuses an edit that its taper or its field's bounds keep from reaching its amount anywhere."""
@@ -85,7 +86,7 @@ class Change:
         fall = (self.until - time) / (self.until - self.full[1]) if time > self.full[1] else 1
         return self.edit.weight * rise * fall
 
-    def breaks(self, t0: int, t1: int) -> Iterable[int]:
+    def breaks(self, t0: int, t1: int) -> Collection[int]:
         """Times that cut an interval into pieces over which the strength may be taken as constant."""
         yield from (self.begin, *self.full, self.until)
         for low, high in ((self.begin, self.full[0]), (self.full[1], self.until)):
@@ -126,7 +127,7 @@ def _room_for_taper(region: Region) -> float:
     return min((north - south) / edges if edges else math.inf, width / 2 if width else math.inf)
 
 
-def require_effect(changes: Iterable[Change], start: int, stop: int | None, begun: bool = False) -> None:
+def require_effect(changes: Collection[Change], start: int, stop: int | None, begun: bool = False) -> None:
     """Refuses edits that do less than they say. A run that has `begun` with a weak one may go on with it."""
     for change in changes:
         if not begun:

@@ -178,13 +178,14 @@ class Quantity:
         self.anomalous = False
 
     def confine(self, region: Region) -> None:
-        self.wet = self.wet & (regions.at_centres(region, self.grid) >= 0.5)
-        self._require_sea(self.wet)
+        wet = self.wet & (regions.at_centres(region, self.grid) >= 0.5)
+        self._require_sea(wet, region)
+        self.wet = wet
 
     def reduce(self, region: Region | None, total: bool) -> None:
         """To `(member, [depth])`. A cell counts with the part of it that lies in the region."""
         area = regions.area_within(region or named_region("global"), self.grid) * self.wet.reshape(-1, self.grid.cells)
-        self._require_sea(area)
+        self._require_sea(area, region)
         sums = area.sum(1, keepdims=True)
         weights = area * EARTH_RADIUS**2 if total else area / np.where(sums > 0, sums, 1)
         rows = np.repeat(np.arange(len(area)), self.grid.cells)
@@ -199,6 +200,9 @@ class Quantity:
         units = {"1": "m2", "J m-2": "J", "W m-2": "W", "m": "m3"}.get(self.field.units, f"{self.field.units} m2")
         self._rename(self.field.long_name, units if total else None)
 
-    def _require_sea(self, area: np.ndarray) -> None:
+    def _require_sea(self, area: np.ndarray, region: Region | None) -> None:
         if not area.any():
-            raise InputError(f"{self.label}: the region of {self.field.name} covers no sea on the grid {self.grid}.")
+            raise InputError(
+                f"{self.label}: the region of {self.field.name} covers no sea on the grid {self.grid}."
+                + regions.nearest_sea_hint(region, self.grid, self.wet)
+            )

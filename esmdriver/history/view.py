@@ -19,6 +19,7 @@ class View:
     def __init__(self, label: str, settings: StreamSettings, native: Grid) -> None:
         self._native, self._label, region = native, label, settings.region or Region()
         self.grid = self._whole = native if settings.grid == "native" else named_grid(settings.grid)
+        self._region = region
         self._cells: np.ndarray | None = None  # Those of the whole grid that are kept.
         self._shown: np.ndarray | bool = True  # Which of those lie in the region.
         self._used: np.ndarray | bool = True  # The native cells that count.
@@ -75,6 +76,11 @@ class View:
             values = regridder(values) if regridder else values
             return values if cells is None else values.index_select(-1, to_device(cells, values.device))
 
+        if self._region.point and not area[..., self._cells].any():
+            raise InputError(
+                f"{self._label}: the region holds no cell of sea on the grid {self._whole}."
+                + regions.nearest_sea_hint(self._region, self._whole, area)
+            )
         area = area if self._cells is None else area[..., self._cells] * self._shown
         self._require(area)
         return place, area

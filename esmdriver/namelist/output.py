@@ -121,6 +121,8 @@ class StreamSettings(Settings):
             raise ValueError("with no 'statistics' and 'members: false', the variables would not be written")
         if (self.region or self.average) and not self.variables:
             raise ValueError("'region' and 'average' shape a stream's 'variables'. An index has a region of its own")
+        if self.average and self.region and self.region.point:
+            raise ValueError("'average' needs a box to average over, and the 'region' is a point")
         if both := set(self.variables) & set(self.indices):
             raise ValueError(f"{both.pop()} is in both 'variables' and 'indices'. Put one in another stream")
         return self

@@ -3,13 +3,36 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
 from esmdriver.errors import suggest
 from esmdriver.namelist.values import SHORTHAND, Location, Settings, Several
 
 Latitude = Annotated[float, Field(ge=-90, le=90)]
 Longitude = Annotated[float, Field(ge=-360, le=720)]
+
+
+def _as_pair(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else (given, given)
+
+
+def _as_written(pair: tuple[float, float]) -> float | tuple[float, float]:
+    return pair[0] if pair[0] == pair[1] else pair
+
+
+# A point is written with single numbers, and is held as a box of no size.
+_LatitudePair = tuple[Latitude, Latitude]
+_LongitudePair = tuple[Longitude, Longitude]
+Latitudes = Annotated[
+    _LatitudePair,
+    BeforeValidator(_as_pair, json_schema_input_type=_LatitudePair | Latitude),
+    PlainSerializer(_as_written),
+]
+Longitudes = Annotated[
+    _LongitudePair,
+    BeforeValidator(_as_pair, json_schema_input_type=_LongitudePair | Longitude),
+    PlainSerializer(_as_written),
+]
 
 # South, north, west and east.
 REGIONS: dict[str, tuple[float, float, float, float]] = {
@@ -32,38 +55,55 @@ REGIONS: dict[str, tuple[float, float, float, float]] = {
 
 
 class Region(Settings):
-    """A box, a mask file, or the part of the mask in the box. A name alone stands for `{name: NAME}`."""
+    """A box, a point, a mask file, or the part of the mask in the box. A name alone stands for `{name: NAME}`."""
 
     model_config = SHORTHAND
 
     name: str | None = Field(None, description=f"a box: {', '.join(f'`{name}`' for name in REGIONS)}")
-    lat: tuple[Latitude, Latitude] = Field((-90, 90), description="south and north")
-    lon: tuple[Longitude, Longitude] = Field((0, 360), description="west and east; it may cross any meridian")
+    lat: Latitudes = Field((-90, 90), description="south and north, or one number for a point")
+    lon: Longitudes = Field((0, 360), description="west and east, across any meridian, or one number for a point")
     taper: float = Field(0, ge=0, le=90, description="degrees inside the box, over which its weight rises as sin^2")
     mask: Location | None = Field(None, description="a file with a map of weights from 0 to 1, on any grid")
     variable: str | None = Field(None, description="the map's name, if the file has several")
     codes: Several[float] | None = Field(None, description="for a map of basin numbers, those that are in the region")
 
+    @property
+    def point(self) -> tuple[float, float] | None:
+        """The latitude and longitude, if the region is a point. It then stands for the one cell that holds it."""
+        if self.lat[0] == self.lat[1] and self.lon[0] == self.lon[1]:
+            return self.lat[0], self.lon[0]
+        return None
+
     @model_validator(mode="before")
     @classmethod
-    def _named(cls, given: Any) -> Any:
-        given = {"name": given} if isinstance(given, str) else given
-        if not isinstance(given, Mapping) or not isinstance(name := given.get("name"), str):
+    def _expand_name(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            given = {"name": given}
+        if not isinstance(given, Mapping) or not isinstance(given.get("name"), str):
             return given
+        name = given["name"]
         if name not in REGIONS:
             raise ValueError(f"there is no region '{name}'. {suggest(name, REGIONS)} For a file, write {{mask: PATH}}.")
-        if given.get("lat") or given.get("lon"):
+        if given.get("lat") is not None or given.get("lon") is not None:
             raise ValueError("a region has either a 'name', or 'lat' and 'lon'")
-        return {**given, "name": None, "lat": REGIONS[name][:2], "lon": REGIONS[name][2:]}
+        south, north, west, east = REGIONS[name]
+        return {**given, "name": None, "lat": (south, north), "lon": (west, east)}
 
     @model_validator(mode="after")
-    def _not_empty(self) -> Self:
-        if self.lat[0] >= self.lat[1] or self.lon[0] == self.lon[1]:
-            raise ValueError("a region runs from south to north and from west to east, and is not empty")
+    def _check_keys(self) -> Self:
+        if self.point:
+            if self.taper or self.mask:
+                raise ValueError("a point is one cell, and takes neither a 'taper' nor a 'mask'")
+        elif self.lat[0] >= self.lat[1] or self.lon[0] == self.lon[1]:
+            raise ValueError(
+                "a region runs from south to north and from west to east, and is not empty. "
+                "For a point, give one number for each of 'lat' and 'lon'"
+            )
         if not self.mask and (self.variable or self.codes):
             raise ValueError("'variable' and 'codes' describe a 'mask', and there is none")
         return self
 
 
 def named_region(name: str) -> Region:
+    """Returns one of the boxes in `REGIONS`."""
     return Region.model_validate(name)

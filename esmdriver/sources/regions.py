@@ -1,79 +1,122 @@
-"""A region's weight in each cell of a grid."""
+"""Turns a namelist's region into weights on a grid. Masks are read here, and `grids` weights boxes and points."""
 
 import math
 
 import numpy as np
 
 from esmdriver.errors import InputError, suggest
+from esmdriver.grids import boxes, points
 from esmdriver.grids.overlap import overlap
-from esmdriver.grids.shapes import MAX_CELLS, Grid, LatLon, Mesh
+from esmdriver.grids.shapes import MAX_CELLS, Grid, Mesh
 from esmdriver.namelist.regions import Region
 from esmdriver.namelist.sources import FileSettings
 from esmdriver.sources import files
-from esmdriver.sources.header import Header, read_header
+from esmdriver.sources.header import Header, Variable, read_header
 from esmdriver.sources.irregular import is_position
 from esmdriver.sources.names import is_a
 from esmdriver.sources.space import space_of
 
 
 def at_centres(region: Region, grid: Grid) -> np.ndarray:
-    """From 0 to 1, and exactly 0 in a cell whose centre is outside the box."""
-    (south, north), (west, east) = region.lat, region.lon
-    width = (east - west) % 360
-    eastward = (grid.lon - west) % 360
-    margins = [grid.lat - south] * (south > -90) + [north - grid.lat] * (north < 90)
-    margins += [eastward, width - eastward] * (width > 0)
-    weight = _masked(region, grid)
-    for margin in margins:
-        weight *= np.sin(np.pi / 2 * np.clip(margin / region.taper, 0, 1)) ** 2 if region.taper else margin >= 0
-    return weight
+    """Returns the region's weight in each cell, from 0 to 1. It is exactly 0 where a centre is outside the box.
+
+    A point has the weight 1 in the cell that holds it.
+    """
+    if not region.point:
+        return boxes.weights_at_centres(grid, region.lat, region.lon, region.taper, _mask_map(region, grid))
+    weights = np.zeros(grid.cells)
+    cell = points.cell_at(grid, *region.point)
+    if cell is not None:
+        weights[cell] = 1
+    return weights
 
 
 def area_within(region: Region, grid: Grid) -> np.ndarray:
-    """The weight of each cell in a mean: the area on the unit sphere that it shares with the region."""
-    if region.taper or isinstance(grid, Mesh):
+    """Returns the weight of each cell in a mean: the area on the unit sphere that it shares with the region."""
+    if region.point or region.taper or isinstance(grid, Mesh):
         return at_centres(region, grid) * grid.area
-    return overlap(LatLon.box(*region.lat, *region.lon), grid).toarray()[0] * _masked(region, grid)
+    return boxes.shared_area(grid, region.lat, region.lon) * _mask_map(region, grid)
 
 
-def _masked(region: Region, grid: Grid) -> np.ndarray:
-    if len(levels := mask_levels(region, grid)) > 1:
+def nearest_sea_hint(region: Region | None, grid: Grid, sea: np.ndarray) -> str:
+    """Returns a sentence that names the sea cell nearest to a point, to follow an error about a region without sea.
+
+    It starts with a space, and is empty unless the region is a point. `sea` is `(..., cell)`, and 0 on land.
+    """
+    if not region or not region.point:
+        return ""
+    sea_cells = np.flatnonzero((sea.reshape(-1, grid.cells) > 0).any(axis=0))
+    if not len(sea_cells):
+        return ""
+    lat, lon = region.point
+    cell = points.nearest_cell(grid, lat, lon, sea_cells)
+    cell_lon = (grid.lon[cell] - lon + 180) % 360 - 180 + lon  # East or west, as the user wrote it.
+    place = f"{{lat: {round(grid.lat[cell], 3):g}, lon: {round(cell_lon, 3):g}}}"
+    return f" The sea cell nearest to the point {{lat: {lat:g}, lon: {lon:g}}} is at {place}."
+
+
+def mask_levels(region: Region, grid: Grid) -> np.ndarray:
+    """Returns the mask's mean over each cell, as `(map, cell)`. It is 0 where the file has no value or does not reach.
+
+    A region without a mask has one map of ones.
+    """
+    if not region.mask:
+        return np.ones((1, grid.cells))
+    mask_grid, values = _read_mask(region, region.mask)
+    if mask_grid == grid:
+        return values
+    means = values @ overlap(grid, mask_grid).T / grid.area
+    return means.round(6).clip(0, 1)
+
+
+def _mask_map(region: Region, grid: Grid) -> np.ndarray:
+    levels = mask_levels(region, grid)
+    if len(levels) > 1:
         raise InputError(f"The mask in {region.mask} has {len(levels)} levels or times. It must be one map.")
     return levels[0]
 
 
-def mask_levels(region: Region, grid: Grid) -> np.ndarray:
-    """`(map, cell)`: the mask's mean over each cell. Where the file has no value, or does not reach, the mask is 0."""
-    if not region.mask:
-        return np.ones((1, grid.cells))
-    file, *others = files.find([region.mask])
+def _read_mask(region: Region, path: str) -> tuple[Grid, np.ndarray]:
+    """Returns the grid of a mask's file, and the weights on it as `(map, cell)`."""
+    file, *other_files = files.find([path])
     header = read_header(file)
-    maps = _maps(header)
-    name = region.variable or (next(iter(maps)) if len(maps) == 1 else "")
-    if others or name not in header.variables:
+    candidates = _possible_masks(header)
+    only_candidate = candidates[0] if len(candidates) == 1 else ""
+    name = region.variable or only_candidate
+    if other_files or name not in header.variables:
         raise InputError(
-            f"Name one file and its map, under 'variable', for the mask {region.mask}. {suggest(name, maps)}"
+            f"Name one file and its map, under 'variable', for the mask {path}. {suggest(name, candidates)}"
         )
     variable = header.variables[name]
-    space = space_of(header, variable, FileSettings(type="replay", path=[region.mask]))
+    space = space_of(header, variable, FileSettings(type="replay", path=[path]))
     if math.prod(variable.shape) > MAX_CELLS * 8:
-        raise InputError(f"{name} in {region.mask}, of the shape {variable.shape}, is too large to be a mask.")
+        raise InputError(f"{name} in {path}, of the shape {variable.shape}, is too large to be a mask.")
+
     with file.attempt(file.open) as dataset:
         stored = file.attempt(dataset.variables[name].transpose(..., *space.dims).load)
     values = space.arrange(stored.values).reshape(-1, space.grid.cells).astype(float)
     values = np.isin(values, region.codes) if region.codes else np.nan_to_num(values)
-    values = values / (100 if variable.text("units") in ("%", "percent") else 1)
+    full_weight = 100 if variable.text("units") in ("%", "percent") else 1
+    values = values / full_weight
     if values.min() < 0 or values.max() > 1:
         raise InputError(
-            f"The mask {name} in {region.mask} runs from {values.min():g} to {values.max():g}, and weights lie from "
+            f"The mask {name} in {path} runs from {values.min():g} to {values.max():g}, and weights lie from "
             "0 to 1. If these are basin numbers, choose among them with 'codes'."
         )
-    return values if space.grid == grid else (values @ overlap(grid, space.grid).T / grid.area).round(6).clip(0, 1)
+    return space.grid, values
 
 
-def _maps(header: Header) -> list[str]:
-    """The variables that could be a mask. On an unstructured grid they have only one axis, as coordinates do."""
+def _possible_masks(header: Header) -> list[str]:
+    """Returns the variables that could be a mask. On an unstructured grid they have one axis, as coordinates do."""
     bounds = {variable.text("bounds") for variable in header.variables.values()}
-    arrays = [v for v in header.variables.values() if v.dims and v.name not in bounds and v.name not in v.dims]
-    maps = [v.name for v in arrays if v.values is None]
-    return maps or [v.name for v in arrays if not (is_position(v, "lat") or is_position(v, "lon") or is_a(v, "time"))]
+    arrays = [
+        variable
+        for variable in header.variables.values()
+        if variable.dims and variable.name not in bounds and variable.name not in variable.dims
+    ]
+    maps = [variable.name for variable in arrays if variable.values is None]
+    return maps or [variable.name for variable in arrays if not _is_coordinate(variable)]
+
+
+def _is_coordinate(variable: Variable) -> bool:
+    return is_position(variable, "lat") or is_position(variable, "lon") or is_a(variable, "time")

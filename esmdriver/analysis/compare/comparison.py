@@ -45,7 +45,8 @@ def compare(
     with single_threaded():
         groups = {stream.name: stream.dataset() for stream in streams}
     if idle := [label for label in request.regions if not any(label in stream.reached for stream in streams)]:
-        raise InputError(f"The region {idle[0]} holds no sea of any stream's maps.")
+        hint = next((stream.sea_hints[idle[0]] for stream in streams if stream.sea_hints), "")
+        raise InputError(f"The region {idle[0]} holds no sea of any stream's maps.{hint}")
     notes = [COVERS]
     if len({(run.namelist["ensemble"]["seed"], run.namelist["run"]["start"]) for run in pairs[0]}) > 1:
         notes.append(

@@ -48,6 +48,7 @@ class Contrast:
         self.means: dict[str, list[np.ndarray]] = {}  # Each run's `(member,)`, over the period, for events.
         self.about: dict[str, dict] = {}
         self.reached: set[str] = set()  # The regions that hold some of its sea.
+        self.sea_hints: dict[str, str] = {}  # For the other regions, where the nearest sea is.
         self.has_copies = False  # Whether some result left out samples that were copies of others.
         self.has_one_sample = False  # Whether some result had only one to begin with.
         lags = [entry for run in pairs[0] for entry in run.namelist["ensemble"]["perturb"] if entry.get("every")]
@@ -139,6 +140,8 @@ class Contrast:
             [weighting.area_within(region, lead.grid) * sea for region in self._request.regions.values() or [Region()]]
         )
         self.reached |= {label for label, area in zip(self._request.regions, areas) if area.any()}
+        for label in self._request.regions.keys() - self.reached:
+            self.sea_hints[label] = weighting.nearest_sea_hint(self._request.regions[label], lead.grid, sea)
         summed = Sparse(csr_array(areas / np.maximum(areas.sum(1, keepdims=True), 1e-300)))
         for weight, maps in zip(self._weights, store.maps([array], records)):
             values = maps[array]

@@ -97,7 +97,8 @@ class Scorer:
 
         self._areas = torch.stack([weights(region) for region in request.regions.values() or [Region()]])
         if empty := [name for name, area in zip(request.regions, self._areas) if not area.any()]:
-            raise InputError(f"The region {empty[0]} holds no sea of the stream '{first.name}'.")
+            hint = regions.nearest_sea_hint(request.regions[empty[0]], first.grid, first.sea)
+            raise InputError(f"The region {empty[0]} holds no sea of the stream '{first.name}'.{hint}")
         self._nino = weights(named_region("nino34")) if "nino34" in request.measures else None
         self._image = structure.image_of(first.grid)
 
