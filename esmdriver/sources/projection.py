@@ -18,32 +18,37 @@ PROJ_STRINGS = ("proj4text", "proj4_string", "proj4")  # Attributes in which NSI
 
 
 def _mapping(header: Header, variable: Variable) -> Variable | None:
-    """The attribute is a variable's name, or has the form 'crs: x y'."""
+    """Returns a variable's map projection, if it has one. The attribute is a name, or has the form 'crs: x y'."""
     mapping = header.variables.get(variable.text("grid_mapping").partition(":")[0])
     unprojected = mapping and mapping.text("grid_mapping_name") in ("latitude_longitude", "healpix")
     return None if unprojected else mapping
 
 
 def projected_axes(header: Header, variable: Variable) -> list[Variable]:
-    """The y and x of a variable that has a map projection, or nothing."""
-    found: dict[str, Variable] = {}
-    for axis in header.coordinates(variable) if _mapping(header, variable) else []:
+    """Returns the y and x of a variable that has a map projection, or an empty list."""
+    if not _mapping(header, variable):
+        return []
+    axes: dict[str, Variable] = {}
+    for axis in header.coordinates(variable):
         if len(axis.dims) == 1 and axis.shape[0] > 1:
             role = AXES.get(axis.text("standard_name")) or axis.text("axis") or axis.name
-            found.setdefault(role.lower(), axis)
-    return [found["y"], found["x"]] if "x" in found and "y" in found and found["x"].dims != found["y"].dims else []
+            axes.setdefault(role.lower(), axis)
+    if "x" not in axes or "y" not in axes or axes["x"].dims == axes["y"].dims:
+        return []
+    return [axes["y"], axes["x"]]
 
 
 def description(header: Header, variable: Variable) -> str:
-    """A text that is equal for equal projected grids, and empty for any other grid."""
-    mapping, axes = _mapping(header, variable), projected_axes(header, variable)
+    """Returns a text that is equal for equal projected grids, and empty for any other grid."""
+    mapping = _mapping(header, variable)
+    axes = projected_axes(header, variable)
     if not mapping or not axes:
         return ""
     return f"{mapping.attrs} {[axis.text('units') for axis in axes]} {digest(*(axis.flat for axis in axes))}"
 
 
 def cells(header: Header, variable: Variable, what: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Latitudes and longitudes `(y, x)`, and corners `(2, y, x, 4)`, in degrees."""
+    """Returns the cells' latitudes and longitudes `(y, x)`, and their corners `(2, y, x, 4)`, in degrees."""
     y, x = projected_axes(header, variable)
     systems = _systems(header, variable)
     cure = "Correct it, or name a file with the cells' latitudes and longitudes under 'grid_file'."
@@ -58,7 +63,7 @@ def cells(header: Header, variable: Variable, what: str) -> tuple[np.ndarray, np
 def corners_around(
     header: Header, variable: Variable, dims: tuple[str, ...], lat: np.ndarray, lon: np.ndarray
 ) -> np.ndarray | None:
-    """The corners for a file's own latitudes and longitudes, if the projection puts the centres in the same places."""
+    """Returns the corners for a file's own latitudes and longitudes, if the projection gives the same centres."""
     y, x = projected_axes(header, variable)
     if set(dims) != {*y.dims, *x.dims}:
         return None
@@ -71,7 +76,7 @@ def corners_around(
 
 
 def _systems(header: Header, variable: Variable) -> list["CRS"]:
-    """Each readable description of the projection."""
+    """Returns each readable description of the projection."""
     from pyproj import CRS
     from pyproj.exceptions import CRSError
 
@@ -94,14 +99,15 @@ def _cf_attributes(header: Header, variable: Variable, mapping: Variable) -> dic
         if key in attrs and measures(axis.text("units"), "m"):
             attrs[key] = float(attrs[key]) * conversion(axis.text("units"), "m", axis.name)[0]
     # NSIDC gives the meridian that points up on the map, where CF means the one that points down.
-    vertical, origin = "straight_vertical_longitude_from_pole", "longitude_of_projection_origin"
+    vertical = "straight_vertical_longitude_from_pole"
+    origin = "longitude_of_projection_origin"
     if vertical in attrs and origin in attrs and (float(attrs[vertical]) - float(attrs[origin])) % 360 == 180:
         attrs[vertical] = attrs[origin]
     return attrs
 
 
 def _unprojected(crs: "CRS", y: Variable, x: Variable, corners: bool) -> np.ndarray:
-    """`(2, y, x)`: the latitudes and longitudes of the centres, or of the points midway between and around them."""
+    """Returns `(2, y, x)`: the latitudes and longitudes of the centres, or of the points between and around them."""
     from pyproj import Transformer
 
     axes = []
@@ -128,8 +134,9 @@ def _corners(crs: "CRS", y: Variable, x: Variable) -> np.ndarray:
 
 
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether nine in ten of the centres `(2, y, x)` are within a quarter of a cell of each other."""
-    points, others = unit_vectors(*first), unit_vectors(*second)
+    """Returns whether nine in ten of the centres `(2, y, x)` are within a quarter of a cell of each other."""
+    points = unit_vectors(*first)
+    others = unit_vectors(*second)
     spacing = np.linalg.norm(np.diff(points, axis=1), axis=-1)
     distance = np.linalg.norm(points - others, axis=-1)[:, 1:]
     known = np.isfinite(spacing + distance)

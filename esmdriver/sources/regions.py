@@ -11,9 +11,9 @@ from esmdriver.grids.shapes import MAX_CELLS, Grid, Mesh
 from esmdriver.namelist.regions import Region
 from esmdriver.namelist.sources import FileSettings
 from esmdriver.sources import files
+from esmdriver.sources.coordinates import is_a
 from esmdriver.sources.header import Header, Variable, read_header
 from esmdriver.sources.irregular import is_position
-from esmdriver.sources.names import is_a
 from esmdriver.sources.space import space_of
 
 

@@ -14,24 +14,32 @@ import xarray as xr
 
 from esmdriver.component import Spec, Tensors, wet_of
 from esmdriver.errors import InputError
-from esmdriver.grids.cf import space_arrays
-from esmdriver.grids.shapes import named_grid
+from esmdriver.grids.cf import space_arrays, space_axes
+from esmdriver.grids.shapes import Grid, named_grid
 from esmdriver.rundir import restart
 
 
 def describe_fields(spec: Spec, state: Tensors, edges: list[int]) -> dict[str, Any]:
-    """What a manifest says of a model's state. `edges` bound the frames of its last two steps."""
+    """Returns what a restart's manifest says of a model's state. `edges` bound the frames of its last two steps."""
     fields = {}
     for export in spec.exports:
-        wet, tensor = wet_of(export, spec), state.get(export.name)
-        if tensor is not None and tensor.shape[2:] == wet.shape and tensor.shape[1] < len(edges):
-            mask = base64.b64encode(zlib.compress(np.packbits(wet).tobytes(), 1)).decode()
-            about = {"units": export.units, "mean": export.mean, "depth": export.depth, "wet": mask}
-            fields[export.name] = about | {"edges": edges[-tensor.shape[1] - 1 :]}
+        wet = wet_of(export, spec)
+        tensor = state.get(export.name)
+        if tensor is None or tensor.shape[2:] != wet.shape or tensor.shape[1] >= len(edges):
+            continue
+        frames = tensor.shape[1]
+        fields[export.name] = {
+            "units": export.units,
+            "mean": export.mean,
+            "depth": export.depth,
+            "wet": _encode_mask(wet),
+            "edges": edges[-frames - 1 :],
+        }
     return {"grid": spec.grid.name, "fields": fields}
 
 
 def open_restart(path: Path) -> xr.Dataset:
+    """Returns the fields in a restart's state: those of `ocean`, or else of the first model that has any."""
     try:
         manifest = restart.read_manifest(path)
         models = {name: model for name, model in manifest["facts"]["models"].items() if model["fields"]}
@@ -41,25 +49,44 @@ def open_restart(path: Path) -> xr.Dataset:
         raise InputError(f"The restart {path} is damaged: {error}.") from None
     if not models:
         raise InputError(f"The restart {path} holds no state that is also a field.")
-    name = "ocean" if "ocean" in models else next(iter(models))
-    grid = named_grid(models[name]["grid"])
-    coords = space_arrays(grid)
-    space = ("cell",) if "cell" in coords else ("lat", "lon")
-    dataset = xr.Dataset(coords={key: (array.dims, array.values, array.attrs) for key, array in coords.items()})
-    for key, about in models[name]["fields"].items():
-        values, edges, time = tensors[f"state/{name}/{key}"].numpy(), about["edges"], f"time_of_{key}"
-        wet = np.unpackbits(
-            np.frombuffer(zlib.decompress(base64.b64decode(about["wet"])), np.uint8), count=values[0, 0].size
-        )
-        values = np.where(wet.reshape(values.shape[2:]), values, np.nan).reshape(*values.shape[:-1], *grid.shape)
-        timing = {"units": "seconds since 1970-01-01", "calendar": manifest["calendar"], "bounds": f"{time}_bnds"}
-        dataset.coords[time], dataset[f"{time}_bnds"] = (
-            (time, edges[1:], timing),
-            ((time, "bnds"), np.c_[edges[:-1], edges[1:]]),
-        )
-        depth = [f"depth_of_{key}"] if about["depth"] else []
-        for dim in depth:
-            dataset.coords[dim] = dim, about["depth"], {"units": "m", "positive": "down"}
-        attrs = {"units": about["units"], "cell_methods": f"time: {'mean' if about['mean'] else 'point'}"}
-        dataset[key] = ("member", time, *depth, *space), values, attrs
+
+    model = "ocean" if "ocean" in models else next(iter(models))
+    grid = named_grid(models[model]["grid"])
+    coords = {name: (array.dims, array.values, array.attrs) for name, array in space_arrays(grid).items()}
+    dataset = xr.Dataset(coords=coords)
+    for name, description in models[model]["fields"].items():
+        _add_field(dataset, name, tensors[f"state/{model}/{name}"].numpy(), description, grid, manifest["calendar"])
     return dataset
+
+
+def _add_field(
+    dataset: xr.Dataset, name: str, values: np.ndarray, description: dict[str, Any], grid: Grid, calendar: str
+) -> None:
+    """Adds values `(member, frame, [depth,] cell)` to a dataset, with axes of time and depth of their own."""
+    time = f"time_of_{name}"
+    edges = description["edges"]
+    time_attrs = {"units": "seconds since 1970-01-01", "calendar": calendar, "bounds": f"{time}_bnds"}
+    dataset.coords[time] = time, edges[1:], time_attrs
+    dataset[f"{time}_bnds"] = (time, "bnds"), np.c_[edges[:-1], edges[1:]]
+
+    dims = ["member", time]
+    if description["depth"]:
+        depth = f"depth_of_{name}"
+        dataset.coords[depth] = depth, description["depth"], {"units": "m", "positive": "down"}
+        dims.append(depth)
+
+    wet = _decode_mask(description["wet"], values.shape[2:])
+    values = np.where(wet, values, np.nan).reshape(*values.shape[:-1], *grid.shape)
+    method = "mean" if description["mean"] else "point"
+    attrs = {"units": description["units"], "cell_methods": f"time: {method}"}
+    dataset[name] = (*dims, *space_axes(grid)), values, attrs
+
+
+def _encode_mask(wet: np.ndarray) -> str:
+    compressed = zlib.compress(np.packbits(wet).tobytes(), 1)
+    return base64.b64encode(compressed).decode()
+
+
+def _decode_mask(text: str, shape: tuple[int, ...]) -> np.ndarray:
+    packed = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
+    return np.unpackbits(packed, count=int(np.prod(shape))).reshape(shape)

@@ -9,9 +9,9 @@ from esmdriver.errors import InputError
 from esmdriver.grids.shapes import MAX_CELLS, Grid, Healpix, LatLon, Mesh
 from esmdriver.namelist.sources import FileSettings
 from esmdriver.sources import files
+from esmdriver.sources.coordinates import find_coordinate
 from esmdriver.sources.header import Header, Variable, read_header
 from esmdriver.sources.irregular import degrees, irregular_grid, is_position, latitudes_and_longitudes
-from esmdriver.sources.names import coordinate
 from esmdriver.sources.projection import projected_axes
 from esmdriver.sources.regular import Arrange, latlon, nside_of, same_places, taking
 from esmdriver.sources.weights_file import read_weights
@@ -20,6 +20,8 @@ from esmkernels import healpix
 
 @dataclass(frozen=True)
 class Space:
+    """A variable's horizontal axes, the grid that they describe, and the way from their order to the grid's."""
+
     dims: tuple[str, ...]
     grid: Grid
     arrange: Arrange  # From (..., *dims) to a new (..., cell).
@@ -27,27 +29,32 @@ class Space:
 
 
 def space_of(header: Header, variable: Variable, settings: FileSettings) -> Space:
+    """Returns a variable's space, from the namelist's keys, the file's grid mapping or its coordinates."""
     what = f"{variable.name} in {header.file.location}"
-    if len(variable.dims) == 1 and (time := coordinate(header, variable, "time")) and time.dims:
-        return Space((), LatLon.box(-90, 90, 0, 360), lambda x: x[..., None].copy())  # One value for the globe.
+    if _is_time_series(header, variable):  # One value for the globe.
+        return Space((), LatLon.box(-90, 90, 0, 360), lambda values: values[..., None].copy())
     if settings.grid_file:
         header = _with_grid_file(header, variable, settings, what)
-    pair = [found[0] for found in latitudes_and_longitudes(header, variable) if found]
-    axes = projected_axes(header, variable)
-    dims = tuple(dict.fromkeys(dim for c in (pair if len(pair) == 2 else axes) for dim in c.dims))
-    dims = dims or variable.dims[-3 if settings.order == "faces" else -2 if settings.weights else -1 :]
+    lat_lon = [candidates[0] for candidates in latitudes_and_longitudes(header, variable) if candidates]
+    has_lat_lon = len(lat_lon) == 2
+    projected = projected_axes(header, variable)
+    dims = _horizontal_dims(variable, lat_lon if has_lat_lon else projected, settings)
     cells = math.prod(variable.shape[variable.dims.index(dim)] for dim in dims)
     if cells > MAX_CELLS:
         raise InputError(f"{what} has more than {MAX_CELLS:,} cells, the limit for a grid.")
+
     if settings.weights:
-        return _mapped(dims, cells, pair, settings.weights, what)
-    mapping = header.variables.get(variable.text("grid_mapping"))
-    stated = (mapping.text("indexing_scheme") or mapping.text("healpix_order")) if mapping else ""
-    if (order := settings.order or {"nest": "nested"}.get(stated, stated)) and nside_of(cells):
-        return ordered_healpix(dims, nside_of(cells), order, pair, what)
-    if len(pair) == 2 and len(dims) == 2 and len(pair[0].dims) == len(pair[1].dims) == 1:
-        return _from_axes(header, variable, pair[0], pair[1], what)
-    if (len(pair) == 2 and pair[0].dims == pair[1].dims) or (len(pair) < 2 and axes):
+        return _from_weights(dims, cells, lat_lon, settings.weights, what)
+    order = settings.order or _stated_healpix_order(header, variable)
+    if order and nside_of(cells):
+        return ordered_healpix(dims, nside_of(cells), order, lat_lon, what)
+    if has_lat_lon:
+        lat, lon = lat_lon
+        if len(dims) == 2 and len(lat.dims) == len(lon.dims) == 1:
+            return _from_axes(header, variable, lat, lon, what)
+        if lat.dims == lon.dims:
+            return Space(dims, *irregular_grid(header, variable, what))
+    elif projected:
         return Space(dims, *irregular_grid(header, variable, what))
     raise InputError(
         f"{what}, with the axes {variable.dims}, is not on a grid that its coordinates identify. If its latitudes and "
@@ -56,21 +63,51 @@ def space_of(header: Header, variable: Variable, settings: FileSettings) -> Spac
     )
 
 
+def _is_time_series(header: Header, variable: Variable) -> bool:
+    if len(variable.dims) != 1:
+        return False
+    time = find_coordinate(header, variable, "time")
+    return bool(time and time.dims)
+
+
+def _horizontal_dims(variable: Variable, coordinates: list[Variable], settings: FileSettings) -> tuple[str, ...]:
+    """Returns the axes of the horizontal coordinates. Without any, they are the variable's last."""
+    if coordinates:
+        return tuple(dict.fromkeys(dim for coordinate in coordinates for dim in coordinate.dims))
+    if settings.order == "faces":
+        return variable.dims[-3:]
+    return variable.dims[-2:] if settings.weights else variable.dims[-1:]
+
+
+def _stated_healpix_order(header: Header, variable: Variable) -> str:
+    mapping = header.variables.get(variable.text("grid_mapping"))
+    if not mapping:
+        return ""
+    order = mapping.text("indexing_scheme") or mapping.text("healpix_order")
+    return "nested" if order == "nest" else order
+
+
 def space_of_mask(header: Header, mask: Variable, settings: FileSettings, field: Space) -> Space:
-    """The mask of a mesh often lacks the corners that its fields have, or any coordinates. Its shape then decides."""
-    grid, axes = field.grid, len(field.dims)
-    transposed = axes > 1 and mask.dims[-axes:] == field.dims[::-1]
-    if isinstance(grid, Mesh) and mask.shape[-axes:] == grid.stored_shape and not transposed:
-        latitudes = [lat for lat in latitudes_and_longitudes(header, mask)[0] if lat.shape == grid.stored_shape]
+    """Returns the space of a mask for a field whose space is known.
+
+    The mask of a mesh often lacks the corners that its fields have, or any coordinates. Its shape then decides.
+    """
+    grid = field.grid
+    axes = len(field.dims)
+    is_transposed = axes > 1 and mask.dims[-axes:] == field.dims[::-1]
+    if isinstance(grid, Mesh) and mask.shape[-axes:] == grid.stored_shape and not is_transposed:
+        latitudes, _ = latitudes_and_longitudes(header, mask)
+        latitudes = [lat for lat in latitudes if lat.shape == grid.stored_shape]
         if not latitudes or any(np.nanmedian(abs(field.arrange(degrees(lat)) - grid.lat)) < 0.01 for lat in latitudes):
             return replace(field, dims=mask.dims[-axes:])
     return space_of(header, mask, settings)
 
 
 def _with_grid_file(header: Header, variable: Variable, settings: FileSettings, what: str) -> Header:
-    """The header of the file that holds the coordinates, with the variable's names for its horizontal axes."""
+    """Returns the header of the file that holds the coordinates, with the variable's names for its horizontal axes."""
     other = read_header(files.find([str(settings.grid_file)], settings.storage)[0])
-    latitudes = [v for v in other.variables.values() if v.dims and v.values is not None and is_position(v, "lat")]
+    coordinates = [found for found in other.variables.values() if found.dims and found.values is not None]
+    latitudes = [found for found in coordinates if is_position(found, "lat")]
     fitting = [lat for lat in latitudes if lat.shape == variable.shape[-len(lat.dims) :]]
     if not fitting:
         raise InputError(
@@ -90,35 +127,44 @@ def _with_grid_file(header: Header, variable: Variable, settings: FileSettings, 
     return replace(other, variables=variables)
 
 
-def ordered_healpix(dims: tuple[str, ...], nside: int, order: str, pair: list[Variable], what: str) -> Space:
-    ring, turns = healpix.rings(nside)
-    stored = {"nested": np.arange(len(ring)), "ring": np.lexsort((turns, ring)), "faces": healpix.faces(nside).ravel()}
-    if order not in stored:
-        raise InputError(f"{what} has the HEALPix order '{order}', which is not one of {', '.join(stored)}.")
-    grid, places = Healpix(nside), np.argsort(stored[order])
-    if len(pair) == 2 and not same_places(pair[0].flat[places], pair[1].flat[places], grid):
+def ordered_healpix(dims: tuple[str, ...], nside: int, order: str, lat_lon: list[Variable], what: str) -> Space:
+    """Returns the space of HEALPix cells that are stored in an order. Any latitudes and longitudes must agree."""
+    grid = Healpix(nside)
+    if order == "nested":
+        stored_cells = np.arange(grid.cells)
+    elif order == "ring":
+        rings, turns = healpix.rings(nside)
+        stored_cells = np.lexsort((turns, rings))
+    elif order == "faces":
+        stored_cells = healpix.faces(nside).ravel()
+    else:
+        raise InputError(f"{what} has the HEALPix order '{order}', which is not one of nested, ring, faces.")
+    places = np.argsort(stored_cells)
+    if len(lat_lon) == 2 and not same_places(lat_lon[0].flat[places], lat_lon[1].flat[places], grid):
         raise InputError(f"{what} is said to be in {order} order, and its latitudes and longitudes say otherwise.")
     return Space(dims, grid, taking(places, len(dims)))
 
 
 def _from_axes(header: Header, variable: Variable, lat: Variable, lon: Variable, what: str) -> Space:
-    """A grid of rows and columns. MOM writes such axes for a tripolar grid too, where they are wrong in the Arctic."""
-    mom6 = "nominal" in lat.text("long_name")
-    mom5 = lat.text("long_name").endswith("cell latitude") and "geolat" in variable.text("coordinates")
-    if mom6 or (mom5 and lat.flat.max() > 65):
+    """Returns a space of rows and columns. MOM has such axes for a tripolar grid too, and is wrong in the Arctic."""
+    is_mom6 = "nominal" in lat.text("long_name")
+    is_mom5 = lat.text("long_name").endswith("cell latitude") and "geolat" in variable.text("coordinates")
+    if is_mom6 or (is_mom5 and lat.flat.max() > 65):
         raise InputError(
             f"{what} is on a curvilinear grid, and its axes {lat.name} and {lon.name} are only nominal. Name the file "
             "that holds geolat and geolon, such as ocean_static.nc, under 'grid_file'."
         )
     bounds = header.bounds(lat)
-    grid, arrange = latlon(degrees(lat), degrees(lon), None if bounds is None else degrees(lat, bounds), what)
-    return Space((*lat.dims, *lon.dims), grid, arrange, lat.dims if lat.flat[0] > lat.flat[-1] else ())
+    if bounds is not None:
+        bounds = degrees(lat, bounds)
+    grid, arrange = latlon(degrees(lat), degrees(lon), bounds, what)
+    runs_southward = lat.flat[0] > lat.flat[-1]
+    return Space((*lat.dims, *lon.dims), grid, arrange, backwards=lat.dims if runs_southward else ())
 
 
-def _mapped(dims: tuple[str, ...], cells: int, pair: list[Variable], location: str, what: str) -> Space:
+def _from_weights(dims: tuple[str, ...], cells: int, lat_lon: list[Variable], location: str, what: str) -> Space:
     grid = read_weights(files.find([location])[0])
-    if grid.cells != cells or (
-        len(pair) == 2 and pair[0].flat.size == cells and np.nanmedian(abs(degrees(pair[0]).ravel() - grid.lat)) > 0.01
-    ):
+    has_latitudes = len(lat_lon) == 2 and lat_lon[0].flat.size == cells
+    if grid.cells != cells or (has_latitudes and np.nanmedian(abs(degrees(lat_lon[0]).ravel() - grid.lat)) > 0.01):
         raise InputError(f"{location} holds weights for another grid than that of {what}.")
     return Space(dims, grid, taking(np.arange(cells), len(dims)))

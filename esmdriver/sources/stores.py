@@ -4,6 +4,7 @@ Importing it takes half a second, so a process first reads enough through Zarr t
 """
 
 import itertools
+import math
 import os
 import time
 from contextlib import suppress
@@ -20,29 +21,31 @@ WORTH_BYTES = 1 << 28
 
 
 class Watch:
-    """Notices that chunks of a local array have been written since it was opened."""
+    """Notices that chunks of a local array have been written since `opened`, which is by `time.time_ns()`."""
 
     def __init__(self, store: str | os.PathLike[str], name: str, opened: int) -> None:
-        """`opened` is by `time.time_ns()`."""
         self._folder = os.path.join(store, name)
         self._opened = opened
         self._array = zarr.open_array(zarr_store(self._folder), mode="r")
 
-    def was_written(self, picks: tuple[int | slice, ...]) -> bool:
+    def was_written(self, key: tuple[int | slice, ...]) -> bool:
         """Returns whether any file that holds a part of the array is newer. A date in the future does not count."""
         ranges = [
-            range(pick.start // size, -(-pick.stop // size)) if isinstance(pick, slice) else [pick // size]
-            for pick, size in zip(picks, self._array.shards or self._array.chunks)
+            range(index.start // size, math.ceil(index.stop / size)) if isinstance(index, slice) else [index // size]
+            for index, size in zip(key, self._array.shards or self._array.chunks)
         ]
         for chunk in itertools.product(*ranges):
+            path = os.path.join(self._folder, self._array.metadata.encode_chunk_key(chunk))
             with suppress(FileNotFoundError):
-                written = os.stat(os.path.join(self._folder, self._array.metadata.encode_chunk_key(chunk))).st_mtime_ns
+                written = os.stat(path).st_mtime_ns
                 if self._opened < written <= time.time_ns():
                     return True
         return False
 
 
 class Direct:
+    """Reads one array of a local store through TensorStore, once the process has read enough for that to pay."""
+
     asked = 0  # Bytes, in this process.
 
     def __init__(self, store: str | os.PathLike[str], name: str) -> None:
@@ -59,7 +62,7 @@ class Direct:
             return None
 
     def read(self, where: Any, size: int) -> np.ndarray | None:
-        """About `size` bytes of values, undecoded. None where Zarr should read them."""
+        """Returns part of the array, undecoded, or None if Zarr should read it. `size` is roughly its bytes."""
         Direct.asked += size + CALL_BYTES
         if Direct.asked < WORTH_BYTES or self._array is None:
             return None

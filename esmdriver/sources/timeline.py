@@ -1,4 +1,4 @@
-"""What a file's time stamps mean, and how its dates map onto a run's."""
+"""The instants or intervals that records stand for, and how a source's dates map onto a run's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,22 +15,31 @@ MARGIN = 36  # Months around a run for which dates are mapped: enough for any mo
 
 @dataclass(frozen=True)
 class Timeline:
+    """A sequence of instants or intervals, each with the stored record that holds its values.
+
+    `bounds`, `monthly`, `cadence`, `slack` and `question` are as in `Series`.
+    """
+
     calendar: Calendar
-    bounds: np.ndarray  # As in `Series`.
-    records: np.ndarray  # The stored record behind each.
-    note: str
+    bounds: np.ndarray
+    records: np.ndarray  # The stored record behind each row of `bounds`.
+    note: str  # How the stamps were understood, in words.
     monthly: bool = False
     cadence: int = 0
     slack: int = 0
-    question: str = ""  # As in `Series`.
+    question: str = ""
 
 
 def cadence_of(stamps: np.ndarray) -> int:
-    """The usual time from one sorted stamp to the next."""
-    return int(np.sort(np.diff(stamps))[(len(stamps) - 2) // 2]) if len(stamps) > 1 else 0
+    """Returns the median time from one sorted stamp to the next, or 0 for a single stamp."""
+    if len(stamps) < 2:
+        return 0
+    steps = np.sort(np.diff(stamps))
+    return int(steps[(len(steps) - 1) // 2])
 
 
 def is_monthly(calendar: Calendar, stamps: np.ndarray) -> bool:
+    """Returns whether sorted stamps are a month apart."""
     return 28 * DAY <= cadence_of(stamps) <= 31 * DAY and calendar.month(stamps[0]) != calendar.month(stamps[1])
 
 
@@ -39,61 +48,77 @@ def whole_intervals(bounds: np.ndarray) -> tuple[np.ndarray, int]:
 
     Returns the bounds, and the spacing of those samples, or 0 if the bounds are not of that kind.
     """
-    lengths = bounds[:, 1] - bounds[:, 0]
-    spacing = int((bounds[1:, 0] - bounds[:-1, 1]).min()) if len(bounds) > 1 else int(-lengths[0] % DAY)
-    is_half_a_day = 2 * spacing == DAY and bounds[0, 0] % DAY == 0
-    if not 60 < spacing <= DAY or (lengths % spacing).any() or np.median(lengths) < spacing + (not is_half_a_day):
+    starts, ends = bounds.T
+    lengths = ends - starts
+    # A single record is taken to be short of whole days.
+    spacing = int((starts[1:] - ends[:-1]).min()) if len(bounds) > 1 else int(-lengths[0] % DAY)
+    if not 60 < spacing <= DAY or (lengths % spacing).any():
         return bounds, 0
-    are_centred = bounds[0, 0] % spacing == spacing // 2
-    return bounds + np.array([0, spacing]) - (spacing // 2 if are_centred else 0), spacing
+    is_half_a_day = 2 * spacing == DAY and starts[0] % DAY == 0
+    shortest = spacing if is_half_a_day else spacing + 1
+    if np.median(lengths) < shortest:
+        return bounds, 0
+    widened = bounds + np.array([0, spacing])
+    are_samples_centred = starts[0] % spacing == spacing // 2
+    if are_samples_centred:
+        widened -= spacing // 2
+    return widened, spacing
 
 
 def interpret(
     calendar: Calendar, stamps: np.ndarray, bounds: np.ndarray | None, stamp: str | None, method: str | None, what: str
 ) -> Timeline:
-    """Sorted stamps as instants or means. `stamp` is the namelist's word for them, and `method` the file's."""
-    records, cadence, monthly = np.arange(len(stamps)), cadence_of(stamps), is_monthly(calendar, stamps)
-    instants = method == "point" or (stamp == "instant" and method is None)
-    if bounds is not None and not instants and (bounds[:, 1] > bounds[:, 0]).all():
-        return _bounded(calendar, bounds, cadence, what)
+    """Returns sorted stamps as instants or means. `stamp` is the namelist's word for them, and `method` the file's."""
+    cadence = cadence_of(stamps)
+    monthly = is_monthly(calendar, stamps)
+    ignores_bounds = method == "point" or (stamp == "instant" and method is None)
+    if bounds is not None and not ignores_bounds and (bounds[:, 1] > bounds[:, 0]).all():
+        return _from_bounds(calendar, bounds, cadence, what)
 
-    if stamp == "instant" or (stamp is None and (method == "point" or not (method or monthly))):
-        return Timeline(calendar, np.stack([stamps, stamps], 1), records, f"instants{_every(cadence)}", cadence=cadence)
+    seem_instants = method == "point" or not (method or monthly)
+    if stamp == "instant" or (stamp is None and seem_instants):
+        return _instants(calendar, stamps, f"instants{_every(cadence)}", cadence)
     if monthly:
-        months = [calendar.month(time - (stamp == "end")) for time in stamps.tolist()]
+        within_months = stamps - 1 if stamp == "end" else stamps
+        months = [calendar.month(time) for time in within_months.tolist()]
         if len(set(months)) == len(months):
             return months_of(calendar, months)
     if stamp is None or not cadence:
-        raise InputError(
-            f"{what} holds means, and has no time bounds to say over what. "
-            + ("Say what its stamps mark with 'stamp: start', 'middle' or 'end'." if cadence else "Add bounds to it.")
-        )
+        cure = "Say what its stamps mark with 'stamp: start', 'middle' or 'end'." if cadence else "Add bounds to it."
+        raise InputError(f"{what} holds means, and has no time bounds to say over what. {cure}")
     starts = stamps - {"start": 0, "middle": cadence // 2, "end": cadence}[stamp]
-    note = f"means{_every(cadence)}, stamped at the {stamp}"
-    return replace(_bounded(calendar, np.stack([starts, starts + cadence], 1), cadence, what), note=note)
+    means = _from_bounds(calendar, np.stack([starts, starts + cadence], 1), cadence, what)
+    return replace(means, note=f"means{_every(cadence)}, stamped at the {stamp}")
 
 
 def months_of(calendar: Calendar, months: list[int]) -> Timeline:
+    """Returns the timeline of the means of some months, which are numbered as `Calendar` does."""
     bounds = np.array([[calendar.month_start(month), calendar.month_start(month + 1)] for month in months])
     return Timeline(calendar, bounds, np.arange(len(months)), "monthly means", monthly=True)
 
 
-def _bounded(calendar: Calendar, bounds: np.ndarray, cadence: int, what: str) -> Timeline:
-    lengths, gaps = bounds[:, 1] - bounds[:, 0], bounds[1:, 0] - bounds[:-1, 1]
+def _instants(calendar: Calendar, times: np.ndarray, note: str, cadence: int, slack: int = 0) -> Timeline:
+    return Timeline(calendar, np.stack([times, times], 1), np.arange(len(times)), note, cadence=cadence, slack=slack)
+
+
+def _from_bounds(calendar: Calendar, bounds: np.ndarray, cadence: int, what: str) -> Timeline:
+    """Returns the timeline of means with these bounds. Short means with gaps between them are samples of a rate."""
+    starts, ends = bounds.T
+    lengths = ends - starts
+    middles = (starts + ends) // 2
+    gaps = starts[1:] - ends[:-1]
     if (gaps < 0).any():
-        raise InputError(f"{what} holds means that overlap, at {calendar.text(bounds[1:, 0][gaps < 0][0])}.")
+        raise InputError(f"{what} holds means that overlap, at {calendar.text(starts[1:][gaps < 0][0])}.")
     if lengths.min() >= 27 * DAY and lengths.max() <= 31 * DAY:
-        months = months_of(calendar, [calendar.month(time) for time in (bounds.sum(1) // 2).tolist()])
+        months = months_of(calendar, [calendar.month(time) for time in middles.tolist()])
         # Some providers end a month on its last day, or at 23:59:59.
-        if (months.bounds[:, 0] == bounds[:, 0]).all() and (abs(months.bounds - bounds) <= DAY).all():
+        if (months.bounds[:, 0] == starts).all() and (abs(months.bounds - bounds) <= DAY).all():
             return months
     if len(gaps) and (gaps > 1).all() and lengths.max() < DAY and cadence <= DAY:
-        middles, note = bounds.sum(1) // 2, f"samples of a rate{_every(cadence)}"
-        instants = np.stack([middles, middles], 1)
-        return Timeline(calendar, instants, np.arange(len(bounds)), note, cadence=cadence, slack=int(lengths[0]) // 2)
-    bounds = bounds.copy()
-    bounds[:-1, 1] += gaps == 1
-    return Timeline(calendar, bounds, np.arange(len(bounds)), f"means{_every(cadence)}")
+        return _instants(calendar, middles, f"samples of a rate{_every(cadence)}", cadence, slack=int(lengths[0]) // 2)
+    closed = bounds.copy()
+    closed[:-1, 1] += gaps == 1  # Those that end a second early.
+    return Timeline(calendar, closed, np.arange(len(bounds)), f"means{_every(cadence)}")
 
 
 def _every(cadence: int) -> str:
@@ -106,27 +131,51 @@ def align(line: Timeline, setup: Setup, source_month: Callable[[int], int] | Non
     Days keep their number within the month: a 29 February that the source lacks repeats the 28th, and one that the
     run lacks is dropped. To or from the 360-day calendar, the days of a month are spread evenly over the other's.
     """
-    run, source = setup.calendar, line.calendar
-    gregorian = {run.name, source.name} == {"standard", "proleptic_gregorian"} and setup.start > run.time(1600, 1, 1)
-    if source_month is None and (run == source or gregorian):
+    run = setup.calendar
+    source = line.calendar
+    are_gregorian = {run.name, source.name} == {"standard", "proleptic_gregorian"}
+    have_same_dates = run == source or (are_gregorian and setup.start > run.time(1600, 1, 1))
+    if source_month is None and have_same_dates:
         return replace(line, calendar=run)
+
     months = np.arange(run.month(setup.start) - MARGIN, run.month(setup.stop) + MARGIN)
-    taken = np.vectorize(source_month)(months) if source_month else months
-    start, end = (np.vectorize(run.month_start)(months + k) for k in (0, 1))
-    origin, finish = (np.vectorize(source.month_start)(taken + k) for k in (0, 1))
+    run_months = _month_bounds(run, months)
+    source_months = _month_bounds(source, np.vectorize(source_month)(months) if source_month else months)
     if line.monthly:
-        kept, found = expand_ranges(*(np.searchsorted(line.bounds[:, 0], time) for time in (origin, finish)))
-        bounds = np.stack([start[kept], end[kept]], 1)
+        first, last = np.searchsorted(line.bounds[:, 0], source_months).T
+        month, rows = expand_ranges(first, last)
+        bounds = run_months[month]
     else:
-        days, theirs = (end - start) // DAY, (finish - origin) // DAY
-        month, day = expand_ranges(0 * days, days)
-        spread = (2 * day + 1) * theirs[month] // (2 * days[month])
-        dawn = origin[month] + DAY * (
-            spread if "360_day" in (run.name, source.name) else day.clip(0, theirs[month] - 1)
-        )
-        instants = line.bounds[0, 0] == line.bounds[0, 1]
-        first = np.searchsorted(line.bounds[:, 1], dawn, "left" if instants else "right")
-        kept, found = expand_ranges(first, np.searchsorted(line.bounds[:, 0], dawn + DAY))
-        bounds = (line.bounds[found] - dawn[kept, None]).clip(0, DAY) + (start[month] + DAY * day)[kept, None]
-    note = line.note + (f", from the {source.name} calendar" if source != run and source_month is None else "")
-    return replace(line, calendar=run, bounds=bounds, records=line.records[found], note=note)
+        bounds, rows = _day_by_day(line, run_months, source_months, spread="360_day" in (run.name, source.name))
+
+    note = line.note
+    if source_month is None:
+        note += f", from the {source.name} calendar"
+    return replace(line, calendar=run, bounds=bounds, records=line.records[rows], note=note)
+
+
+def _month_bounds(calendar: Calendar, months: np.ndarray) -> np.ndarray:
+    month_start = np.vectorize(calendar.month_start)
+    return np.stack([month_start(months), month_start(months + 1)], 1)
+
+
+def _day_by_day(
+    line: Timeline, run_months: np.ndarray, source_months: np.ndarray, spread: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Gives each of the run's days the records of one of the source's. Returns their bounds, and their rows in `line`."""
+    run_days = (run_months[:, 1] - run_months[:, 0]) // DAY
+    source_days = (source_months[:, 1] - source_months[:, 0]) // DAY
+    month, day = expand_ranges(np.zeros_like(run_days), run_days)
+    if spread:
+        source_day = (2 * day + 1) * source_days[month] // (2 * run_days[month])
+    else:
+        source_day = day.clip(0, source_days[month] - 1)
+    run_midnight = run_months[month, 0] + DAY * day
+    source_midnight = source_months[month, 0] + DAY * source_day
+
+    are_instants = line.bounds[0, 0] == line.bounds[0, 1]
+    first = np.searchsorted(line.bounds[:, 1], source_midnight, "left" if are_instants else "right")
+    last = np.searchsorted(line.bounds[:, 0], source_midnight + DAY)
+    days, rows = expand_ranges(first, last)
+    within_day = (line.bounds[rows] - source_midnight[days, None]).clip(0, DAY)
+    return within_day + run_midnight[days, None], rows

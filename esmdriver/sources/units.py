@@ -1,4 +1,4 @@
-"""From a variable's units and sign to its field's."""
+"""Converts from a variable's units and sign to its field's, and checks that the stated units fit the values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,59 +6,73 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from esmdriver.errors import InputError
-from esmdriver.fields import AS_STORED, GRAVITY, Field, conversion, unit_of
+from esmdriver.fields import AS_STORED, GRAVITY, Field, conversion, measures
 from esmdriver.sources import names
 from esmdriver.sources.layout import Layout
 
 
 @dataclass(frozen=True)
-class Meaning:
-    units: str
-    scale: float
-    offset: float
-    accumulated: bool  # The values are totals, to be divided by the seconds over which they were gathered.
-    notes: tuple[str, ...]
+class Conversion:
+    """The way from a variable's values to a field's: times `scale`, plus `offset`."""
+
+    units: str  # The variable's.
+    scale: float = 1
+    offset: float = 0
+    accumulated: bool = False  # The values are totals, to be divided by the seconds over which they were gathered.
+    notes: tuple[str, ...] = ()  # What is done, in words.
 
 
-def of(layout: Layout, field: Field, given: str | None) -> Meaning:
-    variable, what = layout.variable, layout.what
-    units = given or variable.text("units") or names.IMPLIED_UNITS.get(variable.name)
+def conversion_of(layout: Layout, field: Field, given_units: str | None) -> Conversion:
+    """Returns the conversion of a variable to a field. `given_units`, from the namelist, replace the file's."""
+    variable = layout.variable
+    units = given_units or variable.text("units") or names.IMPLIED_UNITS.get(variable.name)
     if not field.standard_name and field.units in (AS_STORED, units):
-        return Meaning(field.units, 1, 0, False, ())
+        return Conversion(field.units)
     if not units:
-        raise InputError(f"{what} has no units. {_cure(field, variable.name)}")
-    unit = unit_of(units, what)
-    downward = field.name == "olr" and names.known_as(variable, "net_longwave")
-    accumulated = field.name == "olr" and unit.is_convertible("J m-2")
-    if accumulated and not downward and not (layout.time and layout.header.time_bounds(layout.time)):
-        raise InputError(f"{what} is an accumulation, and has no time bounds to say over how long.")
-    height = field.name == "z1000" and unit.is_convertible("m")
+        raise InputError(f"{layout.what} has no units. {_cure(field, variable.name)}")
+
+    is_downward = field.name == "olr" and names.known_as(variable, "net_longwave")
+    is_accumulated = field.name == "olr" and measures(units, "J m-2")
+    is_height = field.name == "z1000" and measures(units, "m")
+    if is_accumulated and not is_downward and not (layout.time and layout.header.time_bounds(layout.time)):
+        raise InputError(f"{layout.what} is an accumulation, and has no time bounds to say over how long.")
     if field.name == "so" and units == "1":  # Practical salinity has no dimension, and its values are near 35.
         units = field.units
-    scale, offset = conversion(units, "J m-2" if accumulated else "m" if height else field.units, what)
-    scale *= -1 if downward else GRAVITY if height else 1
-    notes = [f"{units} to {field.units}"] * (accumulated or (abs(scale), offset) != (1, 0)) + [
-        "sign reversed"
-    ] * downward
-    return Meaning(units, scale, offset, accumulated, tuple(notes))
+
+    if is_height:
+        scale, offset = conversion(units, "m", layout.what)
+        scale *= GRAVITY
+    else:
+        scale, offset = conversion(units, "J m-2" if is_accumulated else field.units, layout.what)
+    notes = []
+    if is_accumulated or abs(scale) != 1 or offset != 0:
+        notes.append(f"{units} to {field.units}")
+    if is_downward:
+        scale = -scale
+        notes.append("sign reversed")
+    return Conversion(units, scale, offset, accumulated=is_accumulated, notes=tuple(notes))
 
 
-def plausible(values: Tensor, field: Field, meaning: Meaning, what: str, date: Callable[[], str]) -> bool:
-    """Raises if the units contradict the values. False if there are no values to judge by."""
-    sample = values.flatten()[:: 1 + values.numel() // 100_000 | 1]
+def check_plausible(values: Tensor, field: Field, applied: Conversion, what: str, date: Callable[[], str]) -> bool:
+    """Raises if converted values contradict the units. Returns whether there were any values to judge by."""
+    stride = (1 + values.numel() // 100_000) | 1  # An odd one does not keep to a few columns.
+    sample = values.flatten()[::stride]
     sample = sample[sample.isfinite()]
-    if field.name == "sic":  # Its largest value tells its units, so a code for missing data must not count.
+    is_cover = field.name == "sic"
+    if is_cover:  # Its largest value tells its units, so a code for missing data must not count.
         sample = sample[(sample >= 0) & (sample <= 101)]
     if not len(sample):
         return False
+
     low, high = field.typical
-    typical = float(sample.max() if field.name == "sic" else sample.median())
-    if not low <= typical <= high or (field.name == "sic" and meaning.scale < 1 and 0 < typical <= 0.0103):
+    typical = float(sample.max() if is_cover else sample.median())
+    is_in_range = low <= typical <= high
+    is_fraction_called_percent = is_cover and applied.scale < 1 and 0 < typical <= 0.0103
+    if not is_in_range or is_fraction_called_percent:
+        verb = "reach only" if is_in_range else "about"
         raise InputError(
-            f"{what} is said to be in '{meaning.units}', which would make {field.name} "
-            f"{'reach only' if low <= typical <= high else 'about'} {typical:.4g} (in units of {field.units}) "
-            f"at {date()}. "
-            f"{_cure(field, what.split()[0])}"
+            f"{what} is said to be in '{applied.units}', which would make {field.name} {verb} {typical:.4g} "
+            f"(in units of {field.units}) at {date()}. {_cure(field, what.split()[0])}"
         )
     return True
 

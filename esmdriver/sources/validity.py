@@ -1,6 +1,7 @@
 """Which of a file's values are data: CF's valid ranges and flags, and the field's physical range."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,42 +15,64 @@ MOST_CODES = 8
 _LIMITS = ("valid_range", "valid_min", "valid_max")
 
 
+@dataclass(frozen=True)
+class _Packing:
+    """How a variable's values are stored, and the type that xarray unpacked them to."""
+
+    stored: np.dtype
+    unpacked: np.dtype
+    scale: float
+    offset: float
+    is_unsigned: bool
+
+    @property
+    def tolerance(self) -> float:
+        """By how much unpacking may have moved a value."""
+        return 0 if self.stored.kind == "f" else abs(self.scale) / 2
+
+    def unpack(self, attrs: Mapping[Any, Any], key: str) -> np.ndarray:
+        """Returns an attribute's numbers in the units of the unpacked values."""
+        numbers = np.atleast_1d(attrs[key])
+        is_packed = self.stored.kind != "f" and (numbers.dtype.kind != "f" or key == "flag_values")
+        if not is_packed:
+            return numbers.astype(self.unpacked)
+        if self.is_unsigned:
+            numbers = numbers.astype(int) % (1 << 8 * self.stored.itemsize)
+        return numbers * self.scale + self.offset
+
+
 def not_data(
-    values: np.ndarray, attrs: Mapping[Any, Any], encoding: Mapping[Any, Any], ranged: bool
+    values: np.ndarray, attrs: Mapping[Any, Any], encoding: Mapping[Any, Any], use_ranges: bool
 ) -> np.ndarray | None:
-    """Where unpacked values are flags, or with `ranged` lie outside the valid range. None if nothing declares either.
+    """Returns where unpacked values are flags or lie outside the valid range, or None if nothing declares either.
 
     xarray has masked the fill values, and leaves these alone.
     """
-    scale, offset = float(encoding.get("scale_factor", 1)), float(encoding.get("add_offset", 0))
-    stored = np.dtype(encoding.get("dtype", values.dtype))
-
-    def unpacked(key: str) -> tuple[np.ndarray, float]:
-        """An attribute's numbers in the units of the values, and by how much unpacking may have moved those."""
-        numbers = np.atleast_1d(attrs[key])
-        if stored.kind == "f" or (numbers.dtype.kind == "f" and key != "flag_values"):  # Then they are not packed.
-            return numbers.astype(values.dtype), abs(scale) / 2 if stored.kind != "f" else 0
-        if str(encoding.get("_Unsigned")).lower() == "true":
-            numbers = numbers.astype(int) % (1 << 8 * stored.itemsize)
-        return numbers * scale + offset, abs(scale) / 2
-
+    packing = _Packing(
+        stored=np.dtype(encoding.get("dtype", values.dtype)),
+        unpacked=values.dtype,
+        scale=float(encoding.get("scale_factor", 1)),
+        offset=float(encoding.get("add_offset", 0)),
+        is_unsigned=str(encoding.get("_Unsigned")).lower() == "true",
+    )
     masks = []
-    if ranged and (limits := [key for key in _LIMITS if _is_number(attrs.get(key))]):
+    limits = [key for key in _LIMITS if _is_number(attrs.get(key))] if use_ranges else []
+    if limits:
         outside = np.zeros(values.shape, bool)
         for key in limits:
-            numbers, room = unpacked(key)
+            numbers = packing.unpack(attrs, key)
             if key != "valid_max":
-                outside |= values < numbers.min() - room
+                outside |= values < numbers.min() - packing.tolerance
             if key != "valid_min":
-                outside |= values > numbers.max() + room
+                outside |= values > numbers.max() + packing.tolerance
         if _are_codes_or_outliers(values[outside], values.size):
             masks.append(outside)
     if _is_number(attrs.get("flag_values")):
-        flags, room = unpacked("flag_values")
-        masks += [abs(values - flag) <= room for flag in flags]
-    code: Any = encoding.get("missing_value")
-    if stored == np.float32 and _is_number(code):  # xarray misses a code that was given in float64.
-        masks += [values == own for own in np.atleast_1d(code).astype(np.float32) if own != encoding.get("_FillValue")]
+        masks += [abs(values - flag) <= packing.tolerance for flag in packing.unpack(attrs, "flag_values")]
+    # xarray misses a code that was given in float64.
+    if packing.stored == np.float32 and _is_number(encoding.get("missing_value")):
+        codes = np.atleast_1d(encoding["missing_value"]).astype(np.float32)
+        masks += [values == code for code in codes if code != encoding.get("_FillValue")]
     return np.any(masks, 0) if masks else None
 
 
@@ -63,10 +86,14 @@ def _are_codes_or_outliers(invalid: np.ndarray, size: int) -> bool:
 
 
 def has_stale_ranges(time: Variable | None) -> bool:
-    """Whether the time axis leaves its own valid range. Then, as in joined GLORYS files, all ranges are one day's."""
+    """Returns whether the time axis leaves its own valid range.
+
+    Then, as in joined GLORYS files, all ranges are those of one day.
+    """
     if time is None or time.values is None or not time.values.size:
         return False
-    low, high = (float(time.attrs.get(key, limit)) for key, limit in (("valid_min", "-inf"), ("valid_max", "inf")))
+    low = float(time.attrs.get("valid_min", "-inf"))
+    high = float(time.attrs.get("valid_max", "inf"))
     return bool(time.flat.min() < low or time.flat.max() > high)
 
 
@@ -76,10 +103,11 @@ def require_physical(values: Tensor, field: Field, where: Callable[[int], str], 
     flat = values.numpy().reshape(-1)
     if not (np.fmin.reduce(flat) < low or np.fmax.reduce(flat) > high):
         return
-    beyond = np.fmax(low - flat, flat - high)
-    worst = int(np.nanargmax(beyond))
-    odd = flat[beyond > 0]
-    if odd.min() == odd.max() and len(odd) < np.count_nonzero(~np.isnan(flat)):
+    excess = np.fmax(low - flat, flat - high)
+    worst = int(np.nanargmax(excess))
+    impossible = flat[excess > 0]
+    is_one_code = impossible.min() == impossible.max() and len(impossible) < np.count_nonzero(~np.isnan(flat))
+    if is_one_code:
         cure = f"If that marks missing data, give 'variables: {{{field.name}: {{name: {name}, missing: VALUE}}}}'."
     else:
         cure = "Repair that record. If the values are on land, give the source a 'mask'."

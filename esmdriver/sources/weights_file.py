@@ -1,5 +1,6 @@
 """Reads the regridding weights that ESMF, SCRIP or cdo made."""
 
+from dataclasses import astuple, dataclass
 from functools import cache
 
 import numpy as np
@@ -11,36 +12,58 @@ from esmdriver.grids.shapes import Mapped
 from esmdriver.sources import files
 from esmdriver.sources.regular import from_points
 
-_WEIGHT_NAMES = {
-    "ESMF": ("S", "row", "col", "yc_a", "xc_a", "yc_b", "xc_b"),
-    "SCRIP": (
-        "remap_matrix",
-        "dst_address",
-        "src_address",
-        *(f"{end}_grid_center_{axis}" for end in ("src", "dst") for axis in ("lat", "lon")),
-    ),
-}
+
+@dataclass(frozen=True)
+class _Format:
+    """The names of the variables in a file of weights. Rows and columns count from 1."""
+
+    weights: str
+    rows: str
+    columns: str
+    source_lat: str
+    source_lon: str
+    target_lat: str
+    target_lon: str
+
+
+_ESMF = _Format("S", "row", "col", "yc_a", "xc_a", "yc_b", "xc_b")
+_SCRIP = _Format(
+    weights="remap_matrix",
+    rows="dst_address",
+    columns="src_address",
+    source_lat="src_grid_center_lat",
+    source_lon="src_grid_center_lon",
+    target_lat="dst_grid_center_lat",
+    target_lon="dst_grid_center_lon",
+)
 
 
 @cache
 def read_weights(file: files.File) -> Mapped:
-    def degrees(variable: xr.DataArray) -> np.ndarray:
-        return np.degrees(variable.values) if variable.attrs.get("units") == "radians" else variable.values
-
+    """Returns the source grid of a file of weights, which is known by its weights onto the target grid."""
     with file.attempt(file.open) as dataset:
-        keys = next((keys for keys in _WEIGHT_NAMES.values() if set(keys) <= set(dataset.variables)), None)
-        if keys is None or dataset[keys[0]].size != dataset[keys[1]].size:
+        names = next((names for names in (_ESMF, _SCRIP) if set(astuple(names)) <= set(dataset.variables)), None)
+        if names is None or dataset[names.weights].size != dataset[names.rows].size:
             raise InputError(f"{file.location} is not a file of first-order ESMF or SCRIP weights, with cell centres.")
-        weights, rows, columns = (dataset[key].values.ravel() for key in keys[:3])
+        weights = dataset[names.weights].values.ravel()
+        rows = dataset[names.rows].values.ravel().astype(int) - 1
+        columns = dataset[names.columns].values.ravel().astype(int) - 1
         if dataset.attrs.get("normalization") == "fracarea":  # Undone, so that a half-dry cell counts by half.
-            weights = (
-                weights * dataset["frac_b" if "frac_b" in dataset else "dst_grid_frac"].values[rows.astype(int) - 1]
-            )
-        lat, lon, *destination = (degrees(dataset[key]).astype(float).ravel() for key in keys[3:])
-    found = from_points(destination[0], destination[1], file.location)
-    if found is None:
+            fraction = dataset["frac_b" if "frac_b" in dataset else "dst_grid_frac"]
+            weights = weights * fraction.values[rows]
+        source_lat = _degrees(dataset[names.source_lat])
+        source_lon = _degrees(dataset[names.source_lon])
+        target_lat = _degrees(dataset[names.target_lat])
+        target_lon = _degrees(dataset[names.target_lon])
+
+    recognised = from_points(target_lat, target_lon, file.location)
+    if recognised is None:
         raise InputError(f"The weights in {file.location} must lead to a lat-lon, Gaussian or HEALPix grid.")
-    matrix = csr_array(
-        (weights, (rows.astype(int) - 1, columns.astype(int) - 1)), shape=(len(destination[0]), len(lat))
-    )
-    return Mapped(lat, lon % 360, found[0], matrix[found[1]])
+    target, places = recognised
+    matrix = csr_array((weights, (rows, columns)), shape=(len(target_lat), len(source_lat)))
+    return Mapped(source_lat, source_lon % 360, via=target, weights=matrix[places])
+
+
+def _degrees(variable: xr.DataArray) -> np.ndarray:
+    values = np.degrees(variable.values) if variable.attrs.get("units") == "radians" else variable.values
+    return values.astype(float).ravel()

@@ -13,8 +13,8 @@ from esmdriver.namelist.sources import FileSettings
 from esmdriver.namelist.values import Location, Several
 from esmdriver.sources.archive import Archive
 from esmdriver.sources.dates import decode, is_dated
+from esmdriver.sources.index import Times, dated_times
 from esmdriver.sources.layout import Layout
-from esmdriver.sources.records import Times, dated_times
 from esmdriver.sources.timeline import align
 
 EMBEDDED = ["builtin:air", "builtin:sst", "builtin:slab-state"]
