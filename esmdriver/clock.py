@@ -1,4 +1,4 @@
-"""Time: whole seconds since 1970-01-01 on a CF calendar."""
+"""Durations, calendars and schedules. A time is a whole number of seconds since 1970-01-01 on a CF calendar."""
 
 import math
 import re
@@ -19,32 +19,34 @@ CALENDARS = {
     "366_day": "all_leap",
 }
 
-_UNITS = {"y": (12, 0), "mo": (1, 0), "d": (0, DAY), "h": (0, 3600), "min": (0, 60), "s": (0, 1)}
+_MONTHS_IN = {"y": 12, "mo": 1}
+_SECONDS_IN = {"d": DAY, "h": 3600, "min": 60, "s": 1}
 _TERM = r"([0-9]{1,10}) *(y|mo|d|h|min|s) *"
 _DATE = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)(?:[T ](\d\d?)(?::(\d\d)(?::(\d\d))?)?)?(?:Z|\+00:00)?")
 
 
 @dataclass(frozen=True)
 class Duration:
-    """Calendar months and then seconds."""
+    """A length of time: some calendar months, and then some seconds."""
 
     months: int = 0
     seconds: int = 0
 
     @classmethod
     def parse(cls, text: str) -> "Duration":
+        """Returns the duration that a text such as `6h`, `1mo` or `-11h30min` stands for."""
         if not re.fullmatch(f"-?(?:{_TERM})+", text.strip()):
             raise ValueError(f"'{text}' is not a duration such as 6h, 4d, 1mo, 5y or 11h30min")
         sign = -1 if text.strip().startswith("-") else 1
-        terms = [(sign * int(count), _UNITS[unit]) for count, unit in re.findall(_TERM, text)]
-        return cls(sum(n * months for n, (months, _) in terms), sum(n * seconds for n, (_, seconds) in terms))
+        terms = re.findall(_TERM, text)
+        months = sum(int(count) * _MONTHS_IN.get(unit, 0) for count, unit in terms)
+        seconds = sum(int(count) * _SECONDS_IN.get(unit, 0) for count, unit in terms)
+        return cls(sign * months, sign * seconds)
 
     def __str__(self) -> str:
-        text, left = "-" if self.nominal < 0 else "", [abs(self.months), abs(self.seconds)]
-        for unit, (months, seconds) in _UNITS.items():
-            count, left[not months] = divmod(left[not months], months or seconds)
-            text += f"{count}{unit}" if count else ""
-        return text or "0s"
+        sign = "-" if self.nominal < 0 else ""
+        terms = _in_units(abs(self.months), _MONTHS_IN) + _in_units(abs(self.seconds), _SECONDS_IN)
+        return sign + terms or "0s"
 
     @property
     def nominal(self) -> int:
@@ -52,23 +54,39 @@ class Duration:
         return self.months * YEAR // 12 + self.seconds
 
 
+def _in_units(amount: int, units: dict[str, int]) -> str:
+    """Writes an amount in units from the largest down, such as `11h30min`."""
+    text = ""
+    for unit, size in units.items():
+        count, amount = divmod(amount, size)
+        if count:
+            text += f"{count}{unit}"
+    return text
+
+
 @dataclass(frozen=True)
 class Calendar:
-    """Months are numbered from January of the year 0, so that month 12 * y is January of the year y."""
+    """A CF calendar, which converts between times, dates and months.
+
+    Months are numbered from January of the year 0, so that month 12 * y is January of the year y.
+    """
 
     name: str = "standard"
 
     def date(self, time: int) -> cftime.datetime:
+        """Returns the date at a time."""
         return _datetime(self.name, 1970, 1, 1) + timedelta(seconds=int(time))
 
     def time(self, *parts: int) -> int:
-        """The time of a year, month, day and perhaps hour, minute and second."""
+        """Returns the time of a year, month, day and perhaps hour, minute and second."""
         return int((_datetime(self.name, *parts) - _datetime(self.name, 1970, 1, 1)).total_seconds())
 
     def time_of(self, date: cftime.datetime) -> int:
+        """Returns the time of a date, read on this calendar."""
         return self.time(date.year, date.month, date.day, date.hour, date.minute, date.second)
 
     def parse(self, text: str) -> int:
+        """Returns the time of a text such as `2019-01-31` or `2019-01-31T06:00`."""
         match = _DATE.fullmatch(text.strip())
         if not match:
             raise ValueError(f"'{text}' is not a date such as 2019-01-31 or 2019-01-31T06:00")
@@ -78,11 +96,13 @@ class Calendar:
             raise ValueError(f"{text} does not exist in the {self.name} calendar") from None
 
     def text(self, time: int) -> str:
+        """Returns a time in ISO 8601, without the time of day at midnight."""
         return self.date(time).isoformat().removesuffix("T00:00:00")
 
     def month(self, time: int) -> int:
-        """The number of the month that holds `time`."""
-        month = 12 * 1970 + int(time) * 12 // self.month_start(12 * 1971)
+        """Returns the number of the month that holds a time."""
+        year_length = self.month_start(12 * 1971)
+        month = 12 * 1970 + int(time) * 12 // year_length  # A first guess.
         while self.month_start(month) > time:
             month -= 1
         while self.month_start(month + 1) <= time:
@@ -90,21 +110,25 @@ class Calendar:
         return month
 
     def month_start(self, month: int) -> int:
+        """Returns the time at which a month begins."""
         return _month_start(self, month)
 
     def add(self, time: int, duration: Duration, times: int = 1) -> int:
-        """A month after 31 January is the last day of February."""
+        """Returns a time plus `times` a duration. A month after 31 January is the last day of February."""
         if duration.months:
             month = self.month(time)
             day, second = divmod(time - self.month_start(month), DAY)
             month += duration.months * times
-            time = min(self.month_start(month) + day * DAY, self.month_start(month + 1) - DAY) + second
+            last_day = self.month_start(month + 1) - DAY
+            time = min(self.month_start(month) + day * DAY, last_day) + second
         return time + duration.seconds * times
 
     def phase(self, time: int) -> float:
-        """How much of its year has passed at `time`, from 0 to 1."""
+        """Returns how much of its year has passed at a time, from 0 to 1."""
         january = self.month(time) // 12 * 12
-        return (time - self.month_start(january)) / (self.month_start(january + 12) - self.month_start(january))
+        start = self.month_start(january)
+        end = self.month_start(january + 12)
+        return (time - start) / (end - start)
 
 
 @cache
@@ -121,25 +145,31 @@ def _datetime(calendar: str, *parts: int) -> cftime.datetime:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Ticks at `origin` and at every multiple of `every` from it."""
+    """A regular sequence of times, or ticks: `origin`, and every multiple of `every` from it."""
 
     calendar: Calendar
     origin: int
     every: Duration
 
     def tick(self, index: int) -> int:
+        """Returns the time of a tick. Tick 0 is the origin."""
         return self.calendar.add(self.origin, self.every, index)
 
     def between(self, index: int, share: float) -> int:
-        """The time `share` of an interval after a tick. Where that makes whole months, they are the calendar's."""
-        if self.every.months and not self.every.seconds and (months := round(share * self.every.months, 9)) % 1 == 0:
-            return self.calendar.add(self.origin, Duration(1), index * self.every.months + int(months))
+        """Returns the time `share` of an interval after a tick. Whole months are those of the calendar."""
+        if self.every.months and not self.every.seconds:
+            months = round(share * self.every.months, 9)
+            if months % 1 == 0:
+                return self.calendar.add(self.origin, Duration(months=1), index * self.every.months + int(months))
         whole = math.floor(share)
         start = self.tick(index + whole)
-        return start + round((share - whole) * (self.tick(index + whole + 1) - start)) if share != whole else start
+        if share == whole:
+            return start
+        length = self.tick(index + whole + 1) - start
+        return start + round((share - whole) * length)
 
     def index(self, time: int) -> int:
-        """The last tick at or before `time`."""
+        """Returns the index of the last tick at or before a time."""
         index = (time - self.origin) // self.every.nominal
         while self.tick(index) > time:
             index -= 1
@@ -148,11 +178,11 @@ class Schedule:
         return index
 
     def count(self, time: int) -> int:
-        """How many intervals it takes to reach `time`."""
+        """Returns how many intervals it takes to reach a time."""
         return self.index(time - 1) + 1
 
     def on_calendar(self) -> "Schedule":
-        """Moves the origin back so that intervals of months are calendar months, and those of years calendar years."""
+        """Returns this schedule with its origin moved back, so that months and years are those of the calendar."""
         if not self.every.months:
             return self
         unit = 12 if self.every.months % 12 == 0 else 1

@@ -1,7 +1,7 @@
 """Counterfactual changes to forcing and to initial states."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cache
 
 import torch
@@ -86,7 +86,7 @@ class Change:
         fall = (self.until - time) / (self.until - self.full[1]) if time > self.full[1] else 1
         return self.edit.weight * rise * fall
 
-    def breaks(self, t0: int, t1: int) -> Collection[int]:
+    def breaks(self, t0: int, t1: int) -> Iterable[int]:
         """Times that cut an interval into pieces over which the strength may be taken as constant."""
         yield from (self.begin, *self.full, self.until)
         for low, high in ((self.begin, self.full[0]), (self.full[1], self.until)):

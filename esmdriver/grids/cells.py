@@ -14,11 +14,12 @@ BLOCK = 1 << 14  # Cells that are measured together.
 
 
 def is_place(lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
+    """Returns where coordinates could be a latitude and a longitude, and so are not missing values."""
     return (abs(lat) <= 90.001) & (abs(lon) <= 720)
 
 
 def survey_polygons(centres: np.ndarray, corners: np.ndarray) -> Arrays | None:
-    """Each cell's area and radius, and what `repaired` needs. None if the corners as a whole do not fit the centres.
+    """Returns each cell's area and radius, and what `repaired` needs, or None if the corners do not fit the centres.
 
     Files often have faulty corners along the borders of their arrays. On a curvilinear grid those are rebuilt from the
     neighbours. Any other such cell has an area of 0.
@@ -28,17 +29,19 @@ def survey_polygons(centres: np.ndarray, corners: np.ndarray) -> Arrays | None:
     area, radius, misplaced = _measure(points, corners[..., order])
     if not area.any() or misplaced.sum() > MAX_MISPLACED * np.count_nonzero(area):
         return None
-    rebuilt, new_corners = np.zeros(0, int), np.zeros((2, 0, len(order)))
+    rebuilt = np.zeros(0, int)
+    new_corners = np.zeros((2, 0, len(order)))
     faulty = np.flatnonzero((area == 0) & np.isfinite(points[:, 0]))
     if len(faulty) and _is_curvilinear(centres) and len(order) == 4:
-        rebuilt, new_corners = faulty, _parallelograms(centres, faulty)
+        rebuilt = faulty
+        new_corners = _parallelograms(centres, faulty)
         area[rebuilt], radius[rebuilt], _ = _measure(points[rebuilt], new_corners)
     repairs = {"order": order, "rebuilt": rebuilt, "new_corners": new_corners, "clockwise": area < 0}
     return {"area": abs(area), "radius": radius, **repairs}
 
 
 def repaired(corners: np.ndarray, survey: Arrays) -> np.ndarray:
-    """The corners as anticlockwise polygons."""
+    """Returns the corners as anticlockwise polygons, by what `survey_polygons` found."""
     corners = _without_gaps(corners.take(survey["order"], -1))
     corners[:, survey["rebuilt"]] = survey["new_corners"]
     corners[:, survey["clockwise"]] = corners[:, survey["clockwise"], ::-1]
@@ -46,18 +49,24 @@ def repaired(corners: np.ndarray, survey: Arrays) -> np.ndarray:
 
 
 def estimate_sizes(centres: np.ndarray, cells: np.ndarray) -> Arrays:
-    """The area and radius of cells that have no corners, from the distances between centres."""
+    """Returns the area and radius of cells that have no corners, from the distances between centres."""
     points = centres.reshape(-1, 3)
-    area, radius = np.full(len(points), np.nan), np.full(len(points), np.nan)
+    area = np.full(len(points), np.nan)
+    radius = np.full(len(points), np.nan)
     if _is_curvilinear(centres):
-        height, width = (np.linalg.norm(_steps(centres, axis), axis=-1) for axis in (0, 1))
-        area, radius = height * width, 0.6 * np.hypot(height, width)
-    if len(unknown := cells[np.isnan(area[cells])]):
+        height = np.linalg.norm(_steps(centres, 0), axis=-1)
+        width = np.linalg.norm(_steps(centres, 1), axis=-1)
+        area = height * width
+        radius = 0.6 * np.hypot(height, width)
+    unknown = cells[np.isnan(area[cells])]
+    if len(unknown):
         from scipy.spatial import KDTree
 
         count = min(9, len(cells))  # A cell and the eight around it.
-        distance = KDTree(points[cells], balanced_tree=False).query(points[unknown], [count])[0][:, 0]
-        area[unknown], radius[unknown] = np.pi * distance**2 / count, 0.7 * distance
+        distances, _ = KDTree(points[cells], balanced_tree=False).query(points[unknown], [count])
+        to_farthest = distances[:, 0]
+        area[unknown] = np.pi * to_farthest**2 / count
+        radius[unknown] = 0.7 * to_farthest
     return {"area": area, "radius": radius}
 
 
@@ -66,7 +75,7 @@ def _is_curvilinear(centres: np.ndarray) -> bool:
 
 
 def _steps(centres: np.ndarray, axis: int) -> np.ndarray:
-    """`(cell, 3)`: the step along an axis between each centre and its nearer neighbour. The other may lie far off."""
+    """Returns `(cell, 3)`: the step along an axis to each centre's nearer neighbour. The other may lie far off."""
     steps = np.diff(centres, axis=axis)
     steps[np.linalg.norm(steps, axis=-1) < SAME_PLACE] = np.nan
     before = np.insert(steps, 0, np.nan, axis).reshape(-1, 3)
@@ -76,15 +85,16 @@ def _steps(centres: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _parallelograms(centres: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """Corners that lie half a step from the centres along each axis."""
-    up, across = _steps(centres, 0)[cells], _steps(centres, 1)[cells]
+    """Returns corners that lie half a step from the centres along each axis."""
+    up = _steps(centres, 0)[cells]
+    across = _steps(centres, 1)[cells]
     spokes = np.stack([-up - across, -up + across, up + across, up - across], 1) / 2
     x, y, z = np.moveaxis(centres.reshape(-1, 3)[cells, None] + spokes, -1, 0)
     return np.degrees([np.arctan2(z, np.hypot(x, y)), np.arctan2(y, x)])
 
 
 def _without_gaps(corners: np.ndarray) -> np.ndarray:
-    """A cell with fewer corners than others has missing values for the rest. They become copies of its last."""
+    """Replaces the missing corners of a cell that has fewer than others with copies of its last."""
     missing = ~is_place(corners[0], corners[1])
     if not missing.any():
         return corners
@@ -95,8 +105,10 @@ def _without_gaps(corners: np.ndarray) -> np.ndarray:
 
 
 def _measure(centres: np.ndarray, corners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each polygon's signed area, its radius, and whether it is misplaced. An unusable one has an area of 0."""
-    area, radius, fits = np.zeros(len(centres)), np.zeros(len(centres)), np.zeros(len(centres), bool)
+    """Returns each polygon's signed area, its radius, and whether it is misplaced. An unusable one has no area."""
+    area = np.zeros(len(centres))
+    radius = np.zeros(len(centres))
+    fits = np.zeros(len(centres), bool)
     for first in range(0, len(centres), BLOCK):
         block = slice(first, first + BLOCK)
         spokes = _spokes(centres[block], corners[:, block])
@@ -111,12 +123,12 @@ def _measure(centres: np.ndarray, corners: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def _spokes(centres: np.ndarray, corners: np.ndarray) -> np.ndarray:
-    """`(cell, corner, 3)`: the vectors from each centre to its corners."""
+    """Returns `(cell, corner, 3)`: the vectors from each centre to its corners."""
     return unit_vectors(*_without_gaps(corners)) - centres[:, None]
 
 
 def _signed_area(centres: np.ndarray, spokes: np.ndarray) -> np.ndarray:
-    """Positive if the corners run anticlockwise. It sums the triangles that each edge forms with the centre."""
+    """Sums the triangles that each edge forms with the centre. The sum is positive for anticlockwise corners."""
     following = np.roll(spokes, -1, 1)
     volume = np.einsum("cd,ckd->ck", centres, np.cross(spokes, following))
     squares = sum(np.einsum("ckd,ckd->ck", side, side) for side in (spokes, following, following - spokes))
@@ -124,11 +136,12 @@ def _signed_area(centres: np.ndarray, spokes: np.ndarray) -> np.ndarray:
 
 
 def _order_of_corners(centres: np.ndarray, corners: np.ndarray) -> np.ndarray:
-    """The order that goes round a cell. Some files list four corners row by row, which crosses over."""
+    """Returns the order that goes round a cell. Some files list four corners row by row, which crosses over."""
     if corners.shape[-1] != 4:
         return np.arange(corners.shape[-1])
     sample = np.linspace(0, len(centres) - 1, 1000).astype(int)
     spokes = _spokes(centres[sample], corners[:, sample])
     orders = np.array([[0, 1, 2, 3], [0, 1, 3, 2], [0, 2, 1, 3]])
     areas = np.nan_to_num([abs(_signed_area(centres[sample], spokes[:, order])) for order in orders])
-    return orders[(areas > 0.9 * areas.max(0)).sum(1).argmax()]
+    votes = (areas > 0.9 * areas.max(0)).sum(1)  # An order that crosses over encloses far less.
+    return orders[votes.argmax()]

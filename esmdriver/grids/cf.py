@@ -13,6 +13,8 @@ from esmdriver.grids.shapes import EARTH_RADIUS, Axis, Grid, Healpix, LatLon, Pa
 
 @dataclass(frozen=True)
 class Array:
+    """The description of one array in a store."""
+
     dims: tuple[str, ...]
     shape: tuple[int, ...]
     attrs: dict[str, Any] = field(default_factory=dict)
@@ -22,14 +24,17 @@ class Array:
 
     @property
     def bytes(self) -> int:
+        """The size of the array in float32."""
         return 4 * math.prod(self.shape)
 
 
 def fixed(dims: tuple[str, ...], values: Any, **attrs: Any) -> Array:
+    """Returns an array whose values are known from the start, as a coordinate's are."""
     return Array(dims, np.shape(values), attrs, np.asarray(values))
 
 
 def space_arrays(grid: Grid) -> dict[str, Array]:
+    """Returns a grid's coordinates, with the bounds of a lat-lon grid or the grid mapping of HEALPix."""
     north = {"standard_name": "latitude", "units": "degrees_north"}
     east = {"standard_name": "longitude", "units": "degrees_east"}
     if isinstance(grid, LatLon):
@@ -56,18 +61,20 @@ def space_arrays(grid: Grid) -> dict[str, Array]:
 
 
 def grid_from(mapping: Mapping[str, Any] | None, array: Callable[[str], np.ndarray]) -> Grid:
-    """The whole grid that `space_arrays` described, from the attributes of `crs` if there is one, and the arrays."""
+    """Returns the whole grid that `space_arrays` described, from any attributes of `crs` and from the arrays."""
     if mapping:
         return named_grid(f"hpx{mapping['healpix_nside']}")
     return LatLon(Axis(array("lat"), array("lat_bnds")), Axis(array("lon"), array("lon_bnds")))
 
 
 def space_axes(grid: Grid) -> dict[str, int]:
-    return dict(zip(("lat", "lon") if isinstance(grid, LatLon) else ("cell",), grid.shape))
+    """Returns the name and size of each axis that a grid has in a store."""
+    names = ("lat", "lon") if isinstance(grid, LatLon) else ("cell",)
+    return dict(zip(names, grid.shape))
 
 
 def space_attributes(grid: Grid, *coordinates: str) -> dict[str, str]:
-    """What ties a variable to its grid, and to any other auxiliary coordinates."""
+    """Returns the attributes that tie a variable to its grid, and to any other auxiliary coordinates."""
     if not isinstance(grid, LatLon):
         return {"grid_mapping": "crs", "coordinates": " ".join(["lat", "lon", *coordinates])}
     return {"coordinates": " ".join(coordinates)} if coordinates else {}
@@ -76,20 +83,25 @@ def space_attributes(grid: Grid, *coordinates: str) -> dict[str, str]:
 def time_arrays(
     name: str, calendar: Calendar, origin: int, stamps: np.ndarray, bounds: np.ndarray | None
 ) -> dict[str, Array]:
+    """Returns a time axis in seconds since `origin`, and its bounds if it has any."""
     attrs = {"units": f"seconds since {calendar.date(origin).isoformat(' ')}", "calendar": calendar.name, "axis": "T"}
-    attrs |= {} if bounds is None else {"bounds": f"{name}_bnds"}
-    arrays = {name: fixed((name,), (stamps - origin).astype(float), standard_name="time", **attrs)}
-    return arrays | ({} if bounds is None else {f"{name}_bnds": fixed((name, "bnds"), (bounds - origin).astype(float))})
+    arrays = {}
+    if bounds is not None:
+        attrs["bounds"] = f"{name}_bnds"
+        arrays[f"{name}_bnds"] = fixed((name, "bnds"), (bounds - origin).astype(float))
+    return {name: fixed((name,), (stamps - origin).astype(float), standard_name="time", **attrs), **arrays}
 
 
 def member_array(size: int) -> Array:
+    """Returns the coordinate of an ensemble's members."""
     return fixed(("member",), np.arange(size, dtype=np.int32), standard_name="realization", units="1")
 
 
 def depth_array(name: str, depth: tuple[float, ...]) -> Array:
+    """Returns a coordinate of depths in metres."""
     return fixed((name,), np.array(depth, float), standard_name="depth", units="m", positive="down", axis="Z")
 
 
 def axis_names(base: str, kinds: Iterable[Hashable]) -> dict[Any, str]:
-    """`depth`, `depth_2` and so on, for the distinct ones."""
+    """Returns a name for each distinct kind of an axis: `depth`, `depth_2` and so on."""
     return {kind: f"{base}_{k + 1}" if k else base for k, kind in enumerate(dict.fromkeys(kinds))}

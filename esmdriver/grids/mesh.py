@@ -23,7 +23,7 @@ class Selection:
     copies: np.ndarray  # and where that copy is.
 
     def __call__(self, stored: np.ndarray) -> np.ndarray:
-        """Some models mask one of a cell's copies, so a missing value is taken from another."""
+        """Returns the cells' values. Some models mask one of a cell's copies, so a gap is filled from another."""
         stored = stored.reshape(*stored.shape[: -self.axes], -1)
         values = stored.take(self.places, -1)
         if len(self.copies) and values.dtype.kind == "f":
@@ -36,11 +36,20 @@ class Selection:
 def make_mesh(
     lat: np.ndarray, lon: np.ndarray, corners: np.ndarray | None, what: str, projected: bool = False
 ) -> tuple[Mesh, Selection]:
-    """`lat` and `lon` have the stored shape. `corners` is `(2, *shape, corner)`, latitude first. All are in degrees."""
-    key = digest(np.array(lat.shape), lat, lon, *([] if corners is None else [corners]))
-    corners = None if corners is None else corners.reshape(2, lat.size, -1)
+    """Returns a mesh of the distinct cells, and the way to them from the stored values.
+
+    `lat` and `lon` have the stored shape. `corners` is `(2, *shape, corner)`, latitude first. All are in degrees.
+    """
+    coordinates = [lat, lon]
+    if corners is not None:
+        coordinates.append(corners)
+        corners = corners.reshape(2, lat.size, -1)
+    key = digest(np.array(lat.shape), *coordinates)
     found = cached("mesh-1", key, lambda: _survey(lat, lon, corners, what))
     cells = found["cells"]
+    cell_corners = None
+    if corners is not None and "order" in found:  # Without an order, the survey did not believe them.
+        cell_corners = repaired(corners, found).take(cells, 1)
     mesh = Mesh(
         key=key,
         stored_shape=lat.shape,
@@ -48,10 +57,10 @@ def make_mesh(
         lon=lon.ravel()[cells] % 360,
         area=found["area"][cells],
         radius=found["radius"][cells],
-        corners=repaired(corners, found).take(cells, 1) if corners is not None and "order" in found else None,
+        corners=cell_corners,
         projected=projected,
     )
-    return mesh, Selection(lat.ndim, cells, found["repeated"], found["copies"])
+    return mesh, Selection(axes=lat.ndim, places=cells, repeated=found["repeated"], copies=found["copies"])
 
 
 def _survey(lat: np.ndarray, lon: np.ndarray, corners: np.ndarray | None, what: str) -> Arrays:
@@ -78,7 +87,7 @@ def _survey(lat: np.ndarray, lon: np.ndarray, corners: np.ndarray | None, what: 
 
 
 def _located(lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
-    """The cells that have coordinates. A block without any holds a missing value, or one such as 0 or -1 throughout."""
+    """Returns which cells have coordinates. A block without any holds a missing value, or 0 or -1 throughout."""
     same_as_next = (lat[..., 1:] == lat[..., :-1]) & (lon[..., 1:] == lon[..., :-1])
     filler = np.zeros(lat.shape, bool)
     filler[..., 1:] |= same_as_next
@@ -87,13 +96,13 @@ def _located(lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
 
 
 def _distance_from_border(shape: tuple[int, ...]) -> np.ndarray:
-    """In cells, up to 2, summed over the axes."""
+    """Returns each cell's distance from the array's border: in cells, up to 2, and summed over the axes."""
     distances = [np.minimum(index, size - 1 - index) for index, size in zip(np.indices(shape, sparse=True), shape)]
     return np.ravel(sum(np.minimum(distance, 2) for distance in distances))
 
 
 def _first_at_same_place(centres: np.ndarray) -> np.ndarray:
-    """For each centre, the index of the first that coincides with it. Cells that meet at a pole are distinct."""
+    """Returns the index of the first centre that coincides with each. Cells that meet at a pole are distinct."""
     from scipy.spatial import KDTree
 
     away = np.flatnonzero(np.hypot(centres[:, 0], centres[:, 1]) > SAME_PLACE)

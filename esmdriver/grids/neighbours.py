@@ -5,6 +5,8 @@ the mean of the cells within it, and a fine one gets its nearest neighbour. A po
 centre than the cell's radius is outside the grid.
 """
 
+import math
+
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
@@ -16,30 +18,30 @@ BLOCK = 1 << 16  # Points that are handled together.
 
 
 def neighbour_overlap(target: Healpix | LatLon, source: Mesh) -> csr_array:
-    """[target cell, source cell]: the shared area on the unit sphere."""
+    """Returns the area on the unit sphere that each two cells share, as `(target cell, source cell)`."""
     from scipy.spatial import KDTree
 
     tree = KDTree(source.xyz, balanced_tree=False)
     side = _points_per_side(target, source)
-    size = max(1, BLOCK // side**2)
+    block_size = max(1, BLOCK // side**2)
     radius = np.append(source.radius, 0)  # The tree answers with one index more where it finds nothing.
     farthest = radius.max()
     blocks = {}
 
     def compute(block: int) -> None:
-        cells = np.arange(block * size, min((block + 1) * size, target.cells))
+        cells = np.arange(block * block_size, min((block + 1) * block_size, target.cells))
         distance, nearest = tree.query(_points(target, cells, side), distance_upper_bound=farthest)
         inside = distance <= radius[nearest]
         rows = inside.nonzero()[0]
         areas = target.area[cells[rows]] / side**2
         blocks[block] = csr_array((areas, (rows, nearest[inside])), shape=(len(cells), source.cells))
 
-    parallel(compute, -(-target.cells // size))
+    parallel(compute, math.ceil(target.cells / block_size))
     return csr_array(vstack([blocks[block] for block in sorted(blocks)]))
 
 
 def centre_overlap(target: Mesh, source: Healpix | LatLon) -> csr_array:
-    """[target cell, source cell]: each target cell's whole area, in the source cell that holds its centre."""
+    """Returns `(target cell, source cell)`: each target cell's whole area, in the source cell at its centre."""
     if isinstance(source, Healpix):
         import hpgeom
 
@@ -55,13 +57,13 @@ def centre_overlap(target: Mesh, source: Healpix | LatLon) -> csr_array:
 
 
 def _holding(intervals: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The index of the sorted interval that holds each value, or -1."""
+    """Returns the index of the sorted interval that holds each value, or -1."""
     index = np.searchsorted(intervals[:, 0], values, "right") - 1
     return np.where(values <= intervals[index, 1] + 1e-4, index, -1)
 
 
 def _points_per_side(target: Healpix | LatLon, source: Mesh) -> int:
-    """A power of two that puts several points into a typical source cell."""
+    """Returns a power of two that puts several points into a typical source cell."""
     wanted = 2 * np.sqrt(np.median(target.area) / np.median(source.area))
     side = 2
     while side < wanted and target.cells * (2 * side) ** 2 <= MAX_POINTS:
@@ -70,7 +72,7 @@ def _points_per_side(target: Healpix | LatLon, source: Mesh) -> int:
 
 
 def _points(grid: Healpix | LatLon, cells: np.ndarray, side: int) -> np.ndarray:
-    """`(cell, side * side, 3)`: the centres of each cell's parts, which have equal areas."""
+    """Returns `(cell, side * side, 3)`: the centres of each cell's parts, which have equal areas."""
     if isinstance(grid, Healpix):
         import hpgeom
 

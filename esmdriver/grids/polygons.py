@@ -5,6 +5,7 @@ polygon's great-circle edges are drawn on that map as short straight segments. B
 rectangle is then a sum over the segments. Neighbours share their segments, so no area is lost or counted twice.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -44,7 +45,7 @@ class Edges:
         return Edges(self.polygon[chosen], self.start.compress(chosen, 1), self.end.compress(chosen, 1))
 
     def split(self, points: np.ndarray) -> "Edges":
-        """Each edge as two, which meet at its point."""
+        """Returns each edge as two, which meet at its point."""
         return _joined([Edges(self.polygon, self.start, points), Edges(self.polygon, points, self.end)])
 
 
@@ -57,9 +58,10 @@ def _joined(parts: list[Edges]) -> Edges:
 
 
 def polygon_overlap(target: Healpix | LatLon, source: Mesh) -> csr_array:
-    """[target cell, source cell]: the shared area on the unit sphere."""
+    """Returns the area on the unit sphere that each two cells share, as `(target cell, source cell)`."""
     maps = [_healpix_map(target, k) if isinstance(target, Healpix) else _latlon_map(target, k) for k in range(4)]
-    source_area, target_area = np.median(source.area), np.median(target.area)
+    source_area = np.median(source.area)
+    target_area = np.median(target.area)
     tolerance = TOLERANCE * min(source_area, target_area)
     size = int(np.clip(4 * BLOCK * target_area / source_area, 64, BLOCK))  # Fewer where each meets many cells.
     blocks = {}
@@ -72,16 +74,17 @@ def polygon_overlap(target: Healpix | LatLon, source: Mesh) -> csr_array:
             segments = _drawn(_edges_in_first_quarter(corners), quarter, tolerance)
             shared += _areas(segments, quarter, shape)
             corners = np.stack([corners[1], -corners[0], corners[2]])  # Turns the next quarter into the first.
-        shared.data[shared.data < SLIVER * np.minimum(source_area, target.area[shared.indices])] = 0
+        is_sliver = shared.data < SLIVER * np.minimum(source_area, target.area[shared.indices])
+        shared.data[is_sliver] = 0
         shared.eliminate_zeros()
         blocks[block] = shared
 
-    parallel(compute, -(-source.cells // size))
+    parallel(compute, math.ceil(source.cells / size))
     return csr_array(vstack([blocks[block] for block in sorted(blocks)]).T)
 
 
 def _latlon_map(grid: LatLon, quarter: int) -> Map:
-    """Longitude against the sine of latitude."""
+    """Returns the map of longitude against the sine of latitude."""
 
     def project(points: np.ndarray) -> np.ndarray:
         return np.stack([np.degrees(np.arctan2(points[1], points[0])) + 90 * quarter, points[2]])
@@ -90,14 +93,17 @@ def _latlon_map(grid: LatLon, quarter: int) -> Map:
         return row * grid.shape[1] + column % grid.shape[1]
 
     columns = np.concatenate([grid.columns.bounds + 360 * turn for turn in (-2, -1, 0, 1, 2)])
-    return Map(project, columns, np.sin(np.radians(grid.rows.bounds)), cell, np.pi / 180)
+    rows = np.sin(np.radians(grid.rows.bounds))
+    return Map(project, columns=columns, rows=rows, cell=cell, scale=np.pi / 180)
 
 
 def _healpix_map(grid: Healpix, quarter: int) -> Map:
-    """HEALPix's own projection, turned by 45 degrees. The four faces that meet the quarter form a square."""
+    """Returns HEALPix's own projection, turned by 45 degrees. The four faces that meet the quarter form a square."""
     faces = healpix.faces(grid.nside)
-    north, south = faces[quarter], faces[8 + quarter]
-    west, east = faces[4 + quarter], faces[4 + (quarter + 1) % 4]
+    north = faces[quarter]
+    south = faces[8 + quarter]
+    west = faces[4 + quarter]
+    east = faces[4 + (quarter + 1) % 4]
     cells = np.block([[north, east], [west, south]]).T
 
     def project(points: np.ndarray) -> np.ndarray:
@@ -106,12 +112,15 @@ def _healpix_map(grid: Healpix, quarter: int) -> Map:
         eastward = (np.arctan2(y, x) / (2 * np.pi) - 1 / 8) * healpix.ring_size(grid.nside, ring)
         return np.stack([ring / 2 - eastward, ring / 2 + eastward])
 
+    def cell(row: np.ndarray, column: np.ndarray) -> np.ndarray:
+        return cells[row, column]
+
     intervals = np.arange(2.0 * grid.nside)[:, None] + [0, 1]
-    return Map(project, intervals, intervals, lambda row, column: cells[row, column], 4 * np.pi / grid.cells)
+    return Map(project, columns=intervals, rows=intervals, cell=cell, scale=4 * np.pi / grid.cells)
 
 
 def _edges_in_first_quarter(corners: np.ndarray) -> Edges:
-    """The edges of the polygons `(3, polygon, corner)`, clipped to longitudes from 0 to 90 degrees.
+    """Returns the edges of the polygons `(3, polygon, corner)`, clipped to longitudes from 0 to 90 degrees.
 
     What lies outside is pressed onto the two meridians, where it encloses nothing.
     """
@@ -135,13 +144,14 @@ def _normalised(points: np.ndarray) -> np.ndarray:
 
 
 def _drawn(edges: Edges, quarter: Map, tolerance: float) -> Edges:
-    """Great-circle edges as straight segments on a map. Each is halved until it is straight enough."""
+    """Returns great-circle edges as straight segments on a map. Each is halved until it is straight enough."""
     segments = Edges(edges.polygon, quarter.project(edges.start), quarter.project(edges.end))
     finished = []
     while len(edges.polygon):
         middles = _normalised(edges.start + edges.end)
         drawn_middles = quarter.project(middles)
-        chord, half = segments.end - segments.start, drawn_middles - segments.start
+        chord = segments.end - segments.start
+        half = drawn_middles - segments.start
         bulge = abs(chord[0] * half[1] - chord[1] * half[0]) / 2 * quarter.scale
         long = ((edges.end - edges.start) ** 2).sum(0) > LONGEST**2
         cosine = np.sqrt(middles[0] ** 2 + middles[1] ** 2)  # Of the latitude, since cells shrink towards the poles.
@@ -153,23 +163,27 @@ def _drawn(edges: Edges, quarter: Map, tolerance: float) -> Edges:
 
 
 def _areas(segments: Edges, quarter: Map, shape: tuple[int, int]) -> csr_array:
-    """[polygon, cell]: each segment adds the area below it if it runs leftward, and subtracts it if rightward."""
+    """Returns the areas `(polygon, cell)`. A leftward segment adds the area below it, and a rightward subtracts."""
     bottom = np.full(shape[0], np.inf)
     np.minimum.at(bottom, segments.polygon, segments.start[1])
     segments = segments[segments.start[0] != segments.end[0]]
-    (x0, y0), (x1, y1) = segments.start, segments.end
+    x0, y0 = segments.start
+    x1, y1 = segments.end
 
     # The piece of each segment in each column.
     segment, column = meeting(np.minimum(x0, x1), np.maximum(x0, x1), quarter.columns)
     polygon, x0, y0, x1, y1 = (values[segment] for values in (segments.polygon, x0, y0, x1, y1))
     left, right = quarter.columns.T.take(column, 1)
-    x_start, x_end = x0.clip(left, right), x1.clip(left, right)
+    x_start = x0.clip(left, right)
+    x_end = x1.clip(left, right)
     slope = (y1 - y0) / (x1 - x0)
-    y_start, y_end = y0 + slope * (x_start - x0), y0 + slope * (x_end - x0)
+    y_start = y0 + slope * (x_start - x0)
+    y_end = y0 + slope * (x_end - x0)
 
     # The area below each piece in each row, down to the polygon's lowest.
     piece, row = meeting(bottom[polygon], np.maximum(y_start, y_end), quarter.rows)
-    y_start, y_end = y_start[piece], y_end[piece]
+    y_start = y_start[piece]
+    y_end = y_end[piece]
     low, high = quarter.rows.T.take(row, 1)
     height = mean_above_zero(y_start - low, y_end - low) - mean_above_zero(y_start - high, y_end - high)
     area = (x_start - x_end)[piece] * height * quarter.scale

@@ -17,7 +17,7 @@ MAX_CELLS = 12 * 2048**2
 
 
 class Grid:
-    """`lat` and `lon` are each cell's centre in degrees, and `area` its area on the unit sphere."""
+    """The base of all grids: a flat axis of cells, each with a centre and an area."""
 
     shape: tuple[int, ...]
     key: str  # Equal for equal grids.
@@ -26,23 +26,27 @@ class Grid:
 
     @property
     def cells(self) -> int:
+        """The number of cells."""
         return math.prod(self.shape)
 
     @cached_property
     def lat(self) -> np.ndarray:
+        """The latitude of each cell's centre, in degrees."""
         raise NotImplementedError
 
     @cached_property
     def lon(self) -> np.ndarray:
+        """The longitude of each cell's centre, in degrees."""
         raise NotImplementedError
 
     @cached_property
     def area(self) -> np.ndarray:
+        """The area of each cell on the unit sphere."""
         raise NotImplementedError
 
     @cached_property
     def xyz(self) -> np.ndarray:
-        """[cell, 3]: the centres as unit vectors."""
+        """The centres as unit vectors, `(cell, 3)`."""
         return unit_vectors(self.lat, self.lon)
 
     def __eq__(self, other: object) -> bool:
@@ -55,48 +59,58 @@ class Grid:
         return self.name
 
     def place(self, cell: int) -> str:
+        """Returns where a cell is, in words for a message."""
         return f"latitude {self.lat[cell]:.1f}, longitude {self.lon[cell]:.1f}"
 
 
 def unit_vectors(lat: np.ndarray, lon: np.ndarray, axis: int = -1) -> np.ndarray:
-    """Places in degrees as points on the unit sphere, with x, y and z along a new axis."""
-    lat, lon = np.radians(lat, dtype=float), np.radians(lon, dtype=float)
+    """Returns places in degrees as points on the unit sphere, with x, y and z along a new axis."""
+    lat = np.radians(lat, dtype=float)
+    lon = np.radians(lon, dtype=float)
     radius = np.cos(lat)
     return np.stack([radius * np.cos(lon), radius * np.sin(lon), np.sin(lat)], axis)
 
 
 def digest(*arrays: np.ndarray) -> str:
+    """Returns a checksum of some arrays' values."""
     return hashlib.sha256(b"|".join(np.ascontiguousarray(array).tobytes() for array in arrays)).hexdigest()
 
 
 class Healpix(Grid):
-    """In nested order."""
+    """A global HEALPix grid, in nested order."""
 
     def __init__(self, nside: int) -> None:
         if nside < 1 or nside & (nside - 1):
             raise ValueError(f"a HEALPix nside must be a power of two, not {nside}")
-        self.nside, self.shape = nside, (12 * nside**2,)
+        self.nside = nside
+        self.shape = (12 * nside**2,)
         self.key = self.name = f"hpx{nside}"
 
     @cached_property
     def lat(self) -> np.ndarray:
-        return np.degrees(np.arcsin(self.height(healpix.rings(self.nside)[0])))
+        """The latitude of each pixel's centre, in degrees."""
+        rings, _ = healpix.rings(self.nside)
+        return np.degrees(np.arcsin(self.height(rings)))
 
     @cached_property
     def lon(self) -> np.ndarray:
-        return 360 * healpix.rings(self.nside)[1]
+        """The longitude of each pixel's centre, in degrees."""
+        _, turns = healpix.rings(self.nside)
+        return 360 * turns
 
     @cached_property
     def area(self) -> np.ndarray:
+        """The area of each pixel on the unit sphere, which is the same for all."""
         return np.full(self.cells, 4 * np.pi / self.cells)
 
     def height(self, ring: np.ndarray) -> np.ndarray:
-        """The sine of a ring's latitude."""
+        """Returns the sine of a ring's latitude. Rings count from the north pole."""
         north = 2 - ring / self.nside
-        return np.where(abs(north) > 1, np.sign(north) * (1 - (2 - abs(north)) ** 2 / 3), 2 * north / 3)
+        in_polar_cap = np.sign(north) * (1 - (2 - abs(north)) ** 2 / 3)
+        return np.where(abs(north) > 1, in_polar_cap, 2 * north / 3)
 
     def ring(self, lat: np.ndarray) -> np.ndarray:
-        """The fractional ring at a latitude."""
+        """Returns the fractional ring at a latitude."""
         z = np.sin(np.radians(lat))
         cap = np.sqrt(6) * np.sin(np.radians(90 - abs(lat)) / 2)
         return self.nside * (2 - np.where(abs(z) > 2 / 3, np.sign(z) * (2 - cap), 1.5 * z))
@@ -106,72 +120,95 @@ class Patch(Grid):
     """Some cells of a HEALPix grid, for output."""
 
     def __init__(self, whole: Healpix, kept: np.ndarray) -> None:
-        self.nside, self.kept, self.shape = whole.nside, kept, (len(kept),)
-        self.lat, self.lon, self.area = whole.lat[kept], whole.lon[kept], whole.area[kept]
-        self.key, self.name = whole.key + digest(kept), f"{len(kept)} cells of {whole}"
+        self.nside = whole.nside
+        self.kept = kept
+        self.shape = (len(kept),)
+        self.lat = whole.lat[kept]
+        self.lon = whole.lon[kept]
+        self.area = whole.area[kept]
+        self.key = whole.key + digest(kept)
+        self.name = f"{len(kept)} cells of {whole}"
 
 
 @dataclass(frozen=True)
 class Axis:
-    """Ascending centres, and each one's [low, high], in degrees."""
+    """The rows or the columns of a grid: ascending centres, and each one's low and high bound, in degrees."""
 
     centres: np.ndarray
     bounds: np.ndarray
 
 
 class LatLon(Grid):
-    """Rows by columns, regular or Gaussian, global or regional. Longitudes lie in [0, 360)."""
+    """A grid of rows by columns, regular or Gaussian, global or regional. Longitudes lie in [0, 360)."""
 
     def __init__(self, rows: Axis, columns: Axis, name: str = "") -> None:
-        self.rows, self.columns = rows, columns
+        self.rows = rows
+        self.columns = columns
         self.shape = (len(rows.centres), len(columns.centres))
         self.key = digest(rows.centres, rows.bounds, columns.centres, columns.bounds)
         self.name = name or f"{self.shape[0]} x {self.shape[1]} lat-lon"
 
     @classmethod
     def box(cls, south: float, north: float, west: float, east: float) -> "LatLon":
-        """A single cell, which runs eastward from `west`."""
-        lat, lon = np.array([[south, north]], float), np.array([[west, west + ((east - west) % 360 or 360)]], float)
+        """Returns a grid of a single cell, which runs eastward from `west`."""
+        width = (east - west) % 360 or 360
+        lat = np.array([[south, north]], float)
+        lon = np.array([[west, west + width]], float)
         return cls(Axis(lat.mean(1), lat), Axis(lon.mean(1) % 360, lon))
 
     @cached_property
     def lat(self) -> np.ndarray:
+        """The latitude of each cell's centre, in degrees."""
         return np.repeat(self.rows.centres, self.shape[1])
 
     @cached_property
     def lon(self) -> np.ndarray:
+        """The longitude of each cell's centre, in degrees."""
         return np.tile(self.columns.centres, self.shape[0])
 
     @cached_property
     def area(self) -> np.ndarray:
-        return np.outer(np.diff(np.sin(np.radians(self.rows.bounds))), np.diff(np.radians(self.columns.bounds))).ravel()
+        """The area of each cell on the unit sphere."""
+        heights = np.diff(np.sin(np.radians(self.rows.bounds)))
+        widths = np.diff(np.radians(self.columns.bounds))
+        return np.outer(heights, widths).ravel()
 
 
 class Reduced(Grid):
     """A reduced Gaussian grid: each row has its own number of equal cells, the first centred on longitude 0."""
 
     def __init__(self, rows: Axis, counts: np.ndarray) -> None:
-        self.rows, self.counts, self.shape = rows, counts, (int(counts.sum()),)
-        self.key, self.name = digest(rows.bounds, counts), f"reduced Gaussian with {len(counts)} rows"
+        self.rows = rows
+        self.counts = counts
+        self.shape = (int(counts.sum()),)
+        self.key = digest(rows.bounds, counts)
+        self.name = f"reduced Gaussian with {len(counts)} rows"
         self.lat = np.repeat(rows.centres, counts)
         self.lon = np.concatenate([np.arange(count) * 360 / count for count in counts])
-        self.area = np.repeat(2 * np.pi * np.diff(np.sin(np.radians(rows.bounds)))[:, 0] / counts, counts)
+        heights = np.diff(np.sin(np.radians(rows.bounds)))[:, 0]
+        self.area = np.repeat(2 * np.pi * heights / counts, counts)
 
     def parts(self) -> Iterator[tuple[LatLon, np.ndarray]]:
-        """The rows of each length as a lat-lon grid, with the cells that they are."""
+        """Yields the rows of each length as a lat-lon grid, with the indices of their cells in this one."""
         for count in np.unique(self.counts).tolist():
-            rows, columns = self.counts == count, regular_axis(-180 / count, 360 - 180 / count, count)
+            rows = self.counts == count
+            columns = regular_axis(-180 / count, 360 - 180 / count, count)
             part = LatLon(Axis(self.rows.centres[rows], self.rows.bounds[rows]), columns)
             yield part, np.flatnonzero(np.repeat(rows, self.counts))
 
 
 class Mapped(Grid):
-    """Any cells, known by the user's weights `[cell of via, cell]` onto a grid of another kind."""
+    """A grid of any cells, known by the user's weights `(cell of via, cell)` onto a grid of another kind."""
 
     def __init__(self, lat: np.ndarray, lon: np.ndarray, via: Grid, weights: csr_array) -> None:
-        self.lat, self.lon, self.via, self.shape = lat, lon, via, (len(lat),)
-        self.weights, self.area = weights, via.area @ weights
-        self.key, self.name = digest(weights.data, weights.indices) + via.key, f"{len(lat)} cells, through {via}"
+        self.lat = lat
+        self.lon = lon
+        self.via = via
+        self.weights = weights
+        self.shape = (len(lat),)
+        self.area = via.area @ weights
+        self.key = digest(weights.data, weights.indices) + via.key
+        self.name = f"{len(lat)} cells, through {via}"
 
 
 class Mesh(Grid):
@@ -192,30 +229,43 @@ class Mesh(Grid):
         corners: np.ndarray | None,
         projected: bool,
     ) -> None:
-        self.key, self.shape, self.stored_shape = key, (len(lat),), stored_shape
-        self.lat, self.lon = lat.astype(float), lon.astype(float)
-        self.area, self.radius, self.corners = area, radius, corners
+        self.key = key
+        self.shape = (len(lat),)
+        self.stored_shape = stored_shape
+        self.lat = lat.astype(float)
+        self.lon = lon.astype(float)
+        self.area = area
+        self.radius = radius
+        self.corners = corners
         self.may_omit_land = not projected
-        kind = "projected" if projected else "curvilinear" if len(stored_shape) > 1 else "unstructured"
-        self.name = f"{' x '.join(map(str, stored_shape))} {kind}" + " without corners" * (corners is None)
+        if projected:
+            kind = "projected"
+        elif len(stored_shape) > 1:
+            kind = "curvilinear"
+        else:
+            kind = "unstructured"
+        self.name = f"{' x '.join(map(str, stored_shape))} {kind}"
+        if corners is None:
+            self.name += " without corners"
 
     def corner_vectors(self, cells: slice) -> np.ndarray:
-        """`(3, cell, corner)`."""
+        """Returns the corners of some cells as unit vectors, `(3, cell, corner)`."""
         assert self.corners is not None
         return unit_vectors(self.corners[0, cells], self.corners[1, cells], axis=0)
 
 
 @cache
 def named_grid(name: str) -> Grid:
-    """`hpx32`, or `1deg` for a global grid whose cells' edges are at multiples of 1 degree."""
+    """Returns the grid with a name: `hpx32`, or `1deg` for a global grid with edges at multiples of 1 degree."""
     match = re.fullmatch(r"hpx([0-9]{1,6})|([0-9]{1,3}(?:\.[0-9]+)?)deg", name)
     if not match:
         raise ValueError(f"'{name}' is not a grid such as hpx32 or 1deg")
-    size = float(match[1] or match[2])
-    if not size or (12 * size**2 if match[1] else 2 * (180 / size) ** 2) > MAX_CELLS:
+    nside, degrees = match.groups()
+    size = float(nside or degrees)
+    if not size or (12 * size**2 if nside else 2 * (180 / size) ** 2) > MAX_CELLS:
         raise ValueError(f"a grid has from 1 to {MAX_CELLS:,} cells, which {name} does not")
-    if match[1]:
-        return Healpix(int(size))
+    if nside:
+        return Healpix(int(nside))
     rows = round(180 / size)
     if not math.isclose(rows * size, 180):
         raise ValueError(f"{size:g} degrees do not divide 180")
@@ -223,5 +273,8 @@ def named_grid(name: str) -> Grid:
 
 
 def regular_axis(low: float, high: float, count: int) -> Axis:
+    """Returns an axis of `count` equal cells between two limits."""
     edges = np.linspace(low, high, count + 1)
-    return Axis(np.round((edges[:-1] + edges[1:]) / 2, 6), np.round(np.stack([edges[:-1], edges[1:]], 1), 6))
+    centres = (edges[:-1] + edges[1:]) / 2
+    bounds = np.stack([edges[:-1], edges[1:]], 1)
+    return Axis(np.round(centres, 6), np.round(bounds, 6))

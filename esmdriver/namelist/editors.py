@@ -13,46 +13,54 @@ from esmdriver.namelist.values import SourceSettings
 
 Schema = dict[str, Any]
 
+_NAMELISTS = (CaseSettings, CampaignSettings, TrainingSettings)
+
 
 def definitions(*others: type[BaseModel]) -> tuple[dict[Any, str], Schema]:
-    """The name of each section's definition, and the definitions. `component`, `source` and `recipe` are among them."""
+    """Returns the name of each section's definition, and the definitions.
+
+    `component`, `source` and `recipe` are among them. Each of those chooses a section by its `type`.
+    """
     classes = {name: registry.component_class(name) for name in registry.component_types()}
-    kinds = {
-        "component": {name: own.Settings for name, own in classes.items()},
-        "source": {name: own.Settings for name, own in classes.items() if issubclass(own.Settings, SourceSettings)},
-        "recipe": {name: own.Recipe for name, own in classes.items() if hasattr(own, "Recipe")},
-    }
-    models: list[Any] = [
-        CaseSettings,
-        CampaignSettings,
-        TrainingSettings,
-        *others,
-        *kinds["component"].values(),
-        *kinds["recipe"].values(),
-    ]
+    components = {name: component.Settings for name, component in classes.items()}
+    sources = {name: settings for name, settings in components.items() if issubclass(settings, SourceSettings)}
+    recipes = {name: component.Recipe for name, component in classes.items() if hasattr(component, "Recipe")}
+
+    models: list[Any] = [*_NAMELISTS, *others, *components.values(), *recipes.values()]
     references, whole = models_json_schema([(model, "validation") for model in dict.fromkeys(models)])
-    names, found = {model: entry["$ref"].rpartition("/")[2] for (model, _), entry in references.items()}, whole["$defs"]
-    for kind, types in kinds.items():
-        # A path alone makes a source a replay. Otherwise the type may be inherited, and then any keys may follow.
-        rules = [
-            {
-                "if": {"type": "object", "properties": {"type": {"const": name}}, "required": ["type"]},
-                "then": _link(names[model]),
-            }
-            for name, model in types.items()
-        ]
-        named = {"enum": list(types)}
-        found[kind] = {"anyOf": [named, {"type": "object", "properties": {"type": named}}], "allOf": rules}
+    names = {model: reference["$ref"].rpartition("/")[2] for (model, _), reference in references.items()}
+    found = whole["$defs"]
+    for kind, types in (("component", components), ("source", sources), ("recipe", recipes)):
+        found[kind] = _chosen_by_type({type_name: names[model] for type_name, model in types.items()})
     return names, found
 
 
+def _chosen_by_type(definition_names: dict[str, str]) -> Schema:
+    """A path alone makes a source a replay. Otherwise the type may be inherited, and then any keys may follow."""
+    rules = [
+        {
+            "if": {"type": "object", "properties": {"type": {"const": type_name}}, "required": ["type"]},
+            "then": _link(definition),
+        }
+        for type_name, definition in definition_names.items()
+    ]
+    any_type = {"enum": list(definition_names)}
+    return {"anyOf": [any_type, {"type": "object", "properties": {"type": any_type}}], "allOf": rules}
+
+
 def json_schema() -> Schema:
-    """It requires no key, since any may be inherited, and `esmdriver check` has the last word."""
+    """Returns one schema for every kind of namelist.
+
+    It requires no key, since any may be inherited, and `esmdriver check` has the last word.
+    """
     names, found = definitions()
     sections: Schema = {"extends": {"type": "string", "description": "another namelist to start from"}}
-    for model in (CaseSettings, CampaignSettings, TrainingSettings):
+    for model in _NAMELISTS:
         for key, section in found.pop(names[model])["properties"].items():
-            sections[key] = {"anyOf": [sections[key], section]} if sections.get(key, section) != section else section
+            if key in sections and sections[key] != section:
+                sections[key] = {"anyOf": [sections[key], section]}
+            else:
+                sections[key] = section
     root = {"title": "An esmdriver namelist", "type": "object", "properties": sections, "additionalProperties": False}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -73,31 +81,33 @@ def _lenient(node: Any) -> Any:
         return node
     if node.get("format") in ("component", "source", "recipe"):
         node = {key: value for key, value in node.items() if key != "format"} | _link(node["format"])
-    own = {
+    schema = {
         key: _lenient(value)
         for key, value in node.items()
         if key not in ("required", "properties", "default", "title", "format")
     }
-    own |= {"default": node["default"]} if "default" in node else {}
+    if "default" in node:
+        schema["default"] = node["default"]
     if "properties" in node:
-        own["properties"] = {key: _or_null(_lenient(value)) for key, value in node["properties"].items()}
-    if isinstance(own.get("additionalProperties"), Mapping):
-        own["additionalProperties"] = _or_null(own["additionalProperties"])
-    if "oneOf" in own:
-        own["anyOf"] = own.pop("oneOf")
-    if own.pop("shorthand", None):
-        own["type"] = ["object", "array", "string"]
-    if own.get("type") == "array" and "items" in own:
-        return _noted(own, [own["items"], own])
-    # YAML reads 1e-3 as text, and "1" as a number.
-    return own | {"type": ["number", "string"]} if own.get("type") in ("number", "string") else own
+        schema["properties"] = {key: _or_null(_lenient(value)) for key, value in node["properties"].items()}
+    if isinstance(schema.get("additionalProperties"), Mapping):
+        schema["additionalProperties"] = _or_null(schema["additionalProperties"])
+    if "oneOf" in schema:
+        schema["anyOf"] = schema.pop("oneOf")
+    if schema.pop("shorthand", None):
+        schema["type"] = ["object", "array", "string"]
+    if schema.get("type") == "array" and "items" in schema:
+        return _any_of(schema, [schema["items"], schema])
+    if schema.get("type") in ("number", "string"):  # YAML reads 1e-3 as text, and "1" as a number.
+        schema["type"] = ["number", "string"]
+    return schema
 
 
 def _or_null(schema: Schema) -> Schema:
-    return _noted(schema, [schema, {"type": "null"}])
+    return _any_of(schema, [schema, {"type": "null"}])
 
 
-def _noted(schema: Schema, choices: list[Schema]) -> Schema:
-    """Editors show a description only from the outermost schema."""
+def _any_of(schema: Schema, choices: list[Schema]) -> Schema:
+    """Returns a choice of schemas, and moves the notes of `schema` to it. Editors show only the outermost's."""
     notes: Schema = {key: schema.pop(key) for key in ("description", "default") if key in schema}
     return {"anyOf": choices, **notes}

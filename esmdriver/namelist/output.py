@@ -41,7 +41,7 @@ class Diagnostic(Settings):
     long_name: str | None = Field(None, description="its title in stores and reports")
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_keys(self) -> Self:
         if self.heat_content and (self.field != "thetao" or self.depth is not None):
             raise ValueError("'heat_content' needs 'field: thetao', and takes no 'depth'")
         if self.at_least is not None and self.above is not None:
@@ -55,10 +55,12 @@ class Diagnostic(Settings):
 
     @property
     def has_threshold(self) -> bool:
+        """Whether values become 1 or 0, by `at_least`, `above` or `below`."""
         return (self.at_least, self.above, self.below) != (None, None, None)
 
     @property
     def is_marine_heatwave(self) -> bool:
+        """Whether this marks where an anomaly of `sst` is above a threshold."""
         return self.field == "sst" and self.anomaly is not None and self.above is not None
 
 
@@ -69,13 +71,13 @@ class DepthRange(Settings):
     to: Metres = Field(description="in metres")
 
 
-def _kind(given: Any) -> str:
+def _depth_tag(given: Any) -> str:
     return "[range]" if isinstance(given, Mapping | DepthRange) else "[list]"
 
 
 Depths = Annotated[
     Annotated[DepthRange, Tag("[range]")] | Annotated[Several[Metres], Field(min_length=1), Tag("[list]")],
-    Discriminator(_kind),
+    Discriminator(_depth_tag),
 ]
 
 
@@ -83,6 +85,10 @@ def _statistic(name: str) -> str:
     if name not in MOMENTS and quantile_of(name) is None:
         raise ValueError(f"'{name}' is not a statistic. {suggest(name, [*MOMENTS, 'q10', 'q50', 'q90'])}")
     return name
+
+
+def _grid_name(name: str) -> str:
+    return name if name == "native" else named_grid(name).name
 
 
 class StreamSettings(Settings):
@@ -99,7 +105,7 @@ class StreamSettings(Settings):
         description="over members, of the record: `mean`, `std`, `min`, `max` or any `qNN`. By default `[mean, std]`, "
         "only `mean` for one member, and none with `members: true`",
     )
-    grid: Annotated[str, AfterValidator(lambda name: name if name == "native" else named_grid(name).name)] = Field(
+    grid: Annotated[str, AfterValidator(_grid_name)] = Field(
         "native", description="each frame is regridded before it is reduced"
     )
     region: Region | None = Field(None, description="keeps only the maps' cells whose centres are in it")
@@ -112,7 +118,7 @@ class StreamSettings(Settings):
     path: Location | None = Field(None, description="a directory or an fsspec URL, in place of `history/NAME.zarr`")
 
     @model_validator(mode="after")
-    def _not_empty(self) -> Self:
+    def _check_keys(self) -> Self:
         if not self.variables and not self.indices:
             raise ValueError("a stream needs 'variables' or 'indices'")
         if len(self.statistics or ()) > MAX_STATISTICS:

@@ -12,7 +12,7 @@ from esmdriver.namelist.values import CalendarName, Date, LocalPath, Settings, S
 MAX_STARTS = 100_000
 
 
-class _Extent(Settings):
+class _Length(Settings):
     stop: Date | None = Field(None, description="output covers exactly `start` to `stop`")
     length: Span | None = Field(None, description="in place of `stop`")
     calendar: CalendarName = Field(
@@ -20,6 +20,7 @@ class _Extent(Settings):
     )
 
     def stop_after(self, start: str) -> str:
+        """Returns the date at which a run from `start` stops."""
         calendar = Calendar(self.calendar)
         if (self.stop is None) == (self.length is None):
             raise ValueError("give either 'stop' or 'length'")
@@ -32,7 +33,9 @@ class _Extent(Settings):
         return calendar.text(stop)
 
 
-class Period(_Extent):
+class Period(_Length):
+    """A stretch of time. Once it is validated, it has a `stop` and no `length`."""
+
     start: Date = Field(description="a date")
 
     @model_validator(mode="after")
@@ -42,10 +45,12 @@ class Period(_Extent):
 
     @property
     def times(self) -> tuple[int, int]:
-        return Calendar(self.calendar).parse(self.start), Calendar(self.calendar).parse(self.stop or "")
+        """The start and the stop, in seconds."""
+        calendar = Calendar(self.calendar)
+        return calendar.parse(self.start), calendar.parse(self.stop or "")
 
 
-class _Home(Settings):
+class _Directory(Settings):
     directory: LocalPath = Field(description="where the run keeps everything")
     description: str | None = Field(None, description="shown in the report, and stored with the output")
 
@@ -57,12 +62,15 @@ class BranchSettings(Settings):
     at: Date = Field(description="no edit of the branch's own may begin before this")
 
 
-class RunSettings(Period, _Home):
+class RunSettings(Period, _Directory):
+    """The run's directory and dates."""
+
     branch: BranchSettings | None = None
 
     @model_validator(mode="after")
-    def _branches_within(self) -> Self:
-        if self.branch and not self.times[0] <= Calendar(self.calendar).parse(self.branch.at) < self.times[1]:
+    def _check_branch(self) -> Self:
+        start, stop = self.times
+        if self.branch and not start <= Calendar(self.calendar).parse(self.branch.at) < stop:
             raise ValueError(
                 f"branch.at is {self.branch.at}, and must lie from the control's start, {self.start}, to before the "
                 f"stop, {self.stop}. A branch keeps its control's start, and 'length' counts from there"
@@ -71,6 +79,7 @@ class RunSettings(Period, _Home):
 
 
 def folder_of(campaign: str | Path, start: str) -> Path:
+    """Returns the directory of a campaign's run from one start."""
     return Path(campaign, "starts", start.replace(":", ""))
 
 
@@ -82,24 +91,26 @@ class Starts(Settings):
     every: Span = Field(description="from one start to the next")
 
 
-def _kind(given: Any) -> str:
+def _start_tag(given: Any) -> str:
     return "[range]" if isinstance(given, Mapping | Starts) else "[list]"
 
 
-class CampaignRun(_Extent, _Home):
+class CampaignRun(_Length, _Directory):
+    """The campaign's directory, and the dates of its runs."""
+
     start: Annotated[
-        Annotated[Starts, Tag("[range]")] | Annotated[Several[Date], Tag("[list]")], Discriminator(_kind)
+        Annotated[Starts, Tag("[range]")] | Annotated[Several[Date], Tag("[list]")], Discriminator(_start_tag)
     ] = Field(description="a list or a range of dates makes a campaign: one run for each")
 
     @model_validator(mode="before")
     @classmethod
-    def _unbranched(cls, given: Any) -> Any:
+    def _refuse_branch(cls, given: Any) -> Any:
         if isinstance(given, Mapping) and given.get("branch"):
             raise ValueError("a campaign cannot be a branch. Give it the control's starts and seed, and it is a twin")
         return given
 
     @model_validator(mode="after")
-    def _some(self) -> Self:
+    def _check_starts(self) -> Self:
         if not self.starts:
             raise ValueError("'start' holds no date. In a range, 'to' must not come before 'from'")
         self.stop_after(self.starts[-1])
@@ -107,11 +118,12 @@ class CampaignRun(_Extent, _Home):
 
     @property
     def starts(self) -> list[str]:
-        """In the order of time."""
+        """The dates of the starts, in the order of time."""
         calendar = Calendar(self.calendar)
         if not isinstance(self.start, Starts):
             return sorted(self.start, key=calendar.parse)
         ticks = Schedule(calendar, calendar.parse(self.start.first), self.start.every)
-        if (count := ticks.index(calendar.parse(self.start.to)) + 1) > MAX_STARTS:
+        count = ticks.index(calendar.parse(self.start.to)) + 1
+        if count > MAX_STARTS:
             raise ValueError(f"'start' holds {count:,} dates, and the limit is {MAX_STARTS:,}")
         return [calendar.text(ticks.tick(k)) for k in range(count)]

@@ -10,6 +10,8 @@ from esmdriver.namelist.values import AnySource, GridName, LocalPath, Several
 
 
 class PrepareSettings(Period):
+    """What `prepare` makes, and from what: a forcing cache, a climatology or a training set."""
+
     output: LocalPath = Field(description="the store, on a file system")
     forcing: AnySource | None = Field(None, description="the source of a cache, a climatology or a model's forcing")
     states: Several[AnySource] = Field([], description="for a training set: the first source that has each field")
@@ -21,7 +23,7 @@ class PrepareSettings(Period):
     grid: GridName | None = Field(None, description="a climatology's; by default the source's")
 
     @model_validator(mode="after")
-    def _quantile_of_years(self) -> Self:
+    def _check_quantile(self) -> Self:
         if self.quantile and not self.climatology:
             raise ValueError("'quantile' needs 'climatology: daily' or 'monthly'")
         return self

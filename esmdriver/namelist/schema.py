@@ -33,7 +33,7 @@ Namelist = str | os.PathLike[str] | Mapping[str, Any]
 
 
 class Perturbation(Settings):
-    """Applied once, to the initial state."""
+    """A way to make the members differ. It is applied once, to the initial state."""
 
     type: Literal["white", "perlin", "lagged"] = Field(description="noise, or states from before the start")
     fields: Several[str] = Field([], description="those that get noise")
@@ -43,17 +43,18 @@ class Perturbation(Settings):
     count: int | None = Field(None, ge=1, description="the number of lags, after which they repeat")
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
-        if self.type == "lagged" and (not self.every or self.fields or self.amplitude):
-            raise ValueError("a lagged start takes 'every' and perhaps 'count', and applies to all fields")
-        if self.type != "lagged" and (
-            not self.fields or "amplitude" not in self.model_fields_set or self.every or self.count
-        ):
+    def _check_keys(self) -> Self:
+        if self.type == "lagged":
+            if not self.every or self.fields or self.amplitude:
+                raise ValueError("a lagged start takes 'every' and perhaps 'count', and applies to all fields")
+        elif not self.fields or "amplitude" not in self.model_fields_set or self.every or self.count:
             raise ValueError("noise takes 'fields' and 'amplitude', and Perlin noise perhaps 'scale'")
         return self
 
 
 class EnsembleSettings(Settings):
+    """How many members there are, and what makes them differ."""
+
     members: int = Field(1, ge=1, le=MAX_MEMBERS, description=f"at most {MAX_MEMBERS:,}")
     seed: int = Field(
         0, ge=0, description="noise depends on this, the start, the member, the component's name and the date alone"
@@ -61,7 +62,7 @@ class EnsembleSettings(Settings):
     perturb: Several[Perturbation] = []
 
     @model_validator(mode="after")
-    def _one_lag(self) -> Self:
+    def _check_lags(self) -> Self:
         if sum(entry.type == "lagged" for entry in self.perturb) > 1:
             raise ValueError("only one perturbation may be 'lagged'")
         return self
@@ -75,12 +76,13 @@ class OtherYear(Settings):
     )
 
 
-def _replacement(given: Any) -> str:
-    return "[year]" if isinstance(given, OtherYear) or (isinstance(given, Mapping) and "year" in given) else "[source]"
+def _replacement_tag(given: Any) -> str:
+    is_year = isinstance(given, OtherYear) or (isinstance(given, Mapping) and "year" in given)
+    return "[year]" if is_year else "[source]"
 
 
 Replacement = Annotated[
-    Annotated[OtherYear, Tag("[year]")] | Annotated[AnySource, Tag("[source]")], Discriminator(_replacement)
+    Annotated[OtherYear, Tag("[year]")] | Annotated[AnySource, Tag("[source]")], Discriminator(_replacement_tag)
 ]
 
 
@@ -101,7 +103,7 @@ class Edit(Settings):
     target: Literal["forcing", "initial"] = Field("forcing", description="`initial` applies once, to the initial state")
 
     @model_validator(mode="after")
-    def _one_action(self) -> Self:
+    def _check_keys(self) -> Self:
         if sum(action is not None for action in (self.add, self.scale, self.replace)) != 1:
             raise ValueError("an edit takes exactly one of 'add', 'scale' and 'replace'")
         if self.target == "initial" and (self.begin or self.until):
@@ -112,6 +114,8 @@ class Edit(Settings):
 
 
 class RestartSettings(Settings):
+    """When restarts are saved, and how many are kept."""
+
     every: Span = Field(Duration(12), description="one is also saved at the start, at the end and on any orderly stop")
     walltime: Span = Field(
         Duration(seconds=3600), description="and one whenever this much real time has passed since the last"
@@ -125,14 +129,18 @@ class SlurmJobs(Settings):
     slurm: Options = Field(description="for dask-jobqueue's `SLURMCluster`: `cores`, `memory`, `walltime`, `queue`...")
 
 
-def _scheduler(given: Any) -> str:
+def _scheduler_tag(given: Any) -> str:
     return "[address]" if isinstance(given, str) else "[jobs]"
 
 
-Scheduler = Annotated[Annotated[str, Tag("[address]")] | Annotated[SlurmJobs, Tag("[jobs]")], Discriminator(_scheduler)]
+Scheduler = Annotated[
+    Annotated[str, Tag("[address]")] | Annotated[SlurmJobs, Tag("[jobs]")], Discriminator(_scheduler_tag)
+]
 
 
 class ComputeSettings(Settings):
+    """Where the work is computed, and how."""
+
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$", description="`cpu`, `cuda` or `cuda:N`")
     precision: Literal["auto", "float32", "tf32", "float16", "bfloat16"] = Field(
         "auto", description="of matrix operands. On a GPU, `auto` is float16 for weights that are safe in it, else tf32"
@@ -154,10 +162,14 @@ class ComputeSettings(Settings):
 
 
 class CacheSettings(Settings):
+    """A cache of this run's forcing, already averaged and regridded."""
+
     output: LocalPath = Field(description="where `prepare` writes this run's forcing cache")
 
 
 class _Sections(Settings):
+    """The sections that a run and a campaign share."""
+
     run: Any
     ensemble: EnsembleSettings = EnsembleSettings()
     components: Named[AnyComponent] = Field(description="sources and models, under names of your choice")
@@ -171,9 +183,15 @@ class _Sections(Settings):
     @model_validator(mode="after")
     def _default_statistics(self) -> Self:
         for stream in self.history.values():
-            if stream.statistics is None:
-                summary = ["mean", "std"] if self.ensemble.members > 1 else ["mean"]
-                stream.__dict__["statistics"] = summary if stream.variables and not stream.members else []
+            if stream.statistics is not None:
+                continue
+            if stream.members or not stream.variables:
+                statistics = []
+            elif self.ensemble.members > 1:
+                statistics = ["mean", "std"]
+            else:
+                statistics = ["mean"]
+            stream.__dict__["statistics"] = statistics  # Settings are frozen once they have been validated.
         return self
 
     @property
@@ -187,15 +205,21 @@ class _Sections(Settings):
 
 
 class CaseSettings(_Sections):
+    """The namelist of one run."""
+
     run: RunSettings
 
 
 class CampaignSettings(_Sections):
+    """The namelist of a campaign, which is one run for each of several starts."""
+
     run: CampaignRun
 
     def case(self, start: str) -> CaseSettings:
-        """The run from one start, without the edits that end before it."""
-        namelist, stop, directory = self.resolved(), self.run.stop_after(start), folder_of(self.run.directory, start)
+        """Returns the settings of the run from one start, without the edits that end before it."""
+        stop = self.run.stop_after(start)
+        directory = folder_of(self.run.directory, start)
+        namelist = self.resolved()
         namelist["run"] |= {"start": start, "stop": stop, "length": None, "directory": directory}
         namelist["edits"] = [edit for edit in namelist["edits"] if edit.get("until", stop) > start]
         namelist["compute"] |= {"processes": None, "scheduler": None, "walltime": None}
@@ -206,13 +230,15 @@ class CampaignSettings(_Sections):
 
 
 def calendar_in(tree: text.Section, section: str) -> str:
-    """Dates are judged by the calendar, so it is read ahead of the rest."""
+    """Returns the calendar that a section names. Dates are judged by it, so it is read ahead of the rest."""
     return str(tree[section].get("calendar")) if isinstance(tree.get(section), Mapping) else "standard"
 
 
 def load(namelist: Namelist, overrides: Iterable[str] = ()) -> CaseSettings | CampaignSettings:
+    """Returns the settings of a run or a campaign. A branch keeps its control's start."""
     tree = text.read(namelist, overrides)
-    run, calendar = tree.get("run"), calendar_in(tree, "run")
+    run = tree.get("run")
+    calendar = calendar_in(tree, "run")
     if isinstance(run, Mapping) and isinstance(run.get("start"), Mapping | list):
         return validate(CampaignSettings, tree, calendar)
     if isinstance(run, dict) and isinstance(run.get("branch"), text.Section) and run.get("start") is None:
@@ -233,6 +259,6 @@ def overrides_the_stop(namelist: Namelist, overrides: Iterable[str]) -> bool:
 
 
 def load_case(namelist: Namelist, overrides: Iterable[str] = ()) -> CaseSettings:
-    """A run's settings, or those of a campaign's first start."""
+    """Returns a run's settings, or those of a campaign's first start."""
     settings = load(namelist, overrides)
     return settings if isinstance(settings, CaseSettings) else settings.case(settings.run.starts[0])

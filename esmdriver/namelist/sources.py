@@ -1,4 +1,4 @@
-"""The one form that describes files of data."""
+"""The keys of a source that reads files."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -9,7 +9,7 @@ from esmdriver.namelist.values import SHORTHAND, Location, Options, Settings, Se
 
 
 class VariableSettings(Settings):
-    """For a field that no attribute or known name identifies. A name alone stands for `{name: NAME}`."""
+    """The variable for a field that no attribute or known name identifies. A name alone stands for `{name: NAME}`."""
 
     model_config = SHORTHAND
 
@@ -18,29 +18,31 @@ class VariableSettings(Settings):
     missing: float | None = Field(None, description="a value that marks missing data, if the file does not declare it")
 
 
-def _named(value: Any) -> Any:
+def _expand_name(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
 
 
 class MaskSettings(Settings):
-    """For files whose land is not already missing."""
+    """A mask of sea or land, for files whose land is not already missing."""
 
     sea: str | None = Field(None, description="the variable that is the sea's share of each cell")
     land: str | None = Field(None, description="or the land's")
     path: Location | None = Field(None, description="the file that holds it, if that is another")
 
     @model_validator(mode="after")
-    def _one_variable(self) -> Self:
+    def _check_keys(self) -> Self:
         if (self.sea is None) == (self.land is None):
             raise ValueError("name the mask's variable under either 'sea' or 'land'")
         return self
 
 
 class FileSettings(SourceSettings):
+    """Where a source's files are, and what they do not say of themselves."""
+
     path: Several[Location] = Field(
         min_length=1, description="NetCDF, Zarr, GRIB, a ZIP of such files, or a restart; a glob, a list or a URL"
     )
-    variables: dict[str, Annotated[VariableSettings, BeforeValidator(_named)]] = {}
+    variables: dict[str, Annotated[VariableSettings, BeforeValidator(_expand_name)]] = {}
     stamp: Literal["instant", "start", "middle", "end"] | None = Field(
         None, description="what a time stamp marks, where the file has no bounds"
     )
@@ -64,7 +66,7 @@ class FileSettings(SourceSettings):
     gustiness: float | None = Field(None, ge=0, description="the winds' standard deviation within a record, in m s-1")
 
     @model_validator(mode="after")
-    def _part_of_a_day(self) -> Self:
+    def _check_every(self) -> Self:
         if self.every and (self.every.months or DAY % self.every.seconds):
             raise ValueError("'every' must divide a day, as 6h does")
         return self

@@ -11,7 +11,7 @@ PROVENANCE_FORMAT = 1
 
 
 def read_provenance(directory: Path) -> dict[str, Any]:
-    """The provenance as it was written. It is empty where no work has started."""
+    """Returns a directory's provenance as it was written. It is empty where no work has started."""
     path = directory / "provenance.json"
     try:
         provenance = json.loads(path.read_bytes())
@@ -28,7 +28,7 @@ def read_provenance(directory: Path) -> dict[str, Any]:
 
 
 def run_namelist_in(provenance: Mapping[str, Any], directory: Path) -> dict[str, Any]:
-    """The namelist of the run or campaign with this provenance. Anything else is refused."""
+    """Returns the namelist of the run or campaign with this provenance, and refuses any other work."""
     namelist = provenance.get("namelist", {})
     if "run" not in namelist:
         cause = "it holds a training" if namelist else "it has no provenance.json"
@@ -37,5 +37,5 @@ def run_namelist_in(provenance: Mapping[str, Any], directory: Path) -> dict[str,
 
 
 def stored_namelist(directory: str | Path) -> dict[str, Any]:
-    """The namelist of the run or campaign in a directory, with its paths as they were when it last ran."""
+    """Returns the namelist of the run or campaign in a directory, with its paths as they were when it last ran."""
     return run_namelist_in(read_provenance(Path(directory)), Path(directory))

@@ -19,35 +19,44 @@ MAX_VALUES = 100_000
 
 STORED_NAMES = ("namelist.yaml", "submitted.yaml")
 
-_RIVALS = {"stop": "length", "length": "stop"}  # Giving one drops the other, where that was inherited.
+_ALTERNATIVES = {"stop": "length", "length": "stop"}  # Giving one drops the other, where that was inherited.
 
 
 @dataclass(frozen=True)
 class Origin:
-    label: str
+    """Where a value was written."""
+
+    label: str  # For messages, such as a file and a line.
     folder: Path  # What relative paths start from.
 
 
 class Text(str):
+    """A key or a scalar as it was written, with its origin."""
+
     origin: Origin
 
 
 class Section(dict[str, Any]):
+    """A mapping, with its origin."""
+
     origin: Origin
 
 
 def read(namelist: str | os.PathLike[str] | Mapping[str, Any], overrides: Iterable[str] = ()) -> Section:
-    """The tree of a file or mapping, over those that it extends and under the `KEY=VALUE` overrides."""
+    """Returns the tree of a file or mapping, merged over those that it extends and under `KEY=VALUE` overrides."""
     if isinstance(namelist, Mapping):
-        tree = _extended(namelist if isinstance(namelist, Section) else from_mapping(namelist), ())
+        section = namelist if isinstance(namelist, Section) else from_mapping(namelist)
+        tree = _extended(section, children=())
     else:
-        tree = _read_file(Path(namelist), ())
+        tree = _read_file(Path(namelist), children=())
     for override in overrides:
         _override(tree, override)
     return tree
 
 
 def from_mapping(mapping: Mapping[str, Any], label: str = "the namelist") -> Section:
+    """Returns the tree of a Python mapping, as if it had been written in a file in the working directory."""
+
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {str(key): plain(item) for key, item in value.items()}
@@ -59,8 +68,19 @@ def from_mapping(mapping: Mapping[str, Any], label: str = "the namelist") -> Sec
 
 
 def _read_file(path: Path, children: tuple[Path, ...]) -> Section:
+    """Returns a file's tree, merged over those that it extends. `children` are the files that extend it."""
     if path.resolve() in children or len(children) > MAX_DEPTH:
         raise InputError(f"{path} extends itself, or more than {MAX_DEPTH} other namelists.")
+    tree = parse(_read_text(path), str(path), path.absolute().parent)
+    if not isinstance(tree, Section):
+        raise InputError(f"{path} is not a namelist: it must hold sections such as 'run:'.")
+    is_in_our_directory = any((path.parent / name).exists() for name in ("provenance.json", ".job.sh.generated"))
+    if path.name in STORED_NAMES and is_in_our_directory:
+        _follow_move(tree, os.path.abspath(path.parent))
+    return _extended(tree, (*children, path.resolve()))
+
+
+def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -74,24 +94,18 @@ def _read_file(path: Path, children: tuple[Path, ...]) -> Section:
         line = content[: error.start].count(b"\n") + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     # Text copied from a web page has no-break spaces where YAML needs plain ones.
-    text = re.sub("(?m)(^|[:,-])[ \xa0]+", lambda spaces: spaces[0].replace("\xa0", " "), text)
-    tree = parse(text, str(path), path.absolute().parent)
-    if not isinstance(tree, Section):
-        raise InputError(f"{path} is not a namelist: it must hold sections such as 'run:'.")
-    is_ours = any((path.parent / name).exists() for name in ("provenance.json", ".job.sh.generated"))
-    if path.name in STORED_NAMES and is_ours:
-        _follow_move(tree, os.path.abspath(path.parent))
-    return _extended(tree, (*children, path.resolve()))
+    return re.sub("(?m)(^|[:,-])[ \xa0]+", lambda spaces: spaces[0].replace("\xa0", " "), text)
 
 
 def _follow_move(tree: Section, folder: str) -> None:
-    """The namelist in a run's directory is of that directory, wherever it has been copied or moved to."""
+    """Updates the paths in a stored namelist, which is of its directory wherever that has been copied or moved."""
     old = directory_in(tree)
 
     def visit(node: Any) -> Any:
         if isinstance(node, Text):
-            return _located(Text(relocated(str(node), str(old), folder)), node.origin)
-        for key in list(node) if isinstance(node, Section) else range(len(node or ())):
+            return _with_origin(Text(relocated(str(node), str(old), folder)), node.origin)
+        keys = list(node) if isinstance(node, Section) else range(len(node or ()))
+        for key in keys:
             node[key] = visit(node[key])
         return node
 
@@ -101,13 +115,12 @@ def _follow_move(tree: Section, folder: str) -> None:
 
 def _extended(tree: Section, children: tuple[Path, ...]) -> Section:
     parent = tree.pop("extends", None)
-    if parent is not None and not isinstance(parent, Text):
+    if parent is None:
+        return tree
+    if not isinstance(parent, Text):
         raise InputError(f"{tree.origin.label}: 'extends' takes the path of one namelist.")
-    return (
-        tree
-        if parent is None
-        else _merge(_read_file(parent.origin.folder / os.path.expanduser(parent), children), tree)
-    )
+    base = _read_file(parent.origin.folder / os.path.expanduser(parent), children)
+    return _merge(base, tree)
 
 
 def _merge(base: Any, over: Any) -> Any:
@@ -118,8 +131,8 @@ def _merge(base: Any, over: Any) -> Any:
     if kind and over.get("type", kind) != kind:
         return over
     for key, value in over.items():
-        if value is not None and key in _RIVALS and _RIVALS[key] not in over:
-            base.pop(_RIVALS[key], None)
+        if value is not None and key in _ALTERNATIVES and _ALTERNATIVES[key] not in over:
+            base.pop(_ALTERNATIVES[key], None)
         base[key] = _merge(base.get(key), value)
     return base
 
@@ -131,13 +144,23 @@ def _override(tree: Any, override: str) -> None:
     origin = Origin(f"--set {keys}", Path.cwd())
     value = parse(text, origin.label, origin.folder, lines=False)
     path = keys.strip().split(".")
-    while len(path) > 1 and isinstance(child := _child(tree, path[0], origin), Section | list):
-        tree, path = child, path[1:]
-    for key in reversed(path[1:] if isinstance(tree, list) else path):
-        value = _located(Section({_located(Text(key), origin): value}), origin)
+
+    # Go down as far as the tree has sections, and wrap the value in the keys that are left.
+    while len(path) > 1:
+        child = _child(tree, path[0], origin)
+        if not isinstance(child, Section | list):
+            break
+        tree = child
+        path = path[1:]
+    new_keys = path[1:] if isinstance(tree, list) else path
+    for key in reversed(new_keys):
+        value = _with_origin(Section({_with_origin(Text(key), origin): value}), origin)
+
     if isinstance(tree, list):
         tree[int(path[0])] = _merge(_child(tree, path[0], origin), value)
-    elif (merged := _merge(tree, value)) is not tree:
+        return
+    merged = _merge(tree, value)
+    if merged is not tree:
         tree.clear()
         tree.update(merged)
 
@@ -150,47 +173,66 @@ def _child(tree: Any, key: str, origin: Origin) -> Any:
     return tree[int(key)]
 
 
-def _located(value: Any, origin: Origin) -> Any:
+def _with_origin(value: Any, origin: Origin) -> Any:
     value.origin = origin
     return value
 
 
 def parse(content: str, label: str, folder: Path, lines: bool = True) -> Any:
-    budget = MAX_VALUES
-
-    def build(node: yaml.Node, depth: int) -> Any:
-        nonlocal budget
-        origin = Origin(f"{label}, line {node.start_mark.line + 1}" if lines else label, folder)
-        budget -= 1
-        if depth > MAX_DEPTH or budget < 0:
-            raise InputError(f"{origin.label}: a namelist may hold {MAX_VALUES:,} values, nested {MAX_DEPTH} deep.")
-        if isinstance(node, yaml.ScalarNode):
-            empty = not node.style and node.value in ("", "~", "null")
-            return None if empty else _located(Text(node.value), origin)
-        if isinstance(node, yaml.SequenceNode):
-            return [build(item, depth + 1) for item in node.value]
-        section = _located(Section(), origin)
-        for key, value in ((build(key, depth + 1), build(value, depth + 1)) for key, value in node.value):
-            if not isinstance(key, Text):
-                raise InputError(f"{origin.label}: a key must be a name.")
-            if key in section:
-                raise InputError(f"{key.origin.label}: the key '{key}' is given twice. Keep one.")
-            section[key] = value
-        anchors = section.pop("<<", [])
-        for anchor in anchors if isinstance(anchors, list) else [anchors]:
-            if not isinstance(anchor, Section):
-                raise InputError(f"{origin.label}: '<<' merges mappings only.")
-            section.update({key: value for key, value in anchor.items() if key not in section})
-        return section
+    """Returns YAML as sections, lists, texts and None. Their origins have `label`, and with `lines` the line too."""
 
     try:
         root = yaml.compose(content, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if lines and error.problem_mark else ""
-        cure = " Indent with spaces, not tabs." * ("'\\t'" in str(error.problem))
+        cure = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         raise InputError(f"{label}{line}: this is not valid YAML: {error.problem}.{cure}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{label} is not plain text: {str(error).splitlines()[0]}.") from None
     except RecursionError:
         raise InputError(f"{label}: a namelist may be nested {MAX_DEPTH} deep.") from None
-    return None if root is None else build(root, 0)
+    return None if root is None else _TreeBuilder(label, folder, lines).build(root, depth=0)
+
+
+@dataclass
+class _TreeBuilder:
+    """Turns YAML's nodes into a tree. It counts the values, since anchors can multiply them without limit."""
+
+    label: str
+    folder: Path
+    lines: bool
+    values: int = 0
+
+    def build(self, node: yaml.Node, depth: int) -> Any:
+        label = f"{self.label}, line {node.start_mark.line + 1}" if self.lines else self.label
+        origin = Origin(label, self.folder)
+        self.values += 1
+        if depth > MAX_DEPTH or self.values > MAX_VALUES:
+            raise InputError(f"{label}: a namelist may hold {MAX_VALUES:,} values, nested {MAX_DEPTH} deep.")
+        if isinstance(node, yaml.ScalarNode):
+            is_null = not node.style and node.value in ("", "~", "null")
+            return None if is_null else _with_origin(Text(node.value), origin)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, depth + 1) for item in node.value]
+        return self._build_section(node, origin, depth)
+
+    def _build_section(self, node: yaml.Node, origin: Origin, depth: int) -> Section:
+        section = _with_origin(Section(), origin)
+        for key_node, value_node in node.value:
+            key = self.build(key_node, depth + 1)
+            value = self.build(value_node, depth + 1)
+            if not isinstance(key, Text):
+                raise InputError(f"{origin.label}: a key must be a name.")
+            if key in section:
+                raise InputError(f"{key.origin.label}: the key '{key}' is given twice. Keep one.")
+            section[key] = value
+
+        anchors = section.pop("<<", [])
+        if not isinstance(anchors, list):
+            anchors = [anchors]
+        for anchor in anchors:
+            if not isinstance(anchor, Section):
+                raise InputError(f"{origin.label}: '<<' merges mappings only.")
+            for key, value in anchor.items():
+                section.setdefault(key, value)
+        return section

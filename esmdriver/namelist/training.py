@@ -15,6 +15,8 @@ from esmdriver.namelist.values import ComponentSettings, LocalPath, Location, Se
 
 
 class Stage(Settings):
+    """Some epochs with one length of rollout and one schedule of the learning rate."""
+
     epochs: int = Field(ge=1, le=100_000, description="its length, at most 100,000")
     part: str | None = Field(None, description="what it trains, for a model that has parts")
     calls: int = Field(1, ge=1, description="the length of the rollout that the loss is taken over")
@@ -31,16 +33,19 @@ class Stage(Settings):
     )
 
     def scores(self, call: int) -> bool:
+        """Returns whether the loss counts a call of the rollout."""
         return self.score == "all" or call == self.calls - 1
 
     def call(self, function: Callable[..., Any], *given: Any) -> Any:
-        """With `recompute`, what the function works out on the way is not kept for the backward pass."""
+        """Calls a function. With `recompute`, what it works out on the way is not kept for the backward pass."""
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(function, *given, use_reentrant=False, preserve_rng_state=False)
         return function(*given)
 
 
 class Rollout(Settings):
+    """Validation by ensembles that run freely."""
+
     calls: int = Field(ge=1, description="its length, in the model's steps")
     members: int = Field(4, ge=2, description="of each ensemble")
     starts: int = Field(8, ge=1, description="in the validation years")
@@ -48,18 +53,25 @@ class Rollout(Settings):
 
 
 class Years(Settings):
+    """The years of the data that are trained on, and those that are validated on."""
+
     train: tuple[int, int] = Field(description="the first and the last")
     validation: tuple[int, int] = Field(alias="validate", description="the first and the last")
 
     @model_validator(mode="after")
-    def _apart(self) -> Self:
-        (a, b), (c, d) = self.train, self.validation
-        if a > b or c > d or max(a, c) <= min(b, d):
+    def _check_years(self) -> Self:
+        first_train, last_train = self.train
+        first_validation, last_validation = self.validation
+        are_ordered = first_train <= last_train and first_validation <= last_validation
+        are_apart = last_train < first_validation or last_validation < first_train
+        if not are_ordered or not are_apart:
             raise ValueError("'train' and 'validate' each give a first and a last year, and must not overlap")
         return self
 
 
 class TrainSettings(Settings):
+    """The data, the stages and the optimiser of a training."""
+
     directory: LocalPath = Field(description="for the weights, the checkpoint and the losses")
     data: Several[Location] = Field(min_length=1, description="one training set or several")
     years: Years = Field(description="to train on, and to validate on")
@@ -91,7 +103,8 @@ class TrainSettings(Settings):
 def _recipe(given: Any, info: ValidationInfo) -> ComponentSettings:
     if not isinstance(given, Mapping) or not isinstance(given.get("type"), str):
         raise ValueError("this must be a mapping with a 'type'")
-    if not hasattr(component := registry.component_class(given["type"]), "Learner"):
+    component = registry.component_class(given["type"])
+    if not hasattr(component, "Learner"):
         raise ValueError(f"a component of type '{given['type']}' cannot be trained")
     return component.Recipe.model_validate(given, context=info.context)
 
@@ -117,5 +130,6 @@ class TrainingSettings(Settings):
 
 
 def load(namelist: Namelist, overrides: Iterable[str] = ()) -> TrainingSettings:
+    """Returns the settings of a training, or of a preparation that is not a run's."""
     tree = text.read(namelist, overrides)
     return validate(TrainingSettings, tree, calendar_in(tree, "prepare"))

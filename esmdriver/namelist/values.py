@@ -25,15 +25,15 @@ from esmdriver import registry
 from esmdriver.clock import CALENDARS, Calendar, Duration
 from esmdriver.errors import InputError, suggest
 from esmdriver.grids.shapes import named_grid
-from esmdriver.namelist.text import Section, Text
+from esmdriver.namelist.text import Origin, Section, Text
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Settings")
 SHORTHAND = ConfigDict(json_schema_extra={"shorthand": True})  # For a section that may be written as a value alone.
 
 
-def _kind(name: str) -> WithJsonSchema:
-    """What the reference and editors call a value that has a validator of ours."""
+def _format(name: str) -> WithJsonSchema:
+    """Returns the annotation that tells the reference and editors what to call a value with a validator of ours."""
     return WithJsonSchema({"type": "string", "format": name})
 
 
@@ -44,7 +44,7 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, given: Any) -> Any:
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
         keys = [field.alias or name for name, field in cls.model_fields.items()]
@@ -55,30 +55,42 @@ class Settings(BaseModel):
         return {key: value for key, value in given.items() if value is not None}
 
     def resolved(self) -> dict[str, Any]:
-        """As plain data, with the defaults filled in."""
+        """Returns the settings as plain data, with the defaults filled in."""
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
 def validate(schema: type[S], tree: Section, calendar: str = "standard") -> S:
-    """Types the tree, or raises one error that gives the file, the line and the key."""
+    """Returns a tree as typed settings, or raises one error that gives the file, the line and the key."""
     try:
         return schema.model_validate(tree, context=Calendar(CALENDARS.get(calendar.lower(), "standard")))
     except ValidationError as failure:
         error = failure.errors()[0]
+    where = _origin_at(tree, error["loc"]).label
+    keys = [str(step) for step in error["loc"] if not str(step).startswith("[")]  # Those are the tags of unions.
+    if keys:
+        where += f": {'.'.join(keys)}"
+    raise InputError(f"{where}: {_in_plain_words(error)}")
+
+
+def _origin_at(tree: Section, steps: tuple[int | str, ...]) -> Origin:
+    """Returns the origin of the last key or value along a path that was written in the tree."""
     node: Any = tree
     origin = tree.origin
-    for step in error["loc"]:
+    for step in steps:
         if isinstance(node, Section) and step in node:
             origin = next((key.origin for key in node if key == step and isinstance(key, Text)), origin)
             node = node[str(step)]
+            if isinstance(node, Text):
+                origin = node.origin
         elif isinstance(node, list) and isinstance(step, int):
             node = node[step]
-        else:
-            continue
-        origin = (
-            node.origin if isinstance(node, Text) or (isinstance(step, int) and isinstance(node, Section)) else origin
-        )
-    key = ".".join(str(step) for step in error["loc"] if not str(step).startswith("["))
+            if isinstance(node, Text | Section):
+                origin = node.origin
+    return origin
+
+
+def _in_plain_words(error: Mapping[str, Any]) -> str:
+    """Returns one of pydantic's errors as the end of a sentence."""
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "missing":
         message = "this key is required"
@@ -86,7 +98,7 @@ def validate(schema: type[S], tree: Section, calendar: str = "standard") -> S:
         message = "this must be a mapping of keys to values"
     elif error["type"] != "value_error" and isinstance(error["input"], str):
         message = f"{message[0].lower()}{message[1:]}, not '{error['input']}'"
-    raise InputError(f"{origin.label}: {key}{': ' if key else ''}{message}{'' if message[-1] in '.?' else '.'}")
+    return message if message[-1] in ".?" else f"{message}."
 
 
 def _text(value: Any) -> str:
@@ -99,7 +111,8 @@ def _location(value: Any) -> str:
     text = _text(value)
     if text.startswith(registry.BUILTIN) or "://" in text:
         return str(text)
-    return os.path.abspath((text.origin.folder if isinstance(text, Text) else Path()) / os.path.expanduser(text))
+    folder = text.origin.folder if isinstance(text, Text) else Path()
+    return os.path.abspath(folder / os.path.expanduser(text))
 
 
 def _local(location: str) -> str:
@@ -138,42 +151,50 @@ def _distinct(items: list[Any]) -> list[Any]:
     return items
 
 
-def _entries(given: Any) -> Any:
-    return {key: value for key, value in given.items() if value is not None} if isinstance(given, Mapping) else given
+def _without_empty_entries(given: Any) -> Any:
+    if not isinstance(given, Mapping):
+        return given
+    return {key: value for key, value in given.items() if value is not None}
 
 
-def _guessed(value: Any) -> Any:
+def _guess_types(value: Any) -> Any:
     if isinstance(value, dict):
-        return {str(key): _guessed(item) for key, item in value.items()}
+        return {str(key): _guess_types(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_guessed(item) for item in value]
-    return (
-        {"true": True, "false": False}.get(value.lower(), int(value) if value.isdecimal() else str(value))
-        if isinstance(value, str)
-        else value
-    )
+        return [_guess_types(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    return int(value) if value.isdecimal() else str(value)
 
 
-Options = Annotated[dict[str, Any], BeforeValidator(_guessed)]
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _duration(value: Any) -> Duration:
+    return Duration.parse(_text(value))
+
+
+Options = Annotated[dict[str, Any], BeforeValidator(_guess_types)]
 """Another library's options. They have no schema here, so what reads as a boolean or a whole number is one."""
 Name = Annotated[str, AfterValidator(_name)]
-Location = Annotated[str, PlainValidator(_location), _kind("path")]
+Location = Annotated[str, PlainValidator(_location), _format("path")]
 """A path, made absolute from the namelist that holds it; an fsspec URL; or `builtin:NAME`."""
 LocalPath = Annotated[Location, AfterValidator(_local)]
-Date = Annotated[str, PlainValidator(_date), _kind("date")]
-Offset = Annotated[
-    Duration, PlainValidator(lambda value: Duration.parse(_text(value))), PlainSerializer(str), _kind("duration")
-]
+Date = Annotated[str, PlainValidator(_date), _format("date")]
+"""A date of the namelist's calendar, as text in ISO 8601."""
+Offset = Annotated[Duration, PlainValidator(_duration), PlainSerializer(str), _format("duration")]
+"""A duration, which may be zero or negative."""
 Span = Annotated[Offset, AfterValidator(_positive)]
+"""A duration above zero."""
 CalendarName = Annotated[str, AfterValidator(_calendar)]
-GridName = Annotated[str, AfterValidator(lambda name: named_grid(name).name), _kind("grid")]
-Several = Annotated[
-    list[T],
-    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
-    AfterValidator(_distinct),
-]
+GridName = Annotated[str, AfterValidator(lambda name: named_grid(name).name), _format("grid")]
+"""The name of a grid, such as `hpx32` or `1deg`."""
+Several = Annotated[list[T], BeforeValidator(_as_list), AfterValidator(_distinct)]
 """A list, which may be written as its only item."""
-Named = Annotated[dict[Name, T], BeforeValidator(_entries)]
+Named = Annotated[dict[Name, T], BeforeValidator(_without_empty_entries)]
 """Entries under names of the user's choice. One without a value is dropped, which undoes an inherited one."""
 
 
@@ -184,6 +205,8 @@ class ComponentSettings(Settings):
 
 
 class SourceSettings(ComponentSettings):
+    """The base of the `Settings` of every source of data."""
+
     fields: Several[str] | None = Field(None, description="the only fields to take from this source")
     fallback: "AnySource | None" = Field(None, description="a source for the fields that this one lacks")
     beyond: "AnySource | None" = Field(None, description="a source that takes over after this one's last record")
@@ -201,7 +224,8 @@ def _component(given: Any, info: ValidationInfo) -> ComponentSettings:
         if "path" not in given:
             raise ValueError(f"'type' is required. {suggest('', registry.component_types())}")
         given = {**given, "type": "replay"}
-    return registry.component_class(_text(given["type"])).Settings.model_validate(given, context=info.context)
+    component = registry.component_class(_text(given["type"]))
+    return component.Settings.model_validate(given, context=info.context)
 
 
 def _source(settings: ComponentSettings) -> ComponentSettings:

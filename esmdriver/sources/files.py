@@ -113,7 +113,7 @@ def _directory(path: Path) -> File:
 
 
 def _by_content(location: str, version: str, path: Path) -> Iterator[File]:
-    """Goes by a file's first bytes, because the CDS delivers ZIPs under the name that was asked for, such as data.nc."""
+    """Goes by a file's first bytes, because the CDS delivers ZIPs under the name asked for, such as data.nc."""
     with path.open("rb") as stream:
         magic = stream.read(4)
     if magic == b"PK\x03\x04":

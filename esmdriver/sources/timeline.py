@@ -162,7 +162,7 @@ def _month_bounds(calendar: Calendar, months: np.ndarray) -> np.ndarray:
 def _day_by_day(
     line: Timeline, run_months: np.ndarray, source_months: np.ndarray, spread: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Gives each of the run's days the records of one of the source's. Returns their bounds, and their rows in `line`."""
+    """Gives each of the run's days the records of one of the source's. Returns their bounds, and rows in `line`."""
     run_days = (run_months[:, 1] - run_months[:, 0]) // DAY
     source_days = (source_months[:, 1] - source_months[:, 0]) // DAY
     month, day = expand_ranges(np.zeros_like(run_days), run_days)

@@ -5,6 +5,7 @@ import pytest
 
 import esmdriver
 from esmdriver import InputError
+from esmdriver.grids.mesh import make_mesh
 from esmdriver.grids.overlap import _healpix_with_latlon
 from esmdriver.grids.points import cell_at
 from esmdriver.grids.shapes import Healpix, LatLon, Reduced, named_grid, regular_axis
@@ -49,6 +50,14 @@ def test_edges_poles_and_places_beyond_a_grid():
     assert [cell_at(Healpix(1), lat, 100) for lat in (90, -90)] == [1, 9]
     assert cell_at(LatLon.box(0, 10, 350, 10), 5, 5) == 0
     assert cell_at(LatLon.box(0, 10, 350, 10), 5, 15) is None
+
+
+def test_on_a_mesh_the_corners_decide():
+    lat, lon = np.meshgrid([0.5, 2.5], [0.5, 1.5], indexing="ij")
+    heights = np.array([0.5, 1.5])[:, None, None]
+    corners = np.stack([lat[..., None] + heights * [-1, -1, 1, 1], lon[..., None] + [-0.5, 0.5, 0.5, -0.5]])
+    mesh, _ = make_mesh(lat, lon, corners, "the mesh")
+    assert [cell_at(mesh, lat, 1.2) for lat in (0.9, 1.1, 4.1)] == [1, 3, None]
 
 
 def test_a_point_and_a_box_are_resolved_as_they_were_written():
