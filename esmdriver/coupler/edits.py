@@ -50,8 +50,8 @@ class Change:
         if region and not any(
             (regions.area_within(region.model_copy(update={"taper": 0}), spec.grid) * spec.wet).any() for spec in specs
         ):
-            hints = [regions.nearest_sea_hint(region, spec.grid, spec.wet) for spec in specs]
-            raise InputError(f"{self.label} would change nothing: its region holds no sea of any model.{hints[0]}")
+            hint = next((regions.nearest_sea_hint(region, spec.grid, spec.wet) for spec in specs), "")
+            raise InputError(f"{self.label} would change nothing: its region holds no sea of any model.{hint}")
 
     def require_full_amount(self) -> None:
         """Refuses an edit that its taper or its field's bounds keep from reaching its amount anywhere."""
@@ -127,7 +127,7 @@ def _room_for_taper(region: Region) -> float:
     return min((north - south) / edges if edges else math.inf, width / 2 if width else math.inf)
 
 
-def require_effect(changes: Collection[Change], start: int, stop: int | None, begun: bool = False) -> None:
+def require_effect(changes: Iterable[Change], start: int, stop: int | None, begun: bool = False) -> None:
     """Refuses edits that do less than they say. A run that has `begun` with a weak one may go on with it."""
     for change in changes:
         if not begun:
