@@ -1,7 +1,7 @@
 """Counterfactual changes to forcing and to initial states."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 
 import torch
@@ -45,12 +45,13 @@ class Change:
         region = self.edit.region
         return torch.tensor(regions.at_centres(region, grid), dtype=torch.float32) if region else torch.ones(1)
 
-    def require_sea(self, specs: Iterable[Spec]) -> None:
+    def require_sea(self, specs: Collection[Spec]) -> None:
         region = self.edit.region
         if region and not any(
             (regions.area_within(region.model_copy(update={"taper": 0}), spec.grid) * spec.wet).any() for spec in specs
         ):
-            raise InputError(f"{self.label} would change nothing: its region holds no sea of any model.")
+            hint = next((regions.nearest_sea_hint(region, spec.grid, spec.wet) for spec in specs), "")
+            raise InputError(f"{self.label} would change nothing: its region holds no sea of any model.{hint}")
 
     def require_full_amount(self) -> None:
         """Refuses an edit that its taper or its field's bounds keep from reaching its amount anywhere."""
