@@ -23,8 +23,8 @@ def prepare(folder: Path, members: int, calls: int) -> None:
     from fme.core.dataset_info import DatasetInfo
     from fme.core.step.step import StepSelector
 
+    from benchmarks.peer import peer_network
     from esmcomponents.ocean.dlesym.network import UNet
-    from peer import peer_network
 
     names, coords = STATE + FORCING, {"face": np.arange(12.0), "height": np.arange(64.0), "width": np.arange(64.0)}
     step = {

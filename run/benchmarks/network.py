@@ -11,13 +11,13 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmarks.common import Options, have, row, show, timed
+from benchmarks.peer import peer_network, to_faces
 from esmcomponents.ocean.dlesym.network import UNet
 from esmkernels import backends, layers
 from esmkernels.graph import Graphs
 from esmkernels.halo import nside_of
 from esmkernels.precision import OPERANDS
 from esmkernels.threads import CORES, parallel
-from peer import peer_network, to_faces
 
 PAPER = (136, 64, 34)
 TOLERANCE = {"float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}

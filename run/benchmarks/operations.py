@@ -13,13 +13,13 @@ import xarray as xr
 from scipy.spatial.transform import Rotation
 
 from benchmarks.common import Options, have, row, show, timed
+from benchmarks.peer import to_faces
 from esmdriver.grids.overlap import _healpix_with_latlon, overlap
 from esmdriver.grids.regrid import Regridder
 from esmdriver.grids.shapes import named_grid, unit_vectors
 from esmdriver.sources import files, irregular
 from esmdriver.sources.header import read_header
 from esmkernels import halo, healpix, statistics
-from peer import to_faces
 
 
 @torch.no_grad()

@@ -51,7 +51,7 @@ def test_the_network_gives_what_fme_gave(device):  # noqa: F811
 @pytest.mark.parametrize("halo", ["isolatitude", "karlbauer"])
 def test_the_network_agrees_with_fme(halo):
     pytest.importorskip("fme")
-    from peer import peer_network, to_faces
+    from benchmarks.peer import peer_network, to_faces
 
     network, x = seeded_network(halo, 16)
     expected = peer_network(network, 16)(to_faces(x))
