@@ -62,6 +62,7 @@ class Editor:
         """`unedited` gives another field of the feed's source, and `replacement` one of an edit's `replace`."""
         self.changes = [stage.change for stage in stages]
         self.reinterpreted: list[Change] = []  # Those that version 0.2 took to mean something else.
+        self.couples_wind = any(stage.following for stage in stages)  # Whether a part of the wind follows the others.
         self._source_field = source_field
         self._stages = stages
         self._setup = setup
@@ -93,6 +94,20 @@ class Editor:
             for name in stage.following:
                 fields[name] = self._checked(change, name, before[name], quantities.follow(name, before, fields), t0)
         return fields
+
+    def has_finer_replacement(self, change: Change, t0: int, t1: int) -> bool:
+        """Returns whether an edit's replacement would lose weather, from t0 to t1, in the source's records."""
+        return any(not self._source_field.can_hold(other, t0, t1) for other in self._replacing([change]))
+
+    def replacement_times(self, changes: Sequence[Change], t0: int, t1: int) -> list[int]:
+        """Returns the times at which the records of some edits' replacements begin and end, from about t0 to t1."""
+        times = []
+        for other in self._replacing(changes):
+            times += other.series.bounds[other.records(t0, t1)].ravel().tolist()
+        return times
+
+    def _replacing(self, changes: Sequence[Change]) -> list[SourceField]:
+        return [other.regridded.source_field for (change, _), other in self.replacements.items() if change in changes]
 
     def _field(self, name: str) -> Field:
         return self._source_field.field if name == self._source_field.field.name else field_of(name)
@@ -145,7 +160,7 @@ class Editor:
             if (part := unedited(field_of(name))) is None:
                 raise InputError(
                     f"its effect on {source_field.field.name} depends on {name}, which {source_field.origin} does "
-                    "not have. Supply it, or use 'scale' or 'replace' on the whole wind."
+                    "not have. Give the source a 'fallback' that has it, or use 'scale' or 'replace' on the whole wind."
                 )
             if problem := part.lack(first, last):
                 raise InputError(f"its effect on {source_field.field.name} depends on {name}, and {problem}.")
@@ -167,6 +182,7 @@ class Editor:
             )
         if change.edit.target == "initial" and other.series.question:
             raise InputError(other.series.question)
+        change.found_dated_replacement |= other.series.dated
         first = max(change.begin, self._setup.start)
         last = first if change.edit.target == "initial" else min(change.until, self._setup.stop)
         if problem := other.lack(first, max(first, last)):

@@ -14,7 +14,7 @@ from esmdriver.errors import InputError
 from esmdriver.fields import field_of
 from esmdriver.grids.shapes import Grid
 from esmdriver.namelist.regions import Region
-from esmdriver.namelist.schema import Edit
+from esmdriver.namelist.schema import Edit, OtherYear
 from esmdriver.sources import regions
 
 
@@ -30,6 +30,7 @@ class Change:
         self.following = quantities.following_fields(edit)
         self.reached: set[str] = set()  # The fields of each quantity that it has been found to change.
         self.grids: set[Grid] = set()  # Those of the sources that it changes.
+        self.found_dated_replacement = False  # Whether `replace` gives any field that is not a climatology.
         self.footprint = cache(self._footprint)
         far = 1 << 60
         self.begin = calendar.parse(edit.begin) if edit.begin else -far
@@ -64,7 +65,13 @@ class Change:
                 )
         if not edit.region or not edit.region.taper:
             return
-        if edit.region.taper > (room := _room_for_taper(edit.region)) + 1e-9:
+        room = _room_for_taper(edit.region)
+        if math.isinf(room):
+            raise InputError(
+                f"{self.label}: 'taper' would do nothing, since it softens the edges of a box and the region has none. "
+                "Give the region 'lat' or 'lon', or remove 'taper'. To soften a mask, put weights from 0 to 1 in it."
+            )
+        if edit.region.taper > room + 1e-9:
             raise InputError(
                 f"{self.label} cannot reach its amount: the taper lies inside the box, and {edit.region.taper:g} "
                 f"degrees do not fit. Widen the box, or make 'taper' at most {room:g}."
@@ -84,6 +91,12 @@ class Change:
         rise = (time - self.begin) / (self.full[0] - self.begin) if time < self.full[0] else 1
         fall = (self.until - time) / (self.until - self.full[1]) if time > self.full[1] else 1
         return self.edit.weight * rise * fall
+
+    def acts_during(self, t0: int, t1: int) -> bool:
+        """Returns whether an interval or an instant meets the window. At the very start of a ramp nothing changes."""
+        if t0 == t1 == self.begin:
+            return self.full[0] == self.begin
+        return t0 < self.until and t1 > self.begin
 
     def breaks(self, t0: int, t1: int) -> Iterable[int]:
         """Times that cut an interval into pieces over which the strength may be taken as constant."""
@@ -134,6 +147,8 @@ def require_effect(changes: Iterable[Change], start: int, stop: int | None, begu
         if idle := [name for name in change.edit.fields if name not in change.reached]:
             what = "initial state" if change.edit.target == "initial" else "forcing from a source"
             raise InputError(f"{change.label} would change nothing: {idle[0]} is no part of any model's {what}.")
+        if isinstance(change.edit.replace, OtherYear) and not change.found_dated_replacement:
+            raise InputError(f"{change.label} would change nothing: a climatology has no other years to take.")
         if change.until <= start:
             raise InputError(f"{change.label} would change nothing: it ends before the run starts.")
         if stop is not None and change.begin >= stop:

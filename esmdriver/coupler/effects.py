@@ -1,21 +1,27 @@
-"""What each edit really does to what the models receive, measured on a sample of dates."""
+"""What each edit really does to what the models receive, measured on a sample of their inputs."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from esmdriver.clock import DAY
 from esmdriver.coupler.edits import Change
 from esmdriver.coupler.initial import InitialState
 from esmdriver.coupler.links import SourceLink
-from esmdriver.coupler.regridded_field import RegriddedField
+from esmdriver.coupler.source_field import SourceField
 from esmdriver.coupler.wiring import Wiring
 from esmdriver.errors import InputError
-from esmdriver.grids.shapes import EARTH_RADIUS
+from esmdriver.grids.shapes import EARTH_RADIUS, Grid
 
-SAMPLES = 12  # Dates in an edit's window, however long that is.
+MAX_SAMPLES = 12  # Inputs that are measured in an edit's window, however long that is.
+MIN_SAMPLES = 3
+RECORD_BUDGET = 100  # Fewer inputs are measured where they would take more of the source's records than this.
+MAX_RECORDS = 33  # An input that is a mean of more records is measured on the first so many.
+MUCH_FINER = 3  # The ratio of two grids' cell areas from which one holds structure that the other lacks.
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -29,15 +35,18 @@ class Effect:
     begin: int
     until: int
     largest: float  # With its sign.
-    mean: float  # Over the area that changes, and over the dates.
+    mean: float  # Over the area that changes, and over the inputs.
     area: float  # On the unit sphere.
 
     def __str__(self) -> str:
         field = self.link.field
         text = self.link.source_field.calendar.text
-        initial = self.change.edit.target == "initial"
-        subject = f"{'the initial ' * initial}{self.model}.{field.name}"
-        dates = f"at {text(self.until)}" if initial else f"from {text(self.begin)} to {text(self.until)}"
+        if self.change.edit.target == "initial":
+            subject = f"the initial {self.model}.{field.name}"
+            dates = f"at {text(self.until)}"
+        else:
+            subject = f"{self.model}.{field.name}"
+            dates = f"from {text(self.begin)} to {text(self.until)}"
         if not self.area:
             return f"{self.change.label} does not change {subject} {dates}."
         units = "" if field.units == "1" else f" {field.units}"
@@ -51,90 +60,159 @@ class Effect:
 
 
 def describe_effects(effects: Sequence[Effect]) -> list[str]:
-    """A line for each effect, and one that says how they were sampled."""
+    """Returns a line for each effect and for each replacement that loses detail, and one on the sampling."""
     lines = [str(effect) for effect in effects]
+    for effect in effects:
+        lines += _describe_lost_detail(effect, effect.link.source_field)
     if any(effect.change.edit.target == "forcing" for effect in effects):
         lines.append(
-            f"Effects on forcing are sampled: the mean is over the records at {SAMPLES} dates spread through the "
-            "edit's window, and the largest also counts its first and last date at full strength."
+            f"Effects on forcing are sampled: the mean is over up to {MAX_SAMPLES} of the model's inputs, spread "
+            "through the edit's window, and the largest also counts its first and last at full strength."
         )
     return lines
 
 
 def measure_effects(wiring: Wiring, initial: Mapping[str, InitialState]) -> list[Effect]:
-    """The effects of all edits, in their order. Making the edited records also checks them against their range."""
+    """Returns the effects of all edits, in their order. Making the edited values also checks their range."""
     effects = []
     for model, count in wiring.counts.items():
-        effects += _of_model(model, wiring.source_links(model), count)
+        effects += _effects_on_model(model, wiring.source_links(model), count)
     for model, state in initial.items():
-        effects += _of_model(model, state.links, 1)
+        effects += _effects_on_model(model, state.links, 1)
     return sorted(effects, key=lambda effect: effect.change.number)
 
 
-def _of_model(model: str, links: Sequence[SourceLink], steps: int) -> list[Effect]:
+def _effects_on_model(model: str, links: Sequence[SourceLink], steps: int) -> list[Effect]:
     effects = []
     takes_sst = any(link.field.name == "sst" for link in links)
     for link in links:
         for change in link.source_field.changes:
-            if change.acts_on_top_level(link.field.name) and not takes_sst:
+            of_top_level = change.acts_on_top_level(link.field.name)
+            if of_top_level and not takes_sst:
                 _require_same_top_level(change, model, link)
-            begin = max(change.begin, link.extent(0)[0])
-            until = min(change.until, link.extent(steps - 1)[1])
-            if begin > until or (begin == until and not change.strength(begin)):
-                continue
-            effect = _measure(change, model, link, begin, until)
-            if effect.area or not change.acts_on_top_level(link.field.name):
+            effect = _measure(change, model, link, steps)
+            if effect and (effect.area or not of_top_level):
                 effects.append(effect)
     return effects
 
 
-def _measure(change: Change, model: str, link: SourceLink, begin: int, until: int) -> Effect:
-    spread, extremes = _dates(change, begin, until)
+def _measure(change: Change, model: str, link: SourceLink, steps: int) -> Effect | None:
+    """Returns an edit's effect on one import, or None if the import is never read within the edit's window."""
+    inputs = link.inputs_under(change, steps)
+    if not inputs:
+        return None
+    spread = _spread(inputs, link)
     area = torch.tensor(link.regridded.grid.area[link.wet])
-    largest = 0.0
+    peaks: dict[int, float] = {}  # The largest effect on each input that was measured.
     total = torch.zeros(1, dtype=torch.float64)
     changed = torch.zeros(1, dtype=torch.bool)
-    for time in sorted({*spread, *extremes}):
-        values = _effect_at(link.regridded, change, time)[..., link.wet].nan_to_num(0)
-        largest = max(largest, float(values.min()), float(values.max()), key=abs)
+    for number in sorted({*spread, *_at_full_strength(inputs, change, link)}):
+        values = _effect_on_input(change, link, number)
+        peaks[number] = _peak(values)
         changed = changed | (values != 0).any(0)
-        total = total + values.mean(0) * (spread.count(time) / len(spread))
+        if number in spread:
+            total = total + values.mean(0) / len(spread)
+    if link.source_field.series.monthly and any(peaks.values()):
+        # The smooth path through monthly means changes within a month, and is cheap to read.
+        strongest = max(peaks, key=lambda number: abs(peaks[number]))
+        for number in _near(strongest, inputs, link):
+            peaks[number] = _peak(_effect_on_input(change, link, number))
+
     changed_area = changed * area  # On each level.
-    mean = float((total * area).sum() / changed_area.sum()) if largest else 0.0
-    covered = float(changed_area.reshape(-1, len(area)).amax(0).sum())
-    return Effect(change, model, link, begin, until, largest, mean, covered)
+    return Effect(
+        change=change,
+        model=model,
+        link=link,
+        begin=max(change.begin, link.extent(0)[0]),
+        until=min(change.until, link.extent(steps - 1)[1]),
+        largest=max(peaks.values(), key=abs),
+        mean=float((total * area).sum() / changed_area.sum()) if changed.any() else 0.0,
+        area=float(changed_area.reshape(-1, len(area)).amax(0).sum()),
+    )
 
 
-def _dates(change: Change, begin: int, until: int) -> tuple[list[int], list[int]]:
-    """Dates that stand for the time from `begin` to `until`, and the first and last at which the edit is strongest."""
-    if change.edit.target == "initial" or until - begin < 2:
-        return [until], []
+def _peak(values: Tensor) -> float:
+    return max(float(values.min()), float(values.max()), key=abs)
+
+
+def _spread(inputs: range, link: SourceLink) -> Sequence[int]:
+    """Returns the inputs that stand for all of them."""
+    records = len(link.source_field.records(*link.input_interval(inputs[0])))
+    count = min(max(RECORD_BUDGET // records, MIN_SAMPLES), MAX_SAMPLES)
+    if len(inputs) <= count:
+        return inputs
     # One in each of equal parts, at a place that varies, so that they do not all fall in one season or at one hour.
-    places = [(k + (0.5 + k * GOLDEN_RATIO) % 1) / SAMPLES for k in range(SAMPLES)]
-    spread = [begin + int(place * (until - begin)) for place in places]
-    return spread, [min(max(time, begin + 1), until - 1) for time in change.full]
+    places = [(part + (0.5 + part * GOLDEN_RATIO) % 1) / count for part in range(count)]
+    return sorted({inputs[int(place * len(inputs))] for place in places})
 
 
-def _effect_at(regridded: RegriddedField, change: Change, time: int) -> Tensor:
-    """An edit's effect on the grid that is delivered. Regridding is linear, so it is enough to regrid the effect."""
-    parts = [
-        _effect_at(source_field.sequel.regridded, change, time)
-        if source_field.sequel and time > source_field.end
-        else source_field.effect(change, time)
-        for source_field in regridded.source_fields
+def _at_full_strength(inputs: range, change: Change, link: SourceLink) -> list[int]:
+    """Returns the first and the last input that lie wholly between the ramps, or else those nearest to that."""
+    first = link.first_input(inputs, lambda begin, _: begin >= change.full[0])
+    after = link.first_input(inputs, lambda begin, end: end > change.full[1] or begin >= change.until)
+    return [min(first, inputs[-1]), max(after - 1, inputs[0])]
+
+
+def _near(number: int, inputs: range, link: SourceLink) -> range:
+    """Returns up to about 30 of the inputs that lie within half a month of one."""
+    time, _ = link.input_interval(number)
+    first = link.first_input(inputs, lambda begin, _: begin >= time - 15 * DAY)
+    after = link.first_input(inputs, lambda begin, _: begin > time + 15 * DAY)
+    return range(first, after, (after - first) // 32 + 1)
+
+
+def _effect_on_input(change: Change, link: SourceLink, number: int) -> Tensor:
+    """Returns what an edit adds to one input, as the edits before it have left that, in the cells that need it."""
+    source = link.source_field
+    begin, end = link.input_interval(number)
+    if len(source.records(begin, end)) > MAX_RECORDS:
+        begin = max(begin, min(change.begin, end - 1))
+        records = source.records(begin, end)
+        if len(records) > MAX_RECORDS:
+            end = int(source.series.bounds[records[MAX_RECORDS - 1], 1])
+
+    later = frozenset(other for other in source.changes if other.number > change.number)
+    before = link.regridded.sample(begin, end, link.smooth, later | {change})
+    after = link.regridded.sample(begin, end, link.smooth, later)
+    if later and link.regridded.sea_range:  # That range holds for the result of all the edits.
+        link.regridded.sample(begin, end, link.smooth)
+    return (after - before)[..., link.wet].nan_to_num(0)
+
+
+def _describe_lost_detail(effect: Effect, source: SourceField) -> list[str]:
+    """Returns a line if an edit's replacement passes through a grid much coarser than its own and the model's."""
+    if source.sequel and effect.until > source.end:
+        lines = _describe_lost_detail(effect, source.sequel.regridded.source_field)
+        if lines:
+            return lines
+    replacement = source.editor.replacements.get((effect.change, source.field.name)) if source.editor else None
+    if replacement is None:
+        return []
+    own_grid = replacement.regridded.source_field.series.grid
+    finest_useful = max(_cell_area(own_grid), _cell_area(effect.link.regridded.grid))
+    if _cell_area(source.series.grid) < MUCH_FINER * finest_useful:
+        return []
+    return [
+        f"{effect.change.label} loses detail: its replacement of {effect.model}.{source.field.name}, on {own_grid}, "
+        f"is averaged to the grid of {source.origin}, {source.series.grid}, which is much coarser than the model's. "
+        "To keep the detail, use a source on a finer grid, such as a climatology that `prepare` makes."
     ]
-    return regridded.remapping(parts[0] if len(parts) == 1 else torch.stack(parts, 1))
+
+
+def _cell_area(grid: Grid) -> float:
+    return float(np.median(grid.area))
 
 
 def _require_same_top_level(change: Change, model: str, link: SourceLink) -> None:
-    """An edit of `sst` changes the source's top level, so that must be what the model's top level is made from."""
-    levels = link.source_field.depth
-    assert levels and link.need.depth
-    top = torch.zeros(1, len(levels), link.source_field.series.grid.cells)
+    """Refuses an edit of `sst` if the source's top level, which it changes, is not what makes the model's."""
+    source = link.source_field
+    assert source.depth and link.need.depth
+    top = torch.zeros(1, len(source.depth), source.series.grid.cells)
     top[:, 0] = 1
-    if (share := float(link.regridded.remapping(top)[:, 0].max())) < 0.9:
+    share = float(link.regridded.remapping(top)[:, 0].max())
+    if share < 0.9:
         raise InputError(
-            f"{change.label} cannot reach its amount: sst is the top level of {link.source_field.origin}, at "
-            f"{levels[0]:g} m, and that of {model}, at {link.need.depth[0]:g} m, takes {share:.0%} of it. "
+            f"{change.label} cannot reach its amount: sst is the top level of {source.origin}, at "
+            f"{source.depth[0]:g} m, and that of {model}, at {link.need.depth[0]:g} m, takes {share:.0%} of it. "
             "Edit thetao, or supply it on the model's levels."
         )

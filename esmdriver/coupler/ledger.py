@@ -101,11 +101,18 @@ class RecordChecksums:
             return
         # Numbered in the order in which they begin, so that those of a control keep their numbers in its branch.
         replacements = sorted(source_field.editor.replacements.items(), key=lambda item: item[0][0].begin)
-        others = [(f"replace {k}/", other) for k, ((change, _), other) in enumerate(replacements) if change in active]
-        others += [("", other) for other in source_field.editor.rest_of_wind.values()]
-        for (role, other), interval in itertools.product(others, bounds):
-            begin, end = other.within(*interval)
-            yield from self.used(other.regridded, begin, end, role=f"{source}/{role}")
+        for number, ((change, _), other) in enumerate(replacements):
+            if change not in active:
+                continue
+            if source_field.editor.has_finer_replacement(change, t0, t1):  # It is read only within the window.
+                read = [(max(t0, change.begin), min(t1, change.until))]
+            else:
+                read = bounds
+            for interval in read:
+                yield from self.used(other.regridded, *other.within(*interval), role=f"{source}/replace {number}/")
+        for other in source_field.editor.rest_of_wind.values():
+            for interval in bounds:
+                yield from self.used(other.regridded, *other.within(*interval), role=f"{source}/")
 
     def _with_neighbours(self, source_field: SourceField, months: list[int]) -> list[int]:
         """A later month with missing values will stop the run. It is left out, so that it can then be repaired."""

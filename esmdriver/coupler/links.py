@@ -1,17 +1,20 @@
 """The ways in which an import is filled: from a source, from another model, or from the mask of either."""
 
 import zlib
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from esmdriver.clock import Schedule
 from esmdriver.component import Import, Spec
+from esmdriver.coupler.edits import Change
 from esmdriver.coupler.exported_field import ExportedField
 from esmdriver.coupler.ledger import Entry, RecordChecksums
 from esmdriver.coupler.regridded_field import RegriddedField
 from esmdriver.coupler.remapping import Remapping
+from esmdriver.coupler.sea_range import SeaRange
 from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
 from esmdriver.fields import Field, conversion, convert, field_of
@@ -66,8 +69,30 @@ class SourceLink(Link):
         self._members = slice(members.start, members.stop) if source_field.series.members > 1 else slice(1)
         self.wet = spec.wet if need.wet is None else need.wet  # The model's cells that need the field.
         self.regridded = RegriddedField(source_field, spec.grid, self.wet, need.depth, *first)
+        if SeaRange.applies_to(source_field):
+            self.regridded.sea_range = SeaRange(source_field, spec)
         self._checksums = RecordChecksums()
         self.notes += self.regridded.remapping.notes + ["member by member"] * (source_field.series.members > 1)
+
+    def input_interval(self, number: int) -> tuple[int, int]:
+        """Returns the interval of one input. A step has one for each of `need.when`, and they count on across steps."""
+        index, place = divmod(number, len(self.need.when))
+        return intervals(self.need, self.steps, index)[place]
+
+    def first_input(self, inputs: range, is_late: Callable[[int, int], bool]) -> int:
+        """Returns the first of some inputs whose interval passes a test that later ones pass too, or their stop."""
+        return inputs.start + bisect_left(inputs, True, key=lambda number: is_late(*self.input_interval(number)))
+
+    def inputs_under(self, change: Change, steps: int) -> range:
+        """Returns the inputs from the first to the last that an edit acts on, in a run of so many steps."""
+        first_step = bisect_left(range(steps), True, key=lambda index: self.extent(index)[1] >= change.begin)
+        after_step = bisect_left(range(steps), True, key=lambda index: self.extent(index)[0] >= change.until)
+        inputs = range(first_step * len(self.need.when), after_step * len(self.need.when))
+        while inputs and not change.acts_during(*self.input_interval(inputs[0])):
+            inputs = inputs[1:]
+        while inputs and not change.acts_during(*self.input_interval(inputs[-1])):
+            inputs = inputs[:-1]
+        return inputs
 
     def require_cached(self, count: int) -> None:
         """A cache gives the source's bits only for the very intervals that it was made for."""

@@ -1,7 +1,8 @@
 """Keeps a run from mixing two meanings of one edit.
 
 Up to version 0.2 an edit acted on each stored or derived field that it named, and on no other. Edits of ingredients
-came before those of derived fields, and `replace: {year: N}` took the year from the files' own dates.
+came before those of derived fields, and `replace: {year: N}` took the year from the files' own dates. A
+replacement was always averaged to the source's records.
 """
 
 from pathlib import Path
@@ -37,8 +38,16 @@ def require_unapplied(change: Change, source_field: SourceField, start: int, unt
     """Refuses an edit with a new meaning, if version 0.2 applied it to a feed between `start` and `until`."""
     if source_field.sequel and until > source_field.end:
         require_unapplied(change, source_field.sequel.regridded.source_field, source_field.end, until, directory)
-    applied = change.edit.target == "initial" or max(change.begin, start) < min(change.until, until)
-    if applied and source_field.editor and change in source_field.editor.reinterpreted:
+    if source_field.editor is None:
+        return
+    if change.edit.target == "initial":
+        first = last = start
+    else:
+        first = max(change.begin, start)
+        last = min(change.until, until, source_field.end)
+        if first >= last:
+            return
+    if change in source_field.editor.reinterpreted or source_field.editor.has_finer_replacement(change, first, last):
         raise InputError(
             f"The run in {directory} was begun by esmdriver 0.2 or earlier, in which {change.label} had another "
             f"effect on {source_field.field.name}. Going on from it would mix the two. Its results can still be read. "

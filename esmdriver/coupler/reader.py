@@ -86,7 +86,7 @@ class Reader:
         if field.name in VECTORS:
             source_field.partner = partial(self._partner, source_field, changes)
         if stages := plan(source_field, changes):
-            source_field.editor = Editor(source_field, stages, self.setup, self._unedited, self._replacement)
+            source_field.editor = Editor(source_field, stages, self.setup, self._part_of_wind, self._replacement)
             source_field.editor.reinterpreted = old_meaning.reinterpreted(
                 source_field, self.settings, bool(self._continues)
             )
@@ -124,6 +124,13 @@ class Reader:
         if series := self.source.series(field):
             return SourceField(field, {field.name: series}, None, self.setup.calendar)
         return self._derived(field) if field.name in DERIVED else None
+
+    def _part_of_wind(self, field: Field) -> SourceField | None:
+        """Returns a part of the wind that an edit needs, with no edits, from this source or else from its fallback."""
+        part = self._unedited(field)
+        if part is None and self.fallback:
+            return self.fallback._part_of_wind(field)
+        return part
 
     def _derived(self, field: Field) -> SourceField | None:
         derivation = DERIVED[field.name]
@@ -164,16 +171,20 @@ class Reader:
                 reader = Reader(source, setup)
             self._replacements[change] = reader
             self._others.append(reader)
-        return self._replacements[change].source_field(field)
+        reader = self._replacements[change]
+        found = reader.source_field(field)
+        needs_delay = isinstance(change.edit.replace, OtherYear) and found and found.series.dated
+        if needs_delay and not hasattr(reader.source, "delay"):
+            raise InputError(f"a source of type {reader.settings.type} has no other years to take.")
+        return found
 
     def _years_later(self, years: int, setup: Setup) -> "Reader":
         """This source alone, with all that it gives the run appearing so many years later."""
         if self._continues:
             return self._continues._years_later(years, setup)
-        if not hasattr(self.source, "delay"):
-            raise InputError(f"a source of type {self.settings.type} has no other years to take.")
         reader = Reader(self.settings.model_copy(update={"fields": None, "fallback": None, "beyond": None}), setup)
-        reader.source.delay(years)  # type: ignore[attr-defined]
+        if hasattr(reader.source, "delay"):  # A climatology is the same in every year.
+            reader.source.delay(years)
         return reader
 
 

@@ -1,11 +1,13 @@
-"""A feed on a model's grid and levels, with a value in every cell."""
+"""A source's field on a model's grid and levels, with a value in every cell."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from esmdriver.component import Depth
+from esmdriver.coupler.edits import Change
 from esmdriver.coupler.remapping import Remapping
+from esmdriver.coupler.sea_range import SeaRange
 from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
 from esmdriver.fields import VECTORS
@@ -18,7 +20,11 @@ MAX_ZEROS_OF_PRODUCTS = 0.15  # On other grids than a model's own, where values 
 
 
 class RegriddedField:
-    """The source's land is where its record for the first interval is NaN. A NaN anywhere else is an error."""
+    """A source's field on another grid and other levels, which must cover the `needed` cells.
+
+    The source's land is where its record for the interval from `first` to `last` is NaN. A NaN anywhere else is an
+    error.
+    """
 
     def __init__(
         self,
@@ -29,68 +35,89 @@ class RegriddedField:
         first: int,
         last: int | None = None,
     ) -> None:
-        self.source_field, self.grid = source_field, grid
-        series, name = source_field.series, source_field.field.name
-        self._first = source_field.records(first, first + 1 if last is None else last)[0]
-        self.source_fields, component = [source_field], None
-        if series.grid != grid and (partner := source_field.partner()):
+        self.source_field = source_field
+        self.grid = grid
+        self.sea_range: SeaRange | None = None  # What edited values are held to, where an ocean model reads them.
+        series = source_field.series
+        name = source_field.field.name
+        self._first_record = source_field.records(first, first + 1 if last is None else last)[0]
+
+        self.source_fields = [source_field]  # For a vector that changes its grid, both components in order.
+        component = None
+        partner = source_field.partner() if series.grid != grid else None
+        if partner:
             component = VECTORS[name].index(name)
             self.source_fields.insert(1 - component, partner)
-        self.wet = np.all(
-            [
-                part.record(part.records(first, last or first + 1)[0]).isfinite().all(0).numpy()
-                for part in self.source_fields
-            ],
-            0,
-        )
+
+        valid = [_valid(part, part.records(first, last or first + 1)[0]) for part in self.source_fields]
+        self.wet = np.all(valid, 0)
         if not self.wet.any():
-            raise InputError(
-                f"{series.origin} has only missing values for {name} at {source_field.calendar.text(first)}."
-            )
+            date = source_field.calendar.text(first)
+            raise InputError(f"{series.origin} has only missing values for {name} at {date}.")
         what = f"{name} in {series.origin}"
         if name in MAX_ZEROS:
             limit = MAX_ZEROS[name] if isinstance(series.grid, Mesh) else MAX_ZEROS_OF_PRODUCTS
-            _refuse_zeros_for_land(source_field.record(self._first)[0].numpy()[self.wet], limit, what)
+            _refuse_zeros_for_land(source_field.record(self._first_record)[0].numpy()[self.wet], limit, what)
         self.remapping = Remapping(
-            series.grid, self.wet, source_field.depth, grid, depth, what, source_field.bilinear, component
+            source=series.grid,
+            wet=self.wet,
+            levels=source_field.depth,
+            target=grid,
+            depth=depth,
+            what=what,
+            bilinear=source_field.bilinear,
+            component=component,
         )
-        regridder = self.remapping.regridder
-        reach = MAX_FILL / EARTH_RADIUS + 2 * np.sqrt(np.median(series.grid.area))
-        remote = needed & (regridder.distance.reshape(-1, grid.cells)[0] > reach)
-        tolerated = source_field.field.marine and remote.sum() <= MAX_REMOTE * needed.sum()
-        outside = needed & ~regridder.reached & (not series.grid.may_omit_land)
-        lacking = outside | (remote & (not tolerated))
-        if lacking.any():
-            raise InputError(
-                f"{series.origin} does not cover {lacking.sum()} of the {needed.sum()} cells where {name} is needed, "
-                f"for example at {grid.place(int(lacking.argmax()))}. Supply data for the whole ocean."
-            )
+        self._require_coverage(needed)
 
-    def sample(self, t0: int, t1: int, smooth: bool = True) -> Tensor:
-        """As `read`, but a hole in the source is NaN in the cells that it touches."""
-        parts = [source_field.read(t0, t1, smooth) for source_field in self.source_fields]
-        return self.remapping(parts[0] if len(parts) == 1 else torch.stack(parts, 1))
-
-    def read(self, t0: int, t1: int, smooth: bool = True) -> Tensor:
-        values = self.sample(t0, t1, smooth)
-        if not values.sum().isfinite():
-            for source_field in self.source_fields:
-                for record in source_field.records(t0, t1):
-                    _require(source_field, record, self.wet)
-            date = self.source_field.calendar.text(t0)
-            raise InputError(f"{self.source_field.field.name} from {self.source_field.origin} is not finite at {date}.")
+    def sample(self, t0: int, t1: int, smooth: bool = True, omit: frozenset[Change] = frozenset()) -> Tensor:
+        """Returns what `read` does, except that a hole in the source is NaN in the cells that it touches."""
+        parts = [part.read(t0, t1, smooth, omit) for part in self.source_fields]
+        values = self.remapping(parts[0] if len(parts) == 1 else torch.stack(parts, 1))
+        if self.sea_range and not omit:
+            self.sea_range.require(values, t0, t1, lambda edits: self.sample(t0, t1, smooth, edits))
         return values
+
+    def read(self, t0: int, t1: int, smooth: bool = True, omit: frozenset[Change] = frozenset()) -> Tensor:
+        """Returns the mean from t0 to t1, or the instant, without the edits in `omit`."""
+        values = self.sample(t0, t1, smooth, omit)
+        if values.sum().isfinite():
+            return values
+        for part in self.source_fields:
+            for record in part.records(t0, t1):
+                _require_values(part, record, self.wet)
+        source = self.source_field
+        raise InputError(f"{source.field.name} from {source.origin} is not finite at {source.calendar.text(t0)}.")
 
     def probe(self, t0: int, t1: int) -> None:
         """Checks the last record of an interval, and by it that the first record's holes are indeed land."""
-        source_field, record = self.source_field, self.source_field.records(t0, t1)[-1]
-        valid = _require(source_field, record, self.wet)
-        if not source_field.field.marine:
-            _require(source_field, self._first, valid)
+        source = self.source_field
+        valid = _require_values(source, source.records(t0, t1)[-1], self.wet)
+        if not source.field.marine:
+            _require_values(source, self._first_record, valid)
+
+    def _require_coverage(self, needed: np.ndarray) -> None:
+        """Refuses a source that does not reach the needed cells, or whose nearest values are far from them."""
+        field = self.source_field.field
+        source_grid = self.source_field.series.grid
+        regridder = self.remapping.regridder
+        reach = MAX_FILL / EARTH_RADIUS + 2 * np.sqrt(np.median(source_grid.area))
+        remote = needed & (regridder.distance.reshape(-1, self.grid.cells)[0] > reach)
+        lacking = np.zeros(self.grid.cells, bool)
+        if not source_grid.may_omit_land:
+            lacking |= needed & ~regridder.reached
+        if not field.marine or remote.sum() > MAX_REMOTE * needed.sum():
+            lacking |= remote
+        if lacking.any():
+            raise InputError(
+                f"{self.source_field.origin} does not cover {lacking.sum()} of the {needed.sum()} cells where "
+                f"{field.name} is needed, for example at {self.grid.place(int(lacking.argmax()))}. "
+                "Supply data for the whole ocean."
+            )
 
 
 def _refuse_zeros_for_land(values: np.ndarray, limit: float, what: str) -> None:
-    """NEMO and ICON can write 0 on land without calling it missing. It would leak into the sea along every coast."""
+    """Refuses land that is 0 and not missing, as NEMO and ICON can write it. It would leak into every coast."""
     zero = (values == 0) | (abs(values - 273.15) < 5e-5)
     if zero.mean() > limit and not zero.all():
         raise InputError(
@@ -99,14 +126,20 @@ def _refuse_zeros_for_land(values: np.ndarray, limit: float, what: str) -> None:
         )
 
 
-def _require(source_field: SourceField, record: int, wet: np.ndarray) -> np.ndarray:
-    """Where a record has values, which must be at least in `wet`."""
-    valid = source_field.record(record).isfinite().all(0).numpy()
-    holes = (wet & ~valid).reshape(-1, source_field.series.grid.cells).any(0)
+def _valid(source: SourceField, record: int) -> np.ndarray:
+    """Returns where all members of a record have values, as `([depth,] cell)`."""
+    return source.record(record).isfinite().all(0).numpy()
+
+
+def _require_values(source: SourceField, record: int, wet: np.ndarray) -> np.ndarray:
+    """Refuses a record with a hole in `wet`, and returns where it has values."""
+    valid = _valid(source, record)
+    grid = source.series.grid
+    holes = (wet & ~valid).reshape(-1, grid.cells).any(0)
     if holes.any():
+        date = source.calendar.text(source.series.bounds[record, 0])
         raise InputError(
-            f"{source_field.origin} has missing values in {source_field.field.name} at "
-            f"{source_field.calendar.text(source_field.series.bounds[record, 0])}, for example at "
-            f"{source_field.series.grid.place(int(holes.argmax()))}. Repair that record, or download it again."
+            f"{source.origin} has missing values in {source.field.name} at {date}, for example at "
+            f"{grid.place(int(holes.argmax()))}. Repair that record, or download it again."
         )
     return valid

@@ -3,37 +3,40 @@
 import itertools
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from esmdriver import timerule
-from esmdriver.clock import Calendar
+from esmdriver.clock import DAY, Calendar
 from esmdriver.component import Series
 from esmdriver.coupler import monthly
 from esmdriver.coupler.edits import Change
 from esmdriver.errors import InputError
-from esmdriver.fields import Field
+from esmdriver.fields import Field, field_of
 
 if TYPE_CHECKING:
     from esmdriver.coupler.editor import Editor
     from esmdriver.coupler.resampled import Resampled
 
-Strengths = tuple[float, ...]  # One for each of a feed's `changes`.
+Strengths = tuple[float, ...]  # One for each of a field's `changes`.
 
 
 class SourceField:
-    """Derives each record of a field from its ingredients, edits it, and then applies the time rule.
+    """A field that a source stores or derives, which can be read for any interval or instant.
 
-    The ingredients have the same grid and records. A feed of a stored field has that field as its only ingredient.
+    Each record is derived from the field's ingredients and edited, and the time rule then joins the records. The
+    ingredients have the same grid and records. A stored field is its own only ingredient.
     """
 
     def __init__(
         self, field: Field, ingredients: Mapping[str, Series], derive: Callable[..., Tensor] | None, calendar: Calendar
     ) -> None:
-        self.field, self.calendar = field, calendar
+        self.field = field
+        self.calendar = calendar
         self.ingredients = ingredients
         self.series = next(iter(ingredients.values()))
         self.depth = None if derive else self.series.depth
@@ -41,27 +44,31 @@ class SourceField:
         self.editor: Editor | None = None
         self.bilinear = False  # How it asks to be regridded.
         self.partner: Callable[[], SourceField | None] = lambda: None  # The other component of a vector.
-        self.sequel: Resampled | None = None  # What follows the last record.
-        self.read = lru_cache(4)(self._read)  # Both components of a vector are read for each.
+        self.sequel: Resampled | None = None  # What follows the last record: the source under `beyond`.
         self._derive = derive
-        self._sample = lru_cache(8 if self.series.monthly else 2)(self._make_sample)
-        self._month = lru_cache(3)(self._make_month)
+
+        self.read = lru_cache(4)(self._read)  # Both components of a vector are read for each of them.
+        self._edited_record = lru_cache(8 if self.series.monthly else 2)(self._load_and_edit)
+        self._month = lru_cache(3)(self._month_coefficients)
+
         starts, ends = self.series.bounds.T
-        allowed = 1.5 * self.series.cadence if starts[0] == ends[0] else 0
-        self._gaps = np.flatnonzero(starts[1:] - ends[:-1] > allowed)  # The records that a gap follows.
-        self._begins = (starts[np.r_[0, self._gaps + 1]] - self.series.slack).tolist()  # Of each unbroken stretch.
-        self._ends = (ends[np.r_[self._gaps, -1]] + self.series.slack).tolist()
+        has_instants = starts[0] == ends[0]
+        longest_step = 1.5 * self.series.cadence if has_instants else 0
+        self._gaps = np.flatnonzero(starts[1:] - ends[:-1] > longest_step)  # The records that a gap follows.
+        self._span_begins = (starts[np.r_[0, self._gaps + 1]] - self.series.slack).tolist()
+        self._span_ends = (ends[np.r_[self._gaps, -1]] + self.series.slack).tolist()
 
     @property
     def origin(self) -> str:
-        """Names the data in messages."""
+        """The name of the data in messages."""
         return self.series.origin
 
     @property
     def independent(self) -> bool:
         """Whether it may be read while other fields are, on a thread of its own."""
-        reads_others = self.sequel or (self.editor and (self.editor.replacements or self.editor.rest_of_wind))
-        return all(series.thread_safe for series in self.ingredients.values()) and not reads_others
+        if self.sequel or (self.editor and (self.editor.replacements or self.editor.rest_of_wind)):
+            return False
+        return all(series.thread_safe for series in self.ingredients.values())
 
     @property
     def changes(self) -> Sequence[Change]:
@@ -74,94 +81,177 @@ class SourceField:
         return int(self.series.bounds[-1, 1])
 
     def span(self, time: int) -> tuple[int, int] | None:
-        """The unbroken stretch of data that holds `time`."""
-        k = bisect_right(self._begins, time) - 1
-        end = self.sequel.end if self.sequel and k == len(self._ends) - 1 else self._ends[k]
-        return (self._begins[k], end) if k >= 0 and time <= end else None
+        """Returns the begin and end of the unbroken stretch of data that holds `time`, if there is one."""
+        index = bisect_right(self._span_begins, time) - 1
+        if index < 0:
+            return None
+        is_last = index == len(self._span_ends) - 1
+        end = self.sequel.end if self.sequel and is_last else self._span_ends[index]
+        return (self._span_begins[index], end) if time <= end else None
 
     def lack(self, t0: int, t1: int) -> str | None:
-        """Says what is missing of the data from t0 to t1."""
-        span, text, bounds = self.span(t0), self.calendar.text, self.series.bounds
+        """Returns a sentence that says what is missing of the data from t0 to t1, or None if nothing is."""
+        span = self.span(t0)
         if span and span[1] >= t1:
             return None
-        head = f"{self.series.origin} has no {self.field.name}"
-        later = bounds[bounds[:, 0] > (span[1] if span else t0), 0]
+        text = self.calendar.text
+        starts = self.series.bounds[:, 0]
+        subject = f"{self.origin} has no {self.field.name}"
+        later = starts[starts > (span[1] if span else t0)]
+        if span and len(later):
+            return f"{subject} between {text(span[1])} and {text(later[0])}"
         if span:
-            return (
-                f"{head} between {text(span[1])} and {text(later[0])}"
-                if len(later)
-                else f"{head} after {text(span[1])}"
-            )
-        extent = f"it resumes at {text(later[0])}" if len(later) else f"it ends at {text(bounds[-1, 1])}"
-        return f"{head} at {text(t0)}: {f'it begins at {text(bounds[0, 0])}' if t0 < bounds[0, 0] else extent}"
+            return f"{subject} after {text(span[1])}"
+        if t0 < starts[0]:
+            return f"{subject} at {text(t0)}: it begins at {text(starts[0])}"
+        if len(later):
+            return f"{subject} at {text(t0)}: it resumes at {text(later[0])}"
+        return f"{subject} at {text(t0)}: it ends at {text(self.end)}"
 
     def records(self, t0: int, t1: int) -> list[int]:
+        """Returns the indices of the records that the time rule weights for an interval or instant."""
         return [record for record, _ in timerule.weights(self.series.bounds, t0, t1)]
 
     def record(self, index: int) -> Tensor:
-        """A record with no edits."""
-        return self._sample(index, (0.0,) * len(self.changes))
+        """Returns a record with no edits."""
+        return self._edited_record(index, self._unedited)
 
-    def effect(self, change: Change, time: int) -> Tensor:
-        """What an edit adds, at its strength at `time`, to the nearest record as the edits before it have left that."""
-        record, _ = max(timerule.weights(self.series.bounds, time, time), key=lambda term: term[1])
-        before = tuple(own.strength(time) * (own.number < change.number) for own in self.changes)
-        after = tuple(own.strength(time) * (own.number <= change.number) for own in self.changes)
-        return self._sample(record, after) - self._sample(record, before)
+    def has_values(self, index: int) -> np.ndarray:
+        """Returns the cells in which a record's first member and level is not missing, as it is on land."""
+        return self.record(index).isfinite().reshape(-1, self.series.grid.cells)[0].numpy()
 
     def neighbours(self, record: int) -> list[int]:
-        """The five months that shape the smooth path through one. At an end or a gap, the last month is repeated."""
-        edges = np.r_[-1, self._gaps, len(self.series.bounds) - 1]
-        k = np.searchsorted(edges, record)
-        return np.clip(record + np.arange(-2, 3), edges[k - 1] + 1, edges[k]).tolist()
+        """Returns the five months that shape the smooth path through one. At an end or a gap, the last is repeated."""
+        last_of_spans = np.r_[-1, self._gaps, len(self.series.bounds) - 1]
+        span = np.searchsorted(last_of_spans, record)
+        return np.clip(record + np.arange(-2, 3), last_of_spans[span - 1] + 1, last_of_spans[span]).tolist()
 
     def is_smoothed(self, t0: int, t1: int) -> bool:
-        """Whether an interval needs the smooth path through monthly means. Whole months do not."""
+        """Returns whether an interval needs the smooth path through monthly means. Whole months do not."""
         bounds = self.series.bounds
         return self.series.monthly and not (t0 < t1 and t0 in bounds[:, 0] and t1 in bounds[:, 1])
 
     def pieces(self, t0: int, t1: int) -> list[tuple[int, int]]:
-        """An interval, cut into parts over which every edit's strength is constant."""
-        cuts = sorted({t0, t1, *(t for change in self.changes for t in change.breaks(t0, t1) if t0 < t < t1)})
-        return list(itertools.pairwise(cuts)) or [(t0, t1)]
+        """Cuts an interval into pieces over which every edit's strength is constant."""
+        return _cut(t0, t1, [time for change in self.changes for time in change.breaks(t0, t1)])
 
-    def _read(self, t0: int, t1: int, smooth: bool = True) -> Tensor:
-        """The mean from t0 to t1, or the instant. `smooth=False` reads no month but those of the interval."""
+    def can_hold(self, other: "SourceField", t0: int, t1: int) -> bool:
+        """Returns whether another field keeps its course from t0 to t1 when it is put into this field's records.
+
+        It does not if its records are shorter or are offset, or if one has instants and the other means.
+        """
+        own = self.series.bounds[self.records(t0, t1)]
+        begin, end = int(own[0, 0]), int(own[-1, 1])
+        if begin == end:
+            return True
+        if other.sequel and end > other.end:
+            if not self.can_hold(other.sequel.regridded.source_field, t0, t1):
+                return False
+            if begin >= other.end:
+                return True
+        if other.series.monthly:  # Its path is smooth, so daily records are enough.
+            return self.series.monthly or bool(np.diff(np.unique(own)).max() <= DAY)
+        theirs = other.series.bounds[other.records(begin, end)]
+        if self.series.monthly or (theirs[0, 0] == theirs[0, 1]) != (own[0, 0] == own[0, 1]):
+            return False
+        return bool(np.isin(theirs[(begin < theirs) & (theirs < end)], own).all())
+
+    @property
+    def _unedited(self) -> Strengths:
+        return (0.0,) * len(self.changes)
+
+    def _strengths(self, time: float, omit: frozenset[Change]) -> Strengths:
+        return tuple(0.0 if change in omit else change.strength(time) for change in self.changes)
+
+    def _read(self, t0: int, t1: int, smooth: bool = True, omit: frozenset[Change] = frozenset()) -> Tensor:
+        """Returns the mean from t0 to t1, or the instant, without the edits in `omit`.
+
+        `smooth=False` reads no month but those of the interval.
+        """
         if problem := self.lack(t0, t1):
             raise InputError(f"{problem}.")
-        if self.sequel and t1 > (end := self.end):
-            later = self.sequel.read(max(t0, end), t1)
-            later = later.expand(self.series.members, *later.shape[1:])
-            if t0 >= end:
-                return later
-            return timerule.combine(
-                [(self._read(t0, end, smooth), (end - t0) / (t1 - t0)), (later, (t1 - end) / (t1 - t0))]
-            )
+        if not self.sequel or t1 <= self.end:
+            return self._read_own(t0, t1, smooth, omit)
+        later = self.sequel.read(max(t0, self.end), t1, omit)
+        later = later.expand(self.series.members, *later.shape[1:])
+        if t0 >= self.end:
+            return later
+        earlier = self._read_own(t0, self.end, smooth, omit)
+        return timerule.combine([(earlier, (self.end - t0) / (t1 - t0)), (later, (t1 - self.end) / (t1 - t0))])
+
+    def _read_own(self, t0: int, t1: int, smooth: bool, omit: frozenset[Change]) -> Tensor:
+        """Reads an interval that ends within the field's own records."""
         pieces = self.pieces(t0, t1)
-        strengths = [tuple(change.strength((a + b) / 2) for change in self.changes) for a, b in pieces]
+        strengths = [self._strengths((begin + end) / 2, omit) for begin, end in pieces]
         if len(set(strengths)) == 1:
-            return self._path(t0, t1, strengths[0], smooth)
+            return self._read_piece(t0, t1, strengths[0], smooth)
         # As the control plus differences, so that whatever an edit leaves alone keeps the control's bits.
-        none = (0.0,) * len(self.changes)
-        total = self._path(t0, t1, none, smooth).double()
-        for (a, b), strength in zip(pieces, strengths):
+        total = self._from_records(t0, t1, self._unedited, smooth).double()
+        for (begin, end), strength in zip(pieces, strengths):
             if any(strength):
-                difference = self._path(a, b, strength, smooth).double() - self._path(a, b, none, smooth)
-                total = total + difference * ((b - a) / (t1 - t0))
+                edited = self._read_piece(begin, end, strength, smooth).double()
+                difference = edited - self._from_records(begin, end, self._unedited, smooth)
+                total = total + difference * ((end - begin) / (t1 - t0))
         return total.float()
 
-    def _path(self, t0: int, t1: int, strengths: Strengths, smooth: bool) -> Tensor:
+    def _read_piece(self, t0: int, t1: int, strengths: Strengths, smooth: bool) -> Tensor:
+        """Reads an interval over which the edits have constant strengths.
+
+        A replacement that the records cannot hold is put in after the time rule, so that it keeps its own weather.
+        The values that it leaves alone still come from the records, and keep the bits that they have without it.
+        """
+        if not self.editor or not self.editor.replacements:
+            return self._from_records(t0, t1, strengths, smooth)
+        active = [change for change, strength in zip(self.changes, strengths) if strength]
+        finer = [change for change in active if self.editor.has_finer_replacement(change, t0, t1)]
+        if not finer:
+            return self._from_records(t0, t1, strengths, smooth)
+
+        others = tuple(0.0 if change in finer else strength for change, strength in zip(self.changes, strengths))
+        without = self._from_records(t0, t1, others, smooth)
+        changed = torch.zeros(1, dtype=torch.bool)
+
+        def edit(begin: int, end: int) -> Tensor:
+            nonlocal changed
+            assert self.editor
+            fields = {self.field.name: self._from_records(begin, end, self._unedited, smooth)}
+            if self.editor.couples_wind:
+                fields |= {name: part.read(begin, end, smooth) for name, part in self._ingredient_fields.items()}
+            edited = self.editor.apply(fields, begin, end, strengths)[self.field.name]
+            changed = changed | (edited != self.editor.apply(fields, begin, end, others)[self.field.name])
+            return edited
+
+        if t0 == t1 or not self.editor.couples_wind:
+            replaced = edit(t0, t1)
+        else:  # A speed is not linear in its components, so it is worked out for each record of the replacement.
+            parts = _cut(t0, t1, self.editor.replacement_times(finer, t0, t1))
+            replaced = timerule.combine((edit(begin, end), (end - begin) / (t1 - t0)) for begin, end in parts)
+        return torch.where(changed, replaced, without)
+
+    @cached_property
+    def _ingredient_fields(self) -> dict[str, "SourceField"]:
+        """What a derived field is made from, with no edits."""
+        if not self._derive:
+            return {}
+        return {
+            name: SourceField(field_of(name), {name: series}, None, self.calendar)
+            for name, series in self.ingredients.items()
+        }
+
+    def _from_records(self, t0: int, t1: int, strengths: Strengths, smooth: bool) -> Tensor:
+        """Applies the time rule to the edited records."""
         bounds = self.series.bounds
         if smooth and self.is_smoothed(t0, t1):
-            return timerule.combine(monthly.terms(bounds, t0, t1, lambda k: self._month(k, strengths)))
-        return timerule.combine((self._sample(k, strengths), w) for k, w in timerule.weights(bounds, t0, t1))
+            return timerule.combine(monthly.terms(bounds, t0, t1, lambda record: self._month(record, strengths)))
+        weights = timerule.weights(bounds, t0, t1)
+        return timerule.combine((self._edited_record(record, strengths), weight) for record, weight in weights)
 
-    def _make_month(self, record: int, strengths: Strengths) -> list[Tensor]:
-        means = [self._sample(month, strengths) for month in self.neighbours(record)]
+    def _month_coefficients(self, record: int, strengths: Strengths) -> list[Tensor]:
+        means = [self._edited_record(month, strengths) for month in self.neighbours(record)]
         means = [mean.where(mean.isfinite(), means[2]) for mean in means]  # A later hole must not spoil this month.
         return monthly.coefficients(means, *self.field.bounds)
 
-    def _make_sample(self, record: int, strengths: Strengths) -> Tensor:
+    def _load_and_edit(self, record: int, strengths: Strengths) -> Tensor:
         fields = {name: series.load(record) for name, series in self.ingredients.items()}
         if self._derive:
             fields[self.field.name] = self._derive(*fields.values())
@@ -169,3 +259,9 @@ class SourceField:
             t0, t1 = self.series.bounds[record].tolist()
             fields = self.editor.apply(fields, t0, t1, strengths)
         return fields[self.field.name]
+
+
+def _cut(t0: int, t1: int, times: Sequence[int]) -> list[tuple[int, int]]:
+    """Cuts an interval at those of some times that lie inside it. An instant is its own only piece."""
+    inside = sorted({time for time in times if t0 < time < t1})
+    return list(itertools.pairwise([t0, *inside, t1]))

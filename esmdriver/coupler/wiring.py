@@ -81,6 +81,25 @@ class Wiring:
     def source_links(self, name: str) -> list[SourceLink]:
         return [link for link in self.links[name] if isinstance(link, SourceLink)]
 
+    def require_received(self, change: Change) -> None:
+        """Refuses an edit whose window lies between the times at which the models read its fields."""
+        missed = []
+        for name, count in self.counts.items():
+            for link in self.source_links(name):
+                if change in link.source_field.changes:
+                    if link.inputs_under(change, count):
+                        return
+                    missed.append((name, link))
+        if missed:
+            name, link = missed[0]
+            inputs = range(self.counts[name] * len(link.need.when))
+            nearest = min(link.first_input(inputs, lambda _, end: end >= change.begin), inputs[-1])
+            date = self._setup.calendar.text(link.input_interval(nearest)[1])
+            raise InputError(
+                f"{change.label} would change nothing: {name} reads {link.need.name} only at certain times, such as "
+                f"{date}, and the edit's window holds none of them. Widen the window."
+            )
+
     def _hold_cycles(self) -> None:
         """In a cycle the model with the shorter step goes first; with equal steps, the first in the namelist."""
         order = sorted(self.specs, key=lambda name: self.specs[name].step.nominal)

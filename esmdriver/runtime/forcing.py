@@ -73,6 +73,9 @@ class Forcing:
         require_effect(self._changes, self._setup.start, stop, self._has_restart)
         for change in self._changes:
             change.require_sea(self.wiring.specs.values())
+            within_the_run = self._setup.start <= change.begin and change.until <= self._setup.stop
+            if not self._has_restart and (before_the_stop or within_the_run):
+                self.wiring.require_received(change)
 
     def require_used(self) -> None:
         """Refuses a source from which nothing is taken."""

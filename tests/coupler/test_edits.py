@@ -296,7 +296,7 @@ def test_a_month_with_missing_values_can_be_repaired_after_it_was_a_neighbour():
 
 def test_a_run_of_version_0_2_goes_on_only_if_its_edits_so_far_mean_the_same():
     edits = [{"fields": "u10", "add": 1}, {"fields": WIND, "scale": 0.8, "from": "2001-01-02"}]
-    namelist = case(BUCKET, steady(u10=3, v10=4), length="1d", edits=edits, history={"out": stream("ws10")})
+    namelist = case(BUCKET, steady(u10=3, v10=4), length="3d", edits=edits, history={"out": stream("ws10")})
 
     def pretend_it_is_old():
         provenance = json.loads(Path("run/provenance.json").read_text())
