@@ -1,4 +1,4 @@
-"""Applies a namelist's edits, in order, to the records of one field of one source."""
+"""Applies a namelist's edits, in order, to one field of one source."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,15 +16,17 @@ from esmdriver.coupler.resampled import Resampled
 from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
 from esmdriver.fields import ANY, Field, field_of
+from esmdriver.grids.shapes import Grid
 from esmdriver.namelist.schema import OtherYear
 
 HUGE = 1e30  # The limit for a field with no physical range. Sums of larger values overflow float32.
 SURFACE = 50.0  # Metres. A source whose first level is deeper holds no part of the sea's surface.
+COARSER = 1.2  # A grid counts as coarser than another if its cells have this many times the area.
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One edit, with those of its `direct` and `following` fields on which a feed depends."""
+    """One edit, with those of its `direct` and `following` fields on which a source's field depends."""
 
     change: Change
     direct: list[str]
@@ -32,13 +34,13 @@ class Stage:
 
 
 def plan(source_field: SourceField, changes: Sequence[Change]) -> list[Stage]:
-    """The edits that reach a feed. It works backwards, since a later edit may need what an earlier one changes."""
-    needed = {source_field.field.name}
+    """Returns the edits that reach a field, in order."""
+    name = source_field.field.name
+    has_surface_level = bool(source_field.depth and source_field.depth[0] <= SURFACE)
+    needed = {name}
     stages: list[Stage] = []
-    for change in reversed(changes):
-        if change.acts_on_top_level(source_field.field.name) and (
-            not source_field.depth or source_field.depth[0] > SURFACE
-        ):
+    for change in reversed(changes):  # A later edit may need what an earlier one changes.
+        if change.acts_on_top_level(name) and not has_surface_level:
             continue
         following = needed & change.following
         if following:
@@ -49,39 +51,41 @@ def plan(source_field: SourceField, changes: Sequence[Change]) -> list[Stage]:
 
 
 class Editor:
-    """The edits of one feed, with the other data that they read."""
+    """The edits of one field of a source, with the other data that they read.
+
+    `open_wind` gives another part of the source's wind, with no edits, and `open_replacement` gives a field of what an
+    edit's `replace` names. `is_sequel` says that the source is under another's `beyond`.
+    """
 
     def __init__(
         self,
         source_field: SourceField,
         stages: Sequence[Stage],
         setup: Setup,
-        unedited: Callable[[Field], SourceField | None],
-        replacement: Callable[[Change, Field], SourceField | None],
+        open_wind: Callable[[Field], SourceField | None],
+        open_replacement: Callable[[Change, Field], SourceField | None],
+        is_sequel: bool = False,
     ) -> None:
-        """`unedited` gives another field of the feed's source, and `replacement` one of an edit's `replace`."""
-        self.changes = [stage.change for stage in stages]
-        self.reinterpreted: list[Change] = []  # Those that version 0.2 took to mean something else.
-        self.couples_wind = any(stage.following for stage in stages)  # Whether a part of the wind follows the others.
-        self._source_field = source_field
+        self._source = source_field
+        self._grid = source_field.series.grid
         self._stages = stages
         self._setup = setup
+        self._open_wind = open_wind
+        self._open_replacement = open_replacement
+        self._is_sequel = is_sequel
+        self.changes = [stage.change for stage in stages]
+        self.couples_wind = any(stage.following for stage in stages)  # Whether a part of the wind follows the others.
+        self.reinterpreted: list[Change] = []  # The edits that version 0.2 took to mean something else.
         self.rest_of_wind: dict[str, Resampled] = {}
         self.replacements: dict[tuple[Change, str], Resampled] = {}  # By edit and field.
         for stage in stages:
-            change = stage.change
-            self._require_editable(change)
-            change.reached |= quantities.quantity_of(source_field.field.name)
-            change.grids.add(source_field.series.grid)
-            with _blaming(change):
-                if stage.following:
-                    self._complete_wind(unedited)
-                for name in stage.direct if change.edit.replace else ():
-                    self.replacements[change, name] = self._open_replacement(stage, name, replacement)
+            self._prepare(stage)
 
     def apply(self, stored: Mapping[str, Tensor], t0: int, t1: int, strengths: Sequence[float]) -> dict[str, Tensor]:
-        """Edits the record from t0 to t1, given as the feed's field and its ingredients."""
-        fields = {**stored, **{name: part.read(t0, t1) for name, part in self.rest_of_wind.items()}}
+        """Returns the edited values from t0 to t1, given those of the field and its ingredients."""
+        fields = dict(stored)
+        for name, part in self.rest_of_wind.items():
+            fields[name] = part.read(t0, t1)
         for stage, strength in zip(self._stages, strengths):
             if not strength:
                 continue
@@ -89,28 +93,47 @@ class Editor:
             before = dict(fields)
             for name in stage.direct:
                 other = self.replacements[change, name].read(t0, t1) if change.edit.replace else None
-                edited = change.apply(name, before[name], self._source_field.series.grid, strength, other)
+                edited = change.apply(name, before[name], self._grid, strength, other)
                 fields[name] = self._checked(change, name, before[name], edited, t0)
             for name in stage.following:
                 fields[name] = self._checked(change, name, before[name], quantities.follow(name, before, fields), t0)
         return fields
 
-    def has_finer_replacement(self, change: Change, t0: int, t1: int) -> bool:
+    def has_finer_records(self, change: Change, t0: int, t1: int) -> bool:
         """Returns whether an edit's replacement would lose weather, from t0 to t1, in the source's records."""
-        return any(not self._source_field.can_hold(other, t0, t1) for other in self._replacing([change]))
+        return any(not self._source.can_hold(other, t0, t1) for other in self._replacing(change))
+
+    def has_finer_grid(self, change: Change, target: Grid) -> bool:
+        """Returns whether an edit's replacement would lose detail on its way through the source's grid to `target`."""
+        for other in self._replacing(change):
+            grid = other.series.grid
+            if _cell_area(self._grid) > COARSER * max(_cell_area(grid), _cell_area(target)):
+                return True
+            if self._is_sequel and grid == target != self._grid:  # As another year of the source that it continues is.
+                return True
+        return False
 
     def replacement_times(self, changes: Sequence[Change], t0: int, t1: int) -> list[int]:
         """Returns the times at which the records of some edits' replacements begin and end, from about t0 to t1."""
         times = []
-        for other in self._replacing(changes):
-            times += other.series.bounds[other.records(t0, t1)].ravel().tolist()
+        for change in changes:
+            for other in self._replacing(change):
+                times += other.series.bounds[other.records(t0, t1)].ravel().tolist()
         return times
 
-    def _replacing(self, changes: Sequence[Change]) -> list[SourceField]:
-        return [other.regridded.source_field for (change, _), other in self.replacements.items() if change in changes]
+    def moved_to(self, copy: SourceField, needed: np.ndarray) -> SourceField:
+        """Gives a copy of the field on another grid the same edits and the same sequel, and returns it."""
+        copy.editor = Editor(copy, self._stages, self._setup, self._open_wind, self._open_replacement)
+        if sequel := self._source.sequel:
+            copy.sequel = Resampled(sequel.regridded.source_field, copy.series.grid, needed, copy.depth, copy.end)
+        return copy
+
+    def _replacing(self, change: Change) -> list[SourceField]:
+        """Returns the fields that an edit puts in, on their own grids."""
+        return [other.regridded.source_field for (owner, _), other in self.replacements.items() if owner is change]
 
     def _field(self, name: str) -> Field:
-        return self._source_field.field if name == self._source_field.field.name else field_of(name)
+        return self._source.field if name == self._source.field.name else field_of(name)
 
     def _checked(self, change: Change, name: str, before: Tensor, after: Tensor, time: int) -> Tensor:
         """Holds edited values to their field's bounds, and refuses any that then lie outside its physical range."""
@@ -127,92 +150,110 @@ class Editor:
             return after
         excess = (after - after.clamp(low, high)).abs().nan_to_num(HUGE)
         worst = int(excess.where(wrong, 0).argmax())
-        grid = self._source_field.series.grid
+        place = self._grid.place(worst % self._grid.cells)
         raise InputError(
             f"{change.label} takes {name} from {before.flatten()[worst]:.6g} to {after.flatten()[worst]:.6g} "
-            f"{field.units} at {self._setup.calendar.text(time)}, at {grid.place(worst % grid.cells)}, which is "
+            f"{field.units} at {self._setup.calendar.text(time)}, at {place}, which is "
             f"outside its physical range of {low:g} to {high:g}. Make the edit smaller: 'add' is a difference in "
             f"{field.units}, and 'scale' multiplies the whole value."
         )
 
+    def _prepare(self, stage: Stage) -> None:
+        """Checks that an edit can be applied, tells it what it has reached, and opens the data that it reads."""
+        change = stage.change
+        self._require_editable(change)
+        change.reached |= quantities.quantity_of(self._source.field.name)
+        change.grids.add(self._grid)
+        with _labelling_errors(change):
+            if stage.following:
+                self._complete_wind()
+            if change.edit.replace:
+                for name in stage.direct:
+                    self.replacements[change, name] = self._replacement(stage, name)
+
     def _require_editable(self, change: Change) -> None:
-        series = self._source_field.series
-        if series.cache:
+        source = self._source
+        if source.series.cache:
             raise InputError(
-                f"{change.label} cannot be applied to the cache {series.origin}, whose {self._source_field.field.name} "
+                f"{change.label} cannot be applied to the cache {source.origin}, whose {source.field.name} "
                 "is already averaged and regridded. Put the edit in the namelist that `prepare` gets, or run "
                 "from the source."
             )
         if not self._inside(change).any():
-            raise InputError(f"{change.label}: the region holds no cell of {series.origin}. Widen it.")
+            raise InputError(f"{change.label}: the region holds no cell of {source.origin}. Widen it.")
 
     def _inside(self, change: Change) -> np.ndarray:
-        """The source's cells that lie in an edit's region."""
-        grid = self._source_field.series.grid
-        return change.footprint(grid).expand(grid.cells).numpy() > 0
-
-    def _complete_wind(self, unedited: Callable[[Field], SourceField | None]) -> None:
-        """Opens the parts of the wind that the feed does not read by itself."""
-        source_field = self._source_field
-        extent = int(source_field.series.bounds[0, 0]), source_field.end
-        first, last = np.clip([self._setup.start, self._setup.stop], *extent).tolist()
-        for name in sorted(quantities.WIND - {source_field.field.name, *source_field.ingredients, *self.rest_of_wind}):
-            if (part := unedited(field_of(name))) is None:
-                raise InputError(
-                    f"its effect on {source_field.field.name} depends on {name}, which {source_field.origin} does "
-                    "not have. Give the source a 'fallback' that has it, or use 'scale' or 'replace' on the whole wind."
-                )
-            if problem := part.lack(first, last):
-                raise InputError(f"its effect on {source_field.field.name} depends on {name}, and {problem}.")
-            self.rest_of_wind[name] = self._resample(part, self._has_values(first), first)
-
-    def _open_replacement(
-        self, stage: Stage, name: str, replacement: Callable[[Change, Field], SourceField | None]
-    ) -> Resampled:
-        change = stage.change
-        field = field_of("sst") if change.acts_on_top_level(name) else self._field(name)
-        if (other := replacement(change, field)) is None:
-            implied = field.name not in change.edit.fields
-            cause = ", which is part of the same quantity and is needed too" * implied
-            raise InputError(f"the source under 'replace' has no {field.name}{cause}.")
-        if stage.following and _resolves_weather(self._source_field.series) and not _resolves_weather(other.series):
-            raise InputError(
-                f"{other.series.origin} holds mean winds, so replacing {name} alone would lose its gusts and leave "
-                "the speed too low. Replace both u10 and v10."
-            )
-        if change.edit.target == "initial" and other.series.question:
-            raise InputError(other.series.question)
-        change.found_dated_replacement |= other.series.dated
-        first = max(change.begin, self._setup.start)
-        last = first if change.edit.target == "initial" else min(change.until, self._setup.stop)
-        if problem := other.lack(first, max(first, last)):
-            source = change.edit.replace
-            moved = f" with the year {source.year} moved there" if isinstance(source, OtherYear) else ""
-            raise InputError(f"{problem}{moved}.")
-        needed = self._inside(change) & self._has_values(first) if field.marine else self._inside(change)
-        return self._resample(other, needed, first)
+        """Returns the source's cells that lie in an edit's region."""
+        return change.footprint(self._grid).expand(self._grid.cells).numpy() > 0
 
     def _has_values(self, time: int) -> np.ndarray:
-        """The source's cells that are not land."""
-        source_field = self._source_field
-        record = source_field.record(source_field.records(time, time)[0])
-        return record.isfinite().reshape(-1, source_field.series.grid.cells)[0].numpy()
+        """Returns the source's cells that are not land."""
+        return self._source.has_values(self._source.records(time, time)[0])
 
-    def _resample(self, other: SourceField, needed: np.ndarray, first: int) -> Resampled:
-        source_field = self._source_field
-        if 1 < other.series.members != source_field.series.members:
-            raise InputError(f"{other.series.origin} has several members. Pick one with 'member'.")
-        depth = source_field.depth if other.field == source_field.field else None
-        return Resampled(other, source_field.series.grid, needed, depth, first)
+    def _complete_wind(self) -> None:
+        """Opens the parts of the wind that the field does not read by itself."""
+        source = self._source
+        name = source.field.name
+        data_begin = int(source.series.bounds[0, 0])
+        first, last = np.clip([self._setup.start, self._setup.stop], data_begin, source.end).tolist()
+        for missing in sorted(quantities.WIND - {name, *source.ingredients, *self.rest_of_wind}):
+            part = self._open_wind(field_of(missing))
+            if part is None:
+                raise InputError(
+                    f"its effect on {name} depends on {missing}, which {source.origin} does not have. "
+                    "Give the source a 'fallback' that has it, or use 'scale' or 'replace' on the whole wind."
+                )
+            if problem := part.lack(first, last):
+                raise InputError(f"its effect on {name} depends on {missing}, and {problem}.")
+            self.rest_of_wind[missing] = self._on_own_grid(part, self._has_values(first), first)
+
+    def _replacement(self, stage: Stage, name: str) -> Resampled:
+        """Opens and checks what an edit puts in the place of one of its fields."""
+        change = stage.change
+        edit = change.edit
+        field = field_of("sst") if change.acts_on_top_level(name) else self._field(name)
+        other = self._open_replacement(change, field)
+        if other is None:
+            cause = "" if field.name in edit.fields else ", which is part of the same quantity and is needed too"
+            raise InputError(f"the source under 'replace' has no {field.name}{cause}.")
+        if stage.following and _resolves_weather(self._source.series) and not _resolves_weather(other.series):
+            raise InputError(
+                f"{other.origin} holds mean winds, so replacing {name} alone would lose its gusts and leave "
+                "the speed too low. Replace both u10 and v10."
+            )
+        if edit.target == "initial" and other.series.question:
+            raise InputError(other.series.question)
+        change.found_dated_replacement |= other.series.dated
+
+        first = max(change.begin, self._setup.start)
+        last = first if edit.target == "initial" else min(change.until, self._setup.stop)
+        if problem := other.lack(first, max(first, last)):
+            moved = f" with the year {edit.replace.year} moved there" if isinstance(edit.replace, OtherYear) else ""
+            raise InputError(f"{problem}{moved}.")
+        needed = self._inside(change)
+        if field.marine:
+            needed = needed & self._has_values(first)
+        return self._on_own_grid(other, needed, first)
+
+    def _on_own_grid(self, other: SourceField, needed: np.ndarray, first: int) -> Resampled:
+        source = self._source
+        if other.series.members not in (1, source.series.members):
+            raise InputError(f"{other.origin} has several members. Pick one with 'member'.")
+        depth = source.depth if other.field == source.field else None
+        return Resampled(other, self._grid, needed, depth, first)
+
+
+def _cell_area(grid: Grid) -> float:
+    return float(np.median(grid.area))
 
 
 def _resolves_weather(series: Series) -> bool:
-    """Whether the records are instants or short means of actual dates."""
+    """Returns whether the records are instants or short means of actual dates."""
     return series.dated and np.diff(series.bounds).max() <= DAY
 
 
 @contextmanager
-def _blaming(change: Change) -> Iterator[None]:
+def _labelling_errors(change: Change) -> Iterator[None]:
     """Puts an edit's label before any error in the data that it needs."""
     try:
         yield

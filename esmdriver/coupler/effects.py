@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,16 +11,14 @@ from esmdriver.clock import DAY
 from esmdriver.coupler.edits import Change
 from esmdriver.coupler.initial import InitialState
 from esmdriver.coupler.links import SourceLink
-from esmdriver.coupler.source_field import SourceField
 from esmdriver.coupler.wiring import Wiring
 from esmdriver.errors import InputError
-from esmdriver.grids.shapes import EARTH_RADIUS, Grid
+from esmdriver.grids.shapes import EARTH_RADIUS
 
 MAX_SAMPLES = 12  # Inputs that are measured in an edit's window, however long that is.
 MIN_SAMPLES = 3
 RECORD_BUDGET = 100  # Fewer inputs are measured where they would take more of the source's records than this.
 MAX_RECORDS = 33  # An input that is a mean of more records is measured on the first so many.
-MUCH_FINER = 3  # The ratio of two grids' cell areas from which one holds structure that the other lacks.
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -60,10 +57,8 @@ class Effect:
 
 
 def describe_effects(effects: Sequence[Effect]) -> list[str]:
-    """Returns a line for each effect and for each replacement that loses detail, and one on the sampling."""
+    """Returns a line for each effect, and one that says how they were sampled."""
     lines = [str(effect) for effect in effects]
-    for effect in effects:
-        lines += _describe_lost_detail(effect, effect.link.source_field)
     if any(effect.change.edit.target == "forcing" for effect in effects):
         lines.append(
             f"Effects on forcing are sampled: the mean is over up to {MAX_SAMPLES} of the model's inputs, spread "
@@ -177,30 +172,6 @@ def _effect_on_input(change: Change, link: SourceLink, number: int) -> Tensor:
     if later and link.regridded.sea_range:  # That range holds for the result of all the edits.
         link.regridded.sample(begin, end, link.smooth)
     return (after - before)[..., link.wet].nan_to_num(0)
-
-
-def _describe_lost_detail(effect: Effect, source: SourceField) -> list[str]:
-    """Returns a line if an edit's replacement passes through a grid much coarser than its own and the model's."""
-    if source.sequel and effect.until > source.end:
-        lines = _describe_lost_detail(effect, source.sequel.regridded.source_field)
-        if lines:
-            return lines
-    replacement = source.editor.replacements.get((effect.change, source.field.name)) if source.editor else None
-    if replacement is None:
-        return []
-    own_grid = replacement.regridded.source_field.series.grid
-    finest_useful = max(_cell_area(own_grid), _cell_area(effect.link.regridded.grid))
-    if _cell_area(source.series.grid) < MUCH_FINER * finest_useful:
-        return []
-    return [
-        f"{effect.change.label} loses detail: its replacement of {effect.model}.{source.field.name}, on {own_grid}, "
-        f"is averaged to the grid of {source.origin}, {source.series.grid}, which is much coarser than the model's. "
-        "To keep the detail, use a source on a finer grid, such as a climatology that `prepare` makes."
-    ]
-
-
-def _cell_area(grid: Grid) -> float:
-    return float(np.median(grid.area))
 
 
 def _require_same_top_level(change: Change, model: str, link: SourceLink) -> None:

@@ -104,7 +104,7 @@ class RecordChecksums:
         for number, ((change, _), other) in enumerate(replacements):
             if change not in active:
                 continue
-            if source_field.editor.has_finer_replacement(change, t0, t1):  # It is read only within the window.
+            if source_field.editor.has_finer_records(change, t0, t1):  # It is read only within the window.
                 read = [(max(t0, change.begin), min(t1, change.until))]
             else:
                 read = bounds

@@ -2,7 +2,7 @@
 
 Up to version 0.2 an edit acted on each stored or derived field that it named, and on no other. Edits of ingredients
 came before those of derived fields, and `replace: {year: N}` took the year from the files' own dates. A
-replacement was always averaged to the source's records.
+replacement was always averaged to the source's records and grid.
 """
 
 from pathlib import Path
@@ -47,7 +47,7 @@ def require_unapplied(change: Change, source_field: SourceField, start: int, unt
         last = min(change.until, until, source_field.end)
         if first >= last:
             return
-    if change in source_field.editor.reinterpreted or source_field.editor.has_finer_replacement(change, first, last):
+    if change in source_field.editor.reinterpreted or source_field.editor.has_finer_records(change, first, last):
         raise InputError(
             f"The run in {directory} was begun by esmdriver 0.2 or earlier, in which {change.label} had another "
             f"effect on {source_field.field.name}. Going on from it would mix the two. Its results can still be read. "

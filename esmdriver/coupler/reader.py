@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from esmdriver import registry
 from esmdriver.clock import DAY
@@ -19,30 +20,37 @@ from esmdriver.errors import InputError, suggest
 from esmdriver.fields import DERIVED, VECTORS, Field, field_of
 from esmdriver.namelist.schema import OtherYear
 from esmdriver.namelist.values import SourceSettings
+from esmkernels.elementwise import speed
 
 
 class Reader:
-    """A source, with the one that fills in the fields it lacks and the one that takes over where it ends."""
+    """A source, with its `fallback` for the fields that it lacks and its `beyond` for the dates after its end.
+
+    `continues` is the reader that has this one under `beyond`.
+    """
 
     def __init__(self, settings: SourceSettings, setup: Setup, continues: "Reader | None" = None) -> None:
-        """`continues` is the source that has this one under `beyond`."""
-        self._continues = continues
-        self.settings, self.setup = settings, setup
+        self.settings = settings
+        self.setup = setup
         self.source: Source = registry.build(settings, setup)
-        self._used = False
-        self._from_fallback: list[Field] = []
         self.fallback = Reader(settings.fallback, setup) if settings.fallback else None
         self.beyond = Reader(settings.beyond, setup, continues=self) if settings.beyond else None
-        self._others: list[Reader] = [reader for reader in (self.fallback, self.beyond) if reader]
+        self._continues = continues
         self._replacements: dict[Change, Reader] = {}
-        self._source_fields: dict[tuple[Field, tuple[Change, ...]], SourceField | None] = {}
+        self._fields: dict[tuple[Field, tuple[Change, ...]], SourceField | None] = {}
+        self._is_used = False
+        self._from_fallback: list[Field] = []
 
     @property
     def inputs(self) -> dict[str, str]:
-        return {**self.source.inputs, **{path: mark for other in self._others for path, mark in other.inputs.items()}}
+        """The files of this source and of those that it draws on, each with its fingerprint."""
+        inputs = dict(self.source.inputs)
+        for other in self._others:
+            inputs.update(other.inputs)
+        return inputs
 
     def require_known(self, fields: Collection[str]) -> None:
-        """A mistyped field under `variables` or `fields` would let a fallback quietly take its place."""
+        """Refuses a mistyped field under `variables` or `fields`, whose place a fallback would quietly take."""
         for name in [*getattr(self.settings, "variables", ()), *(self.settings.fields or ())]:
             if name not in fields:
                 raise InputError(f"A source names the field '{name}', which is not known. {suggest(name, fields)}")
@@ -50,77 +58,83 @@ class Reader:
             other.require_known(fields)
 
     def require_used(self, label: str) -> None:
-        """Files of which no field is taken are a mistake, which a fallback or another source would hide."""
+        """Refuses files of which no field is taken, a mistake that a fallback or another source would hide."""
         own_files = [path for path in self.source.inputs if not path.startswith(registry.BUILTIN)]
-        if own_files and not self._used:
-            cure = getattr(self.source, "describe_mismatch", str)()
+        if own_files and not self._is_used:
+            cure = self.source.describe_mismatch() if hasattr(self.source, "describe_mismatch") else ""
             raise InputError(f"{label} takes nothing from {own_files[0]}. {cure} Otherwise remove the source.")
-        for field in self._from_fallback:
-            if own_files and (cure := getattr(self.source, "describe_overlooked", lambda _: "")(field)):
-                raise InputError(
-                    f"{label} takes {field.name} from its fallback, though {own_files[0]} seems to hold it. {cure} "
-                    "To leave it out, list what you want from the source under 'fields'."
-                )
+        if own_files and hasattr(self.source, "describe_overlooked"):
+            for field in self._from_fallback:
+                if cure := self.source.describe_overlooked(field):
+                    raise InputError(
+                        f"{label} takes {field.name} from its fallback, though {own_files[0]} seems to hold it. {cure} "
+                        "To leave it out, list what you want from the source under 'fields'."
+                    )
         for change, replacement in self._replacements.items():
             replacement.require_used(change.label)
 
     def source_field(self, field: Field, changes: Sequence[Change] = ()) -> SourceField | None:
-        """The field, stored or derived, with the edits that reach it."""
+        """Returns a field, stored or derived, with the edits that reach it. It is None if there is no such field."""
         key = field, tuple(changes)
-        if key not in self._source_fields:
-            source_field = self._own(field, changes)
-            self._used = self._used or source_field is not None
-            if source_field is None and self.fallback and (source_field := self.fallback.source_field(field, changes)):
-                source_field.notes.insert(0, "fallback")
-                if self.settings.fields is None or field.name in self.settings.fields:
-                    self._from_fallback.append(field)
-            self._source_fields[key] = source_field
-        return self._source_fields[key]
+        if key not in self._fields:
+            self._fields[key] = self._own(field, changes) or self._of_fallback(field, changes)
+        return self._fields[key]
+
+    @property
+    def _others(self) -> list["Reader"]:
+        """The readers that this one draws on."""
+        return [reader for reader in (self.fallback, self.beyond, *self._replacements.values()) if reader]
+
+    def _offers(self, field: Field) -> bool:
+        """Returns whether the key `fields` lets the source provide a field."""
+        return self.settings.fields is None or field.name in self.settings.fields
 
     def _own(self, field: Field, changes: Sequence[Change]) -> SourceField | None:
-        offered = self.settings.fields is None or field.name in self.settings.fields
-        source_field = self._unedited(field) if offered else None
-        if source_field is None:
+        found = self._unedited(field) if self._offers(field) else None
+        if found is None:
             return None
-        source_field.bilinear = self.settings.regrid == "bilinear"
+        self._is_used = True
+        found.bilinear = self.settings.regrid == "bilinear"
         if field.name in VECTORS:
-            source_field.partner = partial(self._partner, source_field, changes)
-        if stages := plan(source_field, changes):
-            source_field.editor = Editor(source_field, stages, self.setup, self._part_of_wind, self._replacement)
-            source_field.editor.reinterpreted = old_meaning.reinterpreted(
-                source_field, self.settings, bool(self._continues)
-            )
-            source_field.notes += [change.label for change in source_field.changes]
+            found.partner = partial(self._partner, found, changes)
+        if stages := plan(found, changes):
+            is_sequel = self._continues is not None
+            found.editor = Editor(found, stages, self.setup, self._part_of_wind, self._replacement, is_sequel)
+            found.editor.reinterpreted = old_meaning.reinterpreted(found, self.settings, is_sequel)
+            found.notes += [change.label for change in found.changes]
         if self.beyond:
-            self._continue(source_field, self.beyond, changes)
-        return source_field
+            self._attach_sequel(found, self.beyond, changes)
+        return found
 
-    def _partner(self, source_field: SourceField, changes: Sequence[Change]) -> SourceField | None:
-        """The vector's other component, if it is at hand on the same grid and levels."""
-        partner = self.source_field(
-            field_of(next(name for name in VECTORS[source_field.field.name] if name != source_field.field.name)),
-            changes,
-        )
-        fits = partner and (partner.series.grid, partner.depth, partner.series.members) == (
-            source_field.series.grid,
-            source_field.depth,
-            source_field.series.members,
-        )
-        return partner if fits else None
+    def _of_fallback(self, field: Field, changes: Sequence[Change]) -> SourceField | None:
+        found = self.fallback.source_field(field, changes) if self.fallback else None
+        if found:
+            found.notes.insert(0, "fallback")
+            if self._offers(field):
+                self._from_fallback.append(field)
+        return found
 
-    def _continue(self, source_field: SourceField, beyond: "Reader", changes: Sequence[Change]) -> None:
-        if (sequel := beyond.source_field(source_field.field, changes)) is None:
-            raise InputError(
-                f"The source under 'beyond' has no {source_field.field.name}, to follow {source_field.origin}."
-            )
-        if sequel.span(source_field.end):
-            grid = source_field.series.grid
-            wet = source_field.record(len(source_field.series.bounds) - 1).isfinite().reshape(-1, grid.cells)[0].numpy()
-            source_field.sequel = Resampled(sequel, grid, wet, source_field.depth, source_field.end)
-            source_field.notes.append(f"after {self.setup.calendar.text(source_field.end)}, {sequel.series.origin}")
+    def _partner(self, component: SourceField, changes: Sequence[Change]) -> SourceField | None:
+        """Returns a vector's other component, if it is at hand with the same grid, levels and members."""
+        (other_name,) = set(VECTORS[component.field.name]) - {component.field.name}
+        other = self.source_field(field_of(other_name), changes)
+        if other is None or other.series.grid != component.series.grid:
+            return None
+        fits = other.depth == component.depth and other.series.members == component.series.members
+        return other if fits else None
+
+    def _attach_sequel(self, own: SourceField, beyond: "Reader", changes: Sequence[Change]) -> None:
+        """Continues a field with that of the source under `beyond`, if that has data where the field ends."""
+        sequel = beyond.source_field(own.field, changes)
+        if sequel is None:
+            raise InputError(f"The source under 'beyond' has no {own.field.name}, to follow {own.origin}.")
+        if sequel.span(own.end):
+            needed = own.has_values(len(own.series.bounds) - 1)
+            own.sequel = Resampled(sequel, own.series.grid, needed, own.depth, own.end)
+            own.notes.append(f"after {self.setup.calendar.text(own.end)}, {sequel.origin}")
 
     def _unedited(self, field: Field) -> SourceField | None:
-        """The field as this source itself stores it, or as it derives from what the source stores."""
+        """Returns a field as this source itself stores it, or as it derives from what the source stores."""
         if series := self.source.series(field):
             return SourceField(field, {field.name: series}, None, self.setup.calendar)
         return self._derived(field) if field.name in DERIVED else None
@@ -134,43 +148,32 @@ class Reader:
 
     def _derived(self, field: Field) -> SourceField | None:
         derivation = DERIVED[field.name]
-        found = [self.source.series(field_of(name)) for name in derivation.inputs]
-        ingredients = [series for series in found if series]
-        if len(ingredients) < len(found):
+        stored = [self.source.series(field_of(name)) for name in derivation.inputs]
+        ingredients = [series for series in stored if series]
+        if len(ingredients) < len(stored):
             return None
         depth = ingredients[0].depth
         if field.name == "sst" and depth and depth[0] > SURFACE:
             return None
         ingredients = _on_common_records(ingredients, field)
-        compute, text = derivation.compute, derivation.text
+
+        compute = derivation.compute
+        note = derivation.text
         if field.name == "ws10":
             gustiness = getattr(self.settings, "gustiness", None)
-            if gustiness is None and np.diff(ingredients[0].bounds).max() > DAY:
-                raise InputError(
-                    f"{ingredients[0].origin} holds winds that are means over more than a day, and the speed of such a "
-                    "mean is up to half too low. Supply the mean speed as ws10 (si10 in ERA5), or set 'gustiness' to "
-                    "the winds' standard deviation within a record, in m s-1."
-                )
-            if gustiness:
-                text += f", with {gustiness:g} m s-1 of gustiness"
-                compute = lambda u, v: derivation.compute(derivation.compute(u, v), torch.tensor(gustiness))  # noqa: E731
-        source_field = SourceField(field, dict(zip(derivation.inputs, ingredients)), compute, self.setup.calendar)
-        source_field.notes.append(text)
-        return source_field
+            if gustiness is None:
+                _require_short_records(ingredients[0])
+            elif gustiness:
+                compute = partial(_speed_with_gusts, gustiness)
+                note += f", with {gustiness:g} m s-1 of gustiness"
+        derived = SourceField(field, dict(zip(derivation.inputs, ingredients)), compute, self.setup.calendar)
+        derived.notes.append(note)
+        return derived
 
     def _replacement(self, change: Change, field: Field) -> SourceField | None:
-        """A field of what an edit's `replace` names."""
+        """Returns a field of what an edit's `replace` names."""
         if change not in self._replacements:
-            source = change.edit.replace
-            assert source is not None
-            setup = replace(self.setup, stop=max(change.begin, self.setup.stop))
-            if isinstance(source, OtherYear):
-                begin = change.begin if change.edit.begin else self.setup.start
-                reader = self._years_later(setup.calendar.date(begin).year - source.year, setup)
-            else:
-                reader = Reader(source, setup)
-            self._replacements[change] = reader
-            self._others.append(reader)
+            self._replacements[change] = self._open_replacement(change)
         reader = self._replacements[change]
         found = reader.source_field(field)
         needs_delay = isinstance(change.edit.replace, OtherYear) and found and found.series.dated
@@ -178,8 +181,17 @@ class Reader:
             raise InputError(f"a source of type {reader.settings.type} has no other years to take.")
         return found
 
+    def _open_replacement(self, change: Change) -> "Reader":
+        source = change.edit.replace
+        assert source is not None
+        setup = replace(self.setup, stop=max(change.begin, self.setup.stop))
+        if not isinstance(source, OtherYear):
+            return Reader(source, setup)
+        begin = change.begin if change.edit.begin else self.setup.start
+        return self._years_later(setup.calendar.date(begin).year - source.year, setup)
+
     def _years_later(self, years: int, setup: Setup) -> "Reader":
-        """This source alone, with all that it gives the run appearing so many years later."""
+        """Returns this source alone, with all that it gives the run appearing so many years later."""
         if self._continues:
             return self._continues._years_later(years, setup)
         reader = Reader(self.settings.model_copy(update={"fields": None, "fallback": None, "beyond": None}), setup)
@@ -188,21 +200,35 @@ class Reader:
         return reader
 
 
+def _speed_with_gusts(gustiness: float, u: Tensor, v: Tensor) -> Tensor:
+    return speed(speed(u, v), torch.tensor(gustiness))
+
+
+def _require_short_records(wind: Series) -> None:
+    """Refuses to take a speed from components that are long means."""
+    if np.diff(wind.bounds).max() > DAY:
+        raise InputError(
+            f"{wind.origin} holds winds that are means over more than a day, and the speed of such a "
+            "mean is up to half too low. Supply the mean speed as ws10 (si10 in ERA5), or set 'gustiness' to "
+            "the winds' standard deviation within a record, in m s-1."
+        )
+
+
 def _on_common_records(ingredients: list[Series], field: Field) -> list[Series]:
-    """Keeps the records that all have, so that a time missing from one is missing from the derived field."""
-    lead = ingredients[0]
-    common = lead.bounds[:, 1]
+    """Keeps the records that all ingredients have, so that a time missing from one is missing from the field."""
+    first = ingredients[0]
+    common_ends = first.bounds[:, 1]
     for series in ingredients[1:]:
-        common = np.intersect1d(common, series.bounds[:, 1])
-    picks = [np.searchsorted(series.bounds[:, 1], common) for series in ingredients]
-    for series, pick in zip(ingredients, picks):
-        if not len(common) or series.grid != lead.grid or (series.bounds[pick] != lead.bounds[picks[0]]).any():
+        common_ends = np.intersect1d(common_ends, series.bounds[:, 1])
+    subsets = [_subset(series, np.searchsorted(series.bounds[:, 1], common_ends)) for series in ingredients]
+    for series in subsets:
+        if not len(common_ends) or series.grid != first.grid or (series.bounds != subsets[0].bounds).any():
             raise InputError(
                 f"{field.name} is made from {' and '.join(DERIVED[field.name].inputs)}, which must be on one grid and "
-                f"at the same times. In {lead.origin} they are not. Interpolate one to the other first."
+                f"at the same times. In {first.origin} they are not. Interpolate one to the other first."
             )
+    return subsets
 
-    def subset(series: Series, pick: np.ndarray) -> Series:
-        return replace(series, bounds=series.bounds[pick], load=lambda record: series.load(int(pick[record])))
 
-    return [subset(series, pick) for series, pick in zip(ingredients, picks)]
+def _subset(series: Series, records: np.ndarray) -> Series:
+    return replace(series, bounds=series.bounds[records], load=lambda record: series.load(int(records[record])))

@@ -1,5 +1,7 @@
 """A source's field on a model's grid and levels, with a value in every cell."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -70,10 +72,21 @@ class RegriddedField:
         )
         self._require_coverage(needed)
 
+        # A replacement on a finer grid is put in after regridding, so that it keeps its detail.
+        editor = source_field.editor
+        self._finer = frozenset(own for own in source_field.changes if editor and editor.has_finer_grid(own, grid))
+        if editor and self._finer:
+            self._edited_on_grid = editor.moved_to(self._unedited_copy(needed, depth), needed)
+            editor.reinterpreted += self._finer
+
     def sample(self, t0: int, t1: int, smooth: bool = True, omit: frozenset[Change] = frozenset()) -> Tensor:
         """Returns what `read` does, except that a hole in the source is NaN in the cells that it touches."""
-        parts = [part.read(t0, t1, smooth, omit) for part in self.source_fields]
-        values = self.remapping(parts[0] if len(parts) == 1 else torch.stack(parts, 1))
+        values = self._remapped(t0, t1, smooth, omit | self._finer)
+        if any(change.acts_during(t0, t1) for change in self._finer - omit):
+            # The cells that those edits leave alone keep the bits that they have without them.
+            replaced = self._edited_on_grid.read(t0, t1, smooth, omit)
+            without = self._edited_on_grid.read(t0, t1, smooth, omit | self._finer)
+            values = torch.where((replaced != without) & without.isfinite(), replaced, values)
         if self.sea_range and not omit:
             self.sea_range.require(values, t0, t1, lambda edits: self.sample(t0, t1, smooth, edits))
         return values
@@ -95,6 +108,24 @@ class RegriddedField:
         valid = _require_values(source, source.records(t0, t1)[-1], self.wet)
         if not source.field.marine:
             _require_values(source, self._first_record, valid)
+
+    def _remapped(self, t0: int, t1: int, smooth: bool, omit: frozenset[Change]) -> Tensor:
+        parts = [part.read(t0, t1, smooth, omit) for part in self.source_fields]
+        return self.remapping(parts[0] if len(parts) == 1 else torch.stack(parts, 1))
+
+    def _unedited_copy(self, needed: np.ndarray, depth: Depth) -> SourceField:
+        """Returns the field as if its source stored it on this grid and these levels."""
+        source = self.source_field
+        every_edit = frozenset(change for part in self.source_fields for change in part.changes)
+        has_sea = self.remapping.wet_share.reshape(-1, self.grid.cells)[0] > 0
+        land = torch.tensor(~(needed | has_sea) if source.field.marine else False)
+
+        def load(record: int) -> Tensor:
+            t0, t1 = source.series.bounds[record].tolist()
+            return self._remapped(t0, t1, True, every_edit).masked_fill(land, torch.nan)
+
+        series = replace(source.series, grid=self.grid, depth=depth, load=load)
+        return SourceField(source.field, {source.field.name: series}, None, source.calendar)
 
     def _require_coverage(self, needed: np.ndarray) -> None:
         """Refuses a source that does not reach the needed cells, or whose nearest values are far from them."""

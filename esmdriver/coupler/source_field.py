@@ -203,7 +203,7 @@ class SourceField:
         if not self.editor or not self.editor.replacements:
             return self._from_records(t0, t1, strengths, smooth)
         active = [change for change, strength in zip(self.changes, strengths) if strength]
-        finer = [change for change in active if self.editor.has_finer_replacement(change, t0, t1)]
+        finer = [change for change in active if self.editor.has_finer_records(change, t0, t1)]
         if not finer:
             return self._from_records(t0, t1, strengths, smooth)
 

@@ -9,6 +9,10 @@ import pytest
 import esmdriver
 from coupler.test_edits import BUCKET, edited, monthly, steady
 from esmdriver import InputError
+from esmdriver.fields import FIELDS
+from esmdriver.namelist.schema import load_case
+from esmdriver.parallel.communicator import Communicator
+from esmdriver.runtime.case import CaseOptions, build_case
 from helpers import LAT, case, daily_wind, dataset, days, stream
 
 SPELL = {"from": "2001-01-10", "until": "2001-01-13"}
@@ -69,12 +73,33 @@ def test_a_run_with_a_finer_replacement_guards_its_past():
         esmdriver.check(namelist, ["run.length=3d"])
 
 
-def test_check_says_when_a_replacement_loses_detail_in_space():
-    dataset(days(3), np.arange(-85.0, 90, 10), np.arange(5.0, 360, 10), ws10=[5] * 3).to_netcdf("fine.nc")
-    edits = [{"fields": "ws10", "replace": {"path": "fine.nc"}}]
-    for grid, loses in [("10deg", True), ("30deg", False)]:
-        said = notes(case(BUCKET | {"grid": grid}, steady(ws10=4), length="1d", edits=edits))
-        assert ("edits.0 loses detail" in said) == loses
+@pytest.mark.parametrize("field", ["ws10", "u10", "sst"])
+def test_a_replacement_keeps_its_detail_in_space(field):
+    lat, lon = np.arange(-85.0, 90, 10), np.arange(5.0, 360, 10)
+    mean = 290 if field == "sst" else 8
+    detail = (mean + np.random.default_rng(0).normal(size=(9, 18, 36))).astype(np.float32)
+    others = {"v10": [0] * 9} if field == "u10" else {}
+    dataset(days(9), lat, lon, **{field: detail}, **others).to_netcdf("fine.nc")
+    source = monthly("own.nc", **{field: [mean, mean + 1]}, **{name: [1, 2] for name in others})
+    window = {"from": "2001-01-02", "until": "2001-01-03", "region": "north"}
+    edits = [{"fields": [field, *others], "replace": {"path": "fine.nc", "stamp": "start"}, **window}]
+    ocean = {"type": "bucket", "grid": "10deg", "imports": field, "units": FIELDS[field].units}
+
+    def received(edits):
+        namelist = load_case(case(ocean, source, length="3d", edits=edits))
+        (link,) = build_case(namelist, Communicator(), CaseOptions()).forcing.wiring.source_links("ocean")
+        return np.array([link.gather(day).reshape(18, 36).numpy() for day in range(3)])
+
+    expected = received([])
+    expected[1, lat > 0] = detail[1, lat > 0]
+    np.testing.assert_array_equal(received(edits), expected)
+
+
+def test_another_year_keeps_its_detail_beyond_the_sources_end():
+    detail = (8 + np.random.default_rng(0).normal(size=(370, 6, 12))).astype(np.float32)
+    source = daily_wind(detail, start="2000-01-01") | {"beyond": "climatology"}
+    (got,) = edited(source, [{"fields": "ws10", "replace": {"year": 2000}}], ["ws10"], "2001-01-10", "2001-01-11")
+    np.testing.assert_array_equal(got, detail[9].ravel())
 
 
 def test_edited_air_is_held_to_a_range_over_the_sea():
