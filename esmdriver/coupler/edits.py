@@ -1,7 +1,7 @@
 """Counterfactual changes to forcing and to initial states."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 import torch
@@ -17,9 +17,12 @@ from esmdriver.namelist.regions import Region
 from esmdriver.namelist.schema import Edit, OtherYear
 from esmdriver.sources import regions
 
+FOREVER = 1 << 60  # A time beyond any run, for a window that is open at one end.
+RAMP_STEP = DAY // 4  # A ramp rises in steps of this length.
+
 
 class Change:
-    """One edit: where and when it acts, and what it does to a field's values."""
+    """One edit of a namelist: where and when it acts, and what it does to a field's values."""
 
     def __init__(self, number: int, edit: Edit, calendar: Calendar) -> None:
         self.number = number
@@ -28,29 +31,27 @@ class Change:
         quantities.require_meaning(edit, self.label)
         self.direct = quantities.direct_fields(edit)
         self.following = quantities.following_fields(edit)
-        self.reached: set[str] = set()  # The fields of each quantity that it has been found to change.
-        self.grids: set[Grid] = set()  # Those of the sources that it changes.
-        self.found_dated_replacement = False  # Whether `replace` gives any field that is not a climatology.
         self.footprint = cache(self._footprint)
-        far = 1 << 60
-        self.begin = calendar.parse(edit.begin) if edit.begin else -far
-        self.until = calendar.parse(edit.until) if edit.until else far
-        self.full = (
-            calendar.add(self.begin, edit.ramp) if edit.begin else -far,
-            calendar.add(self.until, edit.ramp, -1) if edit.until else far,
-        )
-        if self.begin >= self.until or self.full[0] > self.full[1]:
+
+        # Its window, and the part of that between the ramps.
+        self.begin = calendar.parse(edit.begin) if edit.begin else -FOREVER
+        self.until = calendar.parse(edit.until) if edit.until else FOREVER
+        self.full_from = calendar.add(self.begin, edit.ramp) if edit.begin else -FOREVER
+        self.full_until = calendar.add(self.until, edit.ramp, -1) if edit.until else FOREVER
+        if self.begin >= self.until or self.full_from > self.full_until:
             raise InputError(f"{self.label}: 'until' must come after 'from', by enough for both ramps.")
 
-    def _footprint(self, grid: Grid) -> Tensor:
-        region = self.edit.region
-        return torch.tensor(regions.at_centres(region, grid), dtype=torch.float32) if region else torch.ones(1)
+        # What the editors find when they take it up.
+        self.reached: set[str] = set()  # The fields of each quantity that it changes.
+        self.grids: set[Grid] = set()  # Those on which it is applied.
+        self.found_dated_replacement = False  # Whether `replace` gives any field that is not a climatology.
 
     def require_sea(self, specs: Iterable[Spec]) -> None:
-        region = self.edit.region
-        if region and not any(
-            (regions.area_within(region.model_copy(update={"taper": 0}), spec.grid) * spec.wet).any() for spec in specs
-        ):
+        """Refuses a region that holds no wet cell of any model."""
+        if not self.edit.region:
+            return
+        region = self.edit.region.model_copy(update={"taper": 0})
+        if not any((regions.area_within(region, spec.grid) * spec.wet).any() for spec in specs):
             raise InputError(f"{self.label} would change nothing: its region holds no sea of any model.")
 
     def require_full_amount(self) -> None:
@@ -63,53 +64,36 @@ class Change:
                     f"{self.label} cannot reach its amount: {field.name} lies between {low:g} and {high:g}. "
                     f"Give 'add' in the field's units, {field.units}."
                 )
-        if not edit.region or not edit.region.taper:
-            return
-        room = _room_for_taper(edit.region)
-        if math.isinf(room):
-            raise InputError(
-                f"{self.label}: 'taper' would do nothing, since it softens the edges of a box and the region has none. "
-                "Give the region 'lat' or 'lon', or remove 'taper'. To soften a mask, put weights from 0 to 1 in it."
-            )
-        if edit.region.taper > room + 1e-9:
-            raise InputError(
-                f"{self.label} cannot reach its amount: the taper lies inside the box, and {edit.region.taper:g} "
-                f"degrees do not fit. Widen the box, or make 'taper' at most {room:g}."
-            )
-        box = edit.region.model_copy(update={"mask": None})
-        for grid in self.grids:
-            if (peak := round(regions.at_centres(box, grid).max(), 3)) < 0.5:
-                raise InputError(
-                    f"{self.label} cannot reach its amount: on the source's grid, {grid}, the taper leaves at most "
-                    f"{peak:.0%} of it. Widen the box, or shorten the taper."
-                )
+        if edit.region and edit.region.taper:
+            self._require_fitting_taper(edit.region)
 
     def strength(self, time: float) -> float:
-        """From 0 to the edit's weight. The ramps lie inside the window."""
+        """Returns how strongly the edit acts at a time, from 0 to its weight. The ramps lie inside the window."""
         if not self.begin <= time < self.until:
             return 0.0
-        rise = (time - self.begin) / (self.full[0] - self.begin) if time < self.full[0] else 1
-        fall = (self.until - time) / (self.until - self.full[1]) if time > self.full[1] else 1
+        rise = (time - self.begin) / (self.full_from - self.begin) if time < self.full_from else 1
+        fall = (self.until - time) / (self.until - self.full_until) if time > self.full_until else 1
         return self.edit.weight * rise * fall
 
     def acts_during(self, t0: int, t1: int) -> bool:
         """Returns whether an interval or an instant meets the window. At the very start of a ramp nothing changes."""
         if t0 == t1 == self.begin:
-            return self.full[0] == self.begin
+            return self.full_from == self.begin
         return t0 < self.until and t1 > self.begin
 
-    def breaks(self, t0: int, t1: int) -> Iterable[int]:
-        """Times that cut an interval into pieces over which the strength may be taken as constant."""
-        yield from (self.begin, *self.full, self.until)
-        for low, high in ((self.begin, self.full[0]), (self.full[1], self.until)):
-            yield from range(max(low, t0 - (t0 - low) % (DAY // 4)), min(high, t1), DAY // 4)
+    def breaks(self, t0: int, t1: int) -> Iterator[int]:
+        """Yields the times that cut an interval into pieces over which the strength may be taken as constant."""
+        yield from (self.begin, self.full_from, self.full_until, self.until)
+        for ramp_begin, ramp_end in ((self.begin, self.full_from), (self.full_until, self.until)):
+            step_at_t0 = t0 - (t0 - ramp_begin) % RAMP_STEP
+            yield from range(max(ramp_begin, step_at_t0), min(ramp_end, t1), RAMP_STEP)
 
     def acts_on_top_level(self, name: str) -> bool:
-        """Whether the field is `thetao`, and the edit is of `sst` alone."""
+        """Returns whether the field is `thetao`, and the edit is of `sst` alone."""
         return name == "thetao" and name not in self.edit.fields
 
     def apply(self, name: str, values: Tensor, grid: Grid, strength: float, other: Tensor | None) -> Tensor:
-        """A record of one of the `direct` fields, edited. `other` is what `replace` puts in."""
+        """Returns the edited values of one of the `direct` fields. `other` is what `replace` puts in."""
         if self.acts_on_top_level(name):
             top = self._blend(values[:, 0], grid, strength, other)
             return torch.cat([top[:, None], values[:, 1:]], 1)
@@ -118,25 +102,55 @@ class Change:
             return changed.copysign(values)
         return changed
 
+    def _footprint(self, grid: Grid) -> Tensor:
+        """Returns the region's weight in each cell, or a single 1 if the edit acts everywhere."""
+        if not self.edit.region:
+            return torch.ones(1)
+        return torch.tensor(regions.at_centres(self.edit.region, grid), dtype=torch.float32)
+
     def _blend(self, values: Tensor, grid: Grid, strength: float, other: Tensor | None) -> Tensor:
-        """Where the strength or the region's weight is zero, the values keep their bits."""
-        edit = self.edit
+        """Moves values towards the edit's target. Where the strength or the weight is zero, they keep their bits."""
         if other is not None:
             target = other
+        elif self.edit.add is not None:
+            target = values + self.edit.add
         else:
-            target = values + edit.add if edit.add is not None else values * (edit.scale or 0.0)
+            target = values * (self.edit.scale or 0.0)
         weight = strength * self.footprint(grid)
         blend = torch.where(weight == 1, target, values + weight * (target - values))
         return torch.where((weight == 0) | values.isnan(), values, blend)
 
+    def _require_fitting_taper(self, region: Region) -> None:
+        room = _room_for_taper(region)
+        if math.isinf(room):
+            raise InputError(
+                f"{self.label}: 'taper' would do nothing, since it softens the edges of a box and the region has none. "
+                "Give the region 'lat' or 'lon', or remove 'taper'. To soften a mask, put weights from 0 to 1 in it."
+            )
+        if region.taper > room + 1e-9:
+            raise InputError(
+                f"{self.label} cannot reach its amount: the taper lies inside the box, and {region.taper:g} "
+                f"degrees do not fit. Widen the box, or make 'taper' at most {room:g}."
+            )
+        box = region.model_copy(update={"mask": None})
+        for grid in self.grids:
+            peak = round(regions.at_centres(box, grid).max(), 3)
+            if peak < 0.5:
+                raise InputError(
+                    f"{self.label} cannot reach its amount: on the source's grid, {grid}, the taper leaves at most "
+                    f"{peak:.0%} of it. Widen the box, or shorten the taper."
+                )
+
 
 def _room_for_taper(region: Region) -> float:
-    """The greatest distance, in degrees, that a point in the box can have from its edges. A pole is no edge."""
+    """Returns how many degrees from its edges a point in a box can be. A pole is no edge."""
     south, north = region.lat
     west, east = region.lon
-    edges = (south > -90) + (north < 90)
+    edges_in_latitude = sum([south > -90, north < 90])
     width = (east - west) % 360
-    return min((north - south) / edges if edges else math.inf, width / 2 if width else math.inf)
+    room_in_latitude = (north - south) / edges_in_latitude if edges_in_latitude else math.inf
+    room_in_longitude = width / 2 if width else math.inf
+    return min(room_in_latitude, room_in_longitude)
 
 
 def require_effect(changes: Iterable[Change], start: int, stop: int | None, begun: bool = False) -> None:

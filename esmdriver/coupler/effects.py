@@ -143,8 +143,8 @@ def _spread(inputs: range, link: SourceLink) -> Sequence[int]:
 
 def _at_full_strength(inputs: range, change: Change, link: SourceLink) -> list[int]:
     """Returns the first and the last input that lie wholly between the ramps, or else those nearest to that."""
-    first = link.first_input(inputs, lambda begin, _: begin >= change.full[0])
-    after = link.first_input(inputs, lambda begin, end: end > change.full[1] or begin >= change.until)
+    first = link.first_input(inputs, lambda begin, _: begin >= change.full_from)
+    after = link.first_input(inputs, lambda begin, end: end > change.full_until or begin >= change.until)
     return [min(first, inputs[-1]), max(after - 1, inputs[0])]
 
 

@@ -1,16 +1,17 @@
 """The coupler at run time: it reads forcing ahead of the models, and passes frames between them."""
 
 import zlib
-from collections import defaultdict, deque
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from esmdriver.component import Tensors
 from esmdriver.coupler.ledger import Entry, Ledger
-from esmdriver.coupler.links import SourceLink
+from esmdriver.coupler.links import ModelLink, SourceLink
 from esmdriver.coupler.wiring import Wiring
 from esmdriver.fields import VECTORS
 from esmdriver.parallel.communicator import Communicator
@@ -20,87 +21,120 @@ from esmkernels.transfer import to_device
 
 AHEAD = 3  # Steps of forcing that may wait for each model.
 
-Reading = tuple[Tensor, bytes, list[Entry]]  # One import for one step, its checksum, and the monthly records used.
+
+@dataclass(frozen=True)
+class Reading:
+    """One import from a source, for one step."""
+
+    values: Tensor
+    checksum: bytes
+    records: list[Entry]  # For monthly data, the stored records that it was made from.
 
 
 class Coupler:
+    """Supplies the inputs of each model's steps, and keeps checksums of the forcing that has entered the state."""
+
     def __init__(self, wiring: Wiring, device: torch.device, communicator: Communicator, timers: Timers) -> None:
+        self._wiring = wiring
+        self._device = device
         self._communicator = communicator
-        self._wiring, self._device, self._timers = wiring, device, timers
-        self._readers: dict[str, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1, "esmdriver-read"))
-        regridded_fields = [link.regridded for name in wiring.specs for link in wiring.source_links(name)]
-        self._in_parallel = all(
-            source_field.independent for regridded in regridded_fields for source_field in regridded.source_fields
-        )
-        # Of all the forcing that has entered the state. Only the leader's are stored.
-        self._checksums = {f"{name}.{link.need.name}": 0 for name in wiring.specs for link in wiring.source_links(name)}
+        self._timers = timers
+        self._threads: dict[str, ThreadPoolExecutor] = {}
+        self._queues: dict[str, deque[dict[str, Future[Reading]]]] = {model: deque() for model in wiring.specs}
         self._ledger = Ledger()
-        self._queues: dict[str, deque[dict[str, Future[Reading]]]] = {name: deque() for name in wiring.specs}
-        self._links = {f"{name}/{link.need.name}": link for name in wiring.specs for link in wiring.model_links(name)}
+        self._checksums: dict[str, int] = {}  # Only the root process's are stored.
+        self._model_links: dict[str, ModelLink] = {}
+        source_fields = []
+        for model in wiring.specs:
+            for source_link in wiring.source_links(model):
+                self._checksums[f"{model}.{source_link.need.name}"] = 0
+                source_fields += source_link.regridded.source_fields
+            for model_link in wiring.model_links(model):
+                self._model_links[f"{model}/{model_link.need.name}"] = model_link
+        self._reads_in_parallel = all(field.independent for field in source_fields)
 
-    def wanted(self, name: str) -> set[str]:
-        """The exports of a model that another reads."""
-        return {
-            part.name for link in self._links.values() if link.provider == name for part in link.exported_field.exports
-        }
+    def wanted(self, model: str) -> set[str]:
+        """Returns the exports of a model that another reads."""
+        return {export.name for link in self._links_from(model) for export in link.exported_field.exports}
 
-    def prefetch(self, name: str, index: int) -> None:
-        queue = self._queues[name]
-        # What all members share is read by the leader alone.
-        links = [link for link in self._wiring.source_links(name) if self._communicator.is_root or not link.shared]
-        for ahead in range(index + len(queue), min(index + AHEAD, self._wiring.counts[name])):
+    def prefetch(self, model: str, index: int) -> None:
+        """Begins to read the forcing of a model's step, and of the next few."""
+        queue = self._queues[model]
+        # What all members share is read by the root process alone.
+        links = [link for link in self._wiring.source_links(model) if self._communicator.is_root or not link.shared]
+        stop = min(index + AHEAD, self._wiring.counts[model])
+        for ahead in range(index + len(queue), stop):
             queue.append({link.need.name: self._begin_reading(link, ahead) for link in links})
 
-    def collect(self, name: str, index: int) -> dict[str, Tensor]:
-        """The inputs of a model's step. Steps must be collected in order."""
-        self.prefetch(name, index)
+    def collect(self, model: str, index: int) -> dict[str, Tensor]:
+        """Returns the inputs of a model's step, on its device. Steps must be collected in order."""
+        self.prefetch(model, index)
         with self._communicator.together():
-            readings = {field: read.result() for field, read in self._queues[name].popleft().items()}
-        forcing = {field: values for field, (values, *_) in readings.items()}
-        for field, (_, checksum, records) in readings.items():
-            if (key := f"{name}.{field}") in self._checksums:
-                self._checksums[key] = zlib.crc32(checksum, self._checksums[key])
-            self._ledger.enter(key, records)
-        if self._communicator.size > 1 and (
-            shared := [link.need.name for link in self._wiring.source_links(name) if link.shared]
-        ):
-            arrays = self._communicator.broadcast(
-                [forcing[field].numpy() for field in shared] if self._communicator.is_root else []
-            )
-            forcing |= dict(zip(shared, map(torch.from_numpy, arrays)))
-        inputs = {field: to_device(values, self._device) for field, values in forcing.items()}
-        rest = (link for link in self._wiring.links[name] if link.need.name not in inputs)
-        return inputs | {link.need.name: link.gather(index) for link in rest}
+            readings = {name: future.result() for name, future in self._queues[model].popleft().items()}
+        for name, reading in readings.items():
+            self._note_used(f"{model}.{name}", reading)
+        forcing = {name: reading.values for name, reading in readings.items()}
+        if self._communicator.size > 1:
+            forcing |= self._broadcast_shared(model, forcing)
 
-    def publish(self, name: str, exported: Tensors, edges: list[int]) -> None:
-        for link in self._links.values():
-            if link.provider == name:
-                link.frames += link.exported_field.frames(exported, edges)
+        inputs = {name: to_device(values, self._device) for name, values in forcing.items()}
+        for link in self._wiring.links[model]:
+            if link.need.name not in inputs:
+                inputs[link.need.name] = link.gather(index)
+        return inputs
 
-    def _begin_reading(self, link: SourceLink, index: int) -> Future[Reading]:
-        """Each field has a thread of its own, where that is safe. A vector's components share their feeds."""
-        name = link.source_field.field.name
-        thread = VECTORS.get(name, [name])[0] if self._in_parallel else ""
-
-        def read() -> Reading:
-            with self._timers("reading forcing", background=True):
-                values = link.gather(index)
-                return values, link.checksum(index, values), link.records_used(index)
-
-        return self._readers[thread].submit(copy_context().run, read)
+    def publish(self, model: str, exported: Tensors, edges: list[int]) -> None:
+        """Passes a model's new frames, between the times in `edges`, to the models that read them."""
+        for link in self._links_from(model):
+            link.frames += link.exported_field.frames(exported, edges)
 
     def save(self, snapshot: Snapshot) -> None:
+        """Puts the checksums, and the frames that models have yet to read, into a restart."""
         snapshot.facts["forcing_checksums"] = dict(self._checksums)
         snapshot.facts["forcing_records"] = self._ledger.stored()
-        for key, link in self._links.items():
+        for key, link in self._model_links.items():
             snapshot.put_frames(f"coupler/{key}", link.frames)
 
     def restore(self, snapshot: Snapshot) -> None:
+        """Takes back what `save` has put into a restart."""
         self._checksums = dict(snapshot.facts.get("forcing_checksums", {}))
         self._ledger = Ledger(snapshot.facts.get("forcing_records"))
-        for key, link in self._links.items():
+        for key, link in self._model_links.items():
             link.frames = snapshot.frames(f"coupler/{key}")
 
     def close(self) -> None:
-        for reader in self._readers.values():
-            reader.shutdown(cancel_futures=True)
+        """Stops the threads that read ahead."""
+        for thread in self._threads.values():
+            thread.shutdown(cancel_futures=True)
+
+    def _links_from(self, model: str) -> list[ModelLink]:
+        return [link for link in self._model_links.values() if link.provider == model]
+
+    def _note_used(self, key: str, reading: Reading) -> None:
+        if key in self._checksums:  # An old restart has none.
+            self._checksums[key] = zlib.crc32(reading.checksum, self._checksums[key])
+        self._ledger.enter(key, reading.records)
+
+    def _broadcast_shared(self, model: str, forcing: Tensors) -> dict[str, Tensor]:
+        """Returns the root process's copy of the forcing that all members share."""
+        names = [link.need.name for link in self._wiring.source_links(model) if link.shared]
+        if not names:
+            return {}
+        own = [forcing[name].numpy() for name in names] if self._communicator.is_root else []
+        arrays = self._communicator.broadcast(own)
+        return {name: torch.from_numpy(array) for name, array in zip(names, arrays)}
+
+    def _begin_reading(self, link: SourceLink, index: int) -> Future[Reading]:
+        def read() -> Reading:
+            with self._timers("reading forcing", background=True):
+                values = link.gather(index)
+                return Reading(values, link.checksum(index, values), link.records_used(index))
+
+        return self._thread_for(link.field.name).submit(copy_context().run, read)
+
+    def _thread_for(self, name: str) -> ThreadPoolExecutor:
+        """Returns a field's thread: one of its own, where that is safe. A vector's components are read together."""
+        key = VECTORS.get(name, [name])[0] if self._reads_in_parallel else ""
+        if key not in self._threads:
+            self._threads[key] = ThreadPoolExecutor(1, "esmdriver-read")
+        return self._threads[key]

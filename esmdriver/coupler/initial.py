@@ -12,6 +12,7 @@ from esmdriver.coupler import perturb
 from esmdriver.coupler.edits import Change
 from esmdriver.coupler.links import SourceLink, intervals
 from esmdriver.coupler.reader import Reader
+from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
 from esmdriver.fields import conversion, field_of
 from esmdriver.namelist.schema import EnsembleSettings
@@ -19,85 +20,113 @@ from esmdriver.parallel.ensemble import Ensemble
 
 
 class InitialState:
+    """The fields that one model starts from, with their edits, lags and perturbations."""
+
     def __init__(
         self,
-        name: str,
+        model: str,
         spec: Spec,
         changes: Sequence[Change],
         setup: Setup,
         settings: EnsembleSettings,
         ensemble: Ensemble,
     ) -> None:
-        self._name, self._spec, self._changes, self._setup = name, spec, changes, setup
-        self._settings, self._ensemble = settings, ensemble
-        calendar, self._starts = setup.calendar, [setup.start]
-        for lagged in (entry for entry in settings.perturb if entry.every):
-            count = min(lagged.count or ensemble.size, ensemble.size)
-            self._starts = [calendar.add(setup.start, lagged.every, -k) for k in range(count) if lagged.every]
-        reach = replace(setup, start=self._starts[-1], first_need=setup.start)
-        self.readers = [Reader(source, reach) for source in spec.initial_sources]
+        self._model = model
+        self._spec = spec
+        self._changes = changes
+        self._setup = setup
+        self._settings = settings
+        self._ensemble = ensemble
+        starts = _lagged_starts(setup, settings, ensemble.size)
+        self._schedules = [Schedule(setup.calendar, time, spec.step) for time in starts]  # One for each lag.
+        reading = replace(setup, start=starts[-1], first_need=setup.start)
+        self.readers = [Reader(source, reading) for source in spec.initial_sources]
         self.links = [self._link(need) for need in spec.initial]
-
-    def _link(self, need: Import) -> SourceLink:
-        calendar, start = self._setup.calendar, self._setup.start
-        field = field_of(need.name, need.units)
-        source_field = next(
-            (source_field for reader in self.readers if (source_field := reader.source_field(field, self._changes))),
-            None,
-        )
-        if source_field is None:
-            cure = "none of the sources under 'initial' has it" if self.readers else "it has no key 'initial'"
-            raise InputError(f"components.{self._name} needs {need.name} to start from, and {cure}.")
-        schedules = [Schedule(calendar, time, self._spec.step) for time in self._starts]
-        for interval in (interval for steps in schedules for interval in intervals(need, steps, 0)):
-            if problem := source_field.lack(*interval):
-                raise InputError(
-                    source_field.series.question or f"The initial state of {self._name} is incomplete: {problem}."
-                )
-            ends = source_field.series.bounds[:, 1]
-            if source_field.series.dated and ends[source_field.records(*interval)[-1]] > start:
-                before = ends[ends <= start]
-                raise InputError(
-                    source_field.series.question
-                    or f"The initial {need.name} of {self._name} would use data in {source_field.origin} from "
-                    f"after the start, {calendar.text(start)}. Start where a record ends, such as "
-                    f"{calendar.text(before[-1] if len(before) else ends[0])}."
-                )
-        link = SourceLink(need, self._spec, schedules[0], "initial", source_field, self._ensemble)
-        link.smooth = not source_field.series.dated
-        return link
 
     def require_used(self) -> None:
         """Refuses a source that gives nothing, and records whose times are in doubt."""
         for reader in self.readers:
-            reader.require_used(f"The initial state of {self._name}")
+            reader.require_used(f"The initial state of {self._model}")
         for link in self.links:
-            if link.source_field.series.question:
-                raise InputError(link.source_field.series.question)
+            if question := link.source_field.series.question:
+                raise InputError(question)
 
     def read(self) -> dict[str, Tensor]:
-        """Each field for each member of this process."""
+        """Returns each field for each member of this process, on the model's device."""
         return {link.need.name: self._perturbed(link, self._lagged(link)).to(self._setup.device) for link in self.links}
 
+    def _link(self, need: Import) -> SourceLink:
+        source = self._find(need)
+        for steps in self._schedules:
+            for t0, t1 in intervals(need, steps, 0):
+                self._require_known_at_start(source, t0, t1)
+        link = SourceLink(need, self._spec, self._schedules[0], "initial", source, self._ensemble)
+        link.smooth = not source.series.dated  # The smooth path through dated months would use later ones.
+        return link
+
+    def _find(self, need: Import) -> SourceField:
+        """Returns a field from the first source that has it."""
+        field = field_of(need.name, need.units)
+        for reader in self.readers:
+            if found := reader.source_field(field, self._changes):
+                return found
+        cause = "none of the sources under 'initial' has it" if self.readers else "it has no key 'initial'"
+        raise InputError(f"components.{self._model} needs {need.name} to start from, and {cause}.")
+
+    def _require_known_at_start(self, source: SourceField, t0: int, t1: int) -> None:
+        """Refuses an interval that the source lacks, or for which it would use a record that ends after the start."""
+        series = source.series
+        if problem := source.lack(t0, t1):
+            raise InputError(series.question or f"The initial state of {self._model} is incomplete: {problem}.")
+        start = self._setup.start
+        ends = series.bounds[:, 1]
+        if not series.dated or ends[source.records(t0, t1)[-1]] <= start:
+            return
+        text = self._setup.calendar.text
+        earlier = ends[ends <= start]
+        better_start = earlier[-1] if len(earlier) else ends[0]
+        raise InputError(
+            series.question
+            or f"The initial {source.field.name} of {self._model} would use data in {source.origin} from "
+            f"after the start, {text(start)}. Start where a record ends, such as {text(better_start)}."
+        )
+
     def _lagged(self, link: SourceLink) -> Tensor:
+        """Returns a field for each member of this process. The members take the lags in turn."""
         members = self._ensemble.members
-        lags = [member % len(self._starts) for member in members]
+        lags = [member % len(self._schedules) for member in members]
         states = {}
-        for lag in sorted(set(lags), reverse=True):
-            state = link.gather(0, Schedule(self._setup.calendar, self._starts[lag], self._spec.step))
+        for lag in sorted(set(lags), reverse=True):  # In time order.
+            state = link.gather(0, self._schedules[lag])
             states[lag] = state.expand(len(members), *state.shape[1:])
-        return states[lags[0]] if len(states) == 1 else torch.stack([states[lag][k] for k, lag in enumerate(lags)])
+        if len(states) == 1:
+            return states[lags[0]]
+        return torch.stack([states[lag][place] for place, lag in enumerate(lags)])
 
     def _perturbed(self, link: SourceLink, values: Tensor) -> Tensor:
-        """One pattern serves all of a field's frames and levels, which keeps its tendency and its stratification."""
-        name, spec = link.need.name, self._spec
+        """Adds the ensemble's perturbations to a field.
+
+        One pattern serves all of the field's frames and levels, which keeps its tendency and its stratification.
+        """
+        name = link.need.name
         scale, offset = conversion(link.field.units, link.need.units, name)
-        for number, entry in enumerate(self._settings.perturb):
-            if name in entry.fields:
-                key = self._settings.seed, self._setup.start, self._name, "perturb", number, name
-                pattern = perturb.pattern(entry, key, self._ensemble.members, spec.grid, spec.wet) * (
-                    entry.amplitude * scale
-                )
-                values = values + pattern.view(len(pattern), *[1] * (values.ndim - 2), -1)
-                values = values.clamp(*(bound * scale + offset for bound in link.field.bounds))
+        low, high = (bound * scale + offset for bound in link.field.bounds)
+        for number, perturbation in enumerate(self._settings.perturb):
+            if name not in perturbation.fields:
+                continue
+            key = self._settings.seed, self._setup.start, self._model, "perturb", number, name
+            pattern = perturb.pattern(perturbation, key, self._ensemble.members, self._spec.grid, self._spec.wet)
+            pattern = pattern * (perturbation.amplitude * scale)
+            inner_axes = [1] * (values.ndim - 2)
+            values = (values + pattern.view(len(pattern), *inner_axes, -1)).clamp(low, high)
         return values
+
+
+def _lagged_starts(setup: Setup, settings: EnsembleSettings, members: int) -> list[int]:
+    """Returns the times from which members take their states, from the run's start backwards."""
+    starts = [setup.start]
+    for perturbation in settings.perturb:
+        if perturbation.every:
+            count = min(perturbation.count or members, members)
+            starts = [setup.calendar.add(setup.start, perturbation.every, -lag) for lag in range(count)]
+    return starts

@@ -4,7 +4,6 @@ The smooth path through monthly means moves when later months are appended to th
 keeps track of which records it has used from each source, and only those must stay as they were.
 """
 
-import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -37,13 +36,16 @@ class Ledger:
     """For each import, the stretch of records that it has used from each source."""
 
     def __init__(self, stored: Mapping[str, Mapping[str, list[int]]] | None = None) -> None:
-        self._stretches = {
-            key: {source: Stretch(*values) for source, values in own.items()} for key, own in (stored or {}).items()
-        }
+        self._stretches: dict[str, dict[str, Stretch]] = {}
+        for key, by_source in (stored or {}).items():
+            self._stretches[key] = {source: Stretch(*values) for source, values in by_source.items()}
 
     def stored(self) -> dict[str, dict[str, list[int]]]:
-        """As a restart holds it."""
-        return {key: {source: list(values) for source, values in own.items()} for key, own in self._stretches.items()}
+        """Returns the stretches as a restart holds them."""
+        stored = {}
+        for key, by_source in self._stretches.items():
+            stored[key] = {source: list(stretch) for source, stretch in by_source.items()}
+        return stored
 
     def enter(self, key: str, entries: Iterable[Entry]) -> None:
         """Adds the records that an import has used, which must come in time order. Each counts once."""
@@ -55,7 +57,7 @@ class Ledger:
                 own[entry.source] = Stretch(stretch.first, entry.time, checksum)
 
     def changed_source(self, key: str, entries: Iterable[Entry]) -> str | None:
-        """Names a source whose stretch differs in today's `entries` for the same steps, if there is one."""
+        """Returns the name of a source whose stretch differs in today's `entries` for the same steps, if there is one."""
         expected = self._stretches.get(key, {})
         today = Ledger()
         origins = {}
@@ -65,7 +67,10 @@ class Ledger:
             if stretch and stretch.first <= entry.time <= stretch.last:
                 today.enter(key, [entry])
         found = today._stretches.get(key, {})
-        return next((origins.get(source, source) for source in expected if found.get(source) != expected[source]), None)
+        for source, stretch in expected.items():
+            if found.get(source) != stretch:
+                return origins.get(source, source)
+        return None
 
 
 class RecordChecksums:
@@ -75,52 +80,57 @@ class RecordChecksums:
         self._summary = lru_cache(REMEMBERED)(_summarize)
 
     def used(self, regridded: RegriddedField, t0: int, t1: int, smooth: bool = True, role: str = "") -> Iterator[Entry]:
-        """The records behind what is delivered from t0 to t1. `role` says how a link comes to read that delivery."""
-        for source_field in regridded.source_fields:
-            source = role + source_field.field.name
-            if source_field.sequel and t1 > source_field.end:
-                yield from self.used(
-                    source_field.sequel.regridded, max(t0, source_field.end), t1, role=f"{source}/beyond/"
-                )
-                if t0 < source_field.end:
-                    yield from self._used_of(source_field, t0, source_field.end, smooth, source)
+        """Yields the records behind a field from t0 to t1. `role` says how a link comes to read that field."""
+        for field in regridded.source_fields:
+            source = role + field.field.name
+            if field.sequel and t1 > field.end:
+                yield from self.used(field.sequel.regridded, max(t0, field.end), t1, role=f"{source}/beyond/")
+                if t0 < field.end:
+                    yield from self._own_records(field, t0, field.end, smooth, source)
             else:
-                yield from self._used_of(source_field, t0, t1, smooth, source)
+                yield from self._own_records(field, t0, t1, smooth, source)
 
-    def _used_of(self, source_field: SourceField, t0: int, t1: int, smooth: bool, source: str) -> Iterator[Entry]:
-        """A feed's own records, and those that its edits read for them."""
-        records = source_field.records(t0, t1)
-        pieces = source_field.pieces(t0, t1)
-        if smooth and any(source_field.is_smoothed(*piece) for piece in pieces):
-            records = self._with_neighbours(source_field, records)
-        bounds = source_field.series.bounds[records].tolist()
+    def _own_records(self, field: SourceField, t0: int, t1: int, smooth: bool, source: str) -> Iterator[Entry]:
+        """Yields a field's own records, and those that its edits read for them."""
+        records = field.records(t0, t1)
+        pieces = field.pieces(t0, t1)
+        if smooth and any(field.is_smoothed(*piece) for piece in pieces):
+            records = self._with_neighbours(field, records)
+        bounds = field.series.bounds[records].tolist()
         for record, (time, _) in zip(records, bounds):
-            yield Entry(source, time, self._summary(source_field, record).checksum, source_field.origin)
-        active = [change for change in source_field.changes if any(change.strength((a + b) / 2) for a, b in pieces)]
-        if not source_field.editor or not active:
+            yield Entry(source, time, self._summary(field, record).checksum, field.origin)
+
+        middles = [(begin + end) / 2 for begin, end in pieces]
+        active = [change for change in field.changes if any(change.strength(time) for time in middles)]
+        if not field.editor or not active:
             return
         # Numbered in the order in which they begin, so that those of a control keep their numbers in its branch.
-        replacements = sorted(source_field.editor.replacements.items(), key=lambda item: item[0][0].begin)
+        replacements = sorted(field.editor.replacements.items(), key=lambda item: item[0][0].begin)
         for number, ((change, _), other) in enumerate(replacements):
             if change not in active:
                 continue
-            if source_field.editor.has_finer_records(change, t0, t1):  # It is read only within the window.
-                read = [(max(t0, change.begin), min(t1, change.until))]
-            else:
-                read = bounds
-            for interval in read:
+            intervals = bounds
+            if field.editor.has_finer_records(change, t0, t1):  # It is read only within the window.
+                intervals = [(max(t0, change.begin), min(t1, change.until))]
+            for interval in intervals:
                 yield from self.used(other.regridded, *other.within(*interval), role=f"{source}/replace {number}/")
-        for other in source_field.editor.rest_of_wind.values():
+        for other in field.editor.rest_of_wind.values():
             for interval in bounds:
                 yield from self.used(other.regridded, *other.within(*interval), role=f"{source}/")
 
-    def _with_neighbours(self, source_field: SourceField, months: list[int]) -> list[int]:
-        """A later month with missing values will stop the run. It is left out, so that it can then be repaired."""
+    def _with_neighbours(self, field: SourceField, months: list[int]) -> list[int]:
+        """Returns some months with those around them that shape their smooth path.
+
+        A later month with missing values will stop the run. It is left out, so that it can then be repaired.
+        """
         last = months[-1]
-        later = range(last + 1, source_field.neighbours(last)[-1] + 1)
-        valid = self._summary(source_field, last).valid
-        whole = itertools.takewhile(lambda month: self._summary(source_field, month).valid >= valid, later)
-        return [*range(source_field.neighbours(months[0])[0], last + 1), *whole]
+        used = list(range(field.neighbours(months[0])[0], last + 1))
+        valid = self._summary(field, last).valid
+        for month in range(last + 1, field.neighbours(last)[-1] + 1):
+            if self._summary(field, month).valid < valid:
+                break
+            used.append(month)
+        return used
 
 
 class Summary(NamedTuple):
@@ -131,7 +141,8 @@ class Summary(NamedTuple):
 
 
 def _summarize(source_field: SourceField, record: int) -> Summary:
-    checksum = valid = 0
+    checksum = 0
+    valid = 0
     for series in source_field.ingredients.values():
         values = series.load(record)
         checksum = zlib.crc32(values.nan_to_num(0).contiguous().numpy().data, checksum)

@@ -23,56 +23,66 @@ from esmdriver.timerule import Frame, resample
 
 
 def intervals(need: Import, steps: Schedule, index: int) -> list[tuple[int, int]]:
-    """The times that an import is needed for in one step."""
-    return [(steps.between(index, a), steps.between(index, b)) for a, b in need.when]
+    """Returns the intervals for which an import is needed in one step. An instant is its time twice."""
+    return [(steps.between(index, begin), steps.between(index, end)) for begin, end in need.when]
 
 
 class Link:
+    """The connection of one import of a model to the component that provides it."""
+
     def __init__(self, need: Import, field: Field, steps: Schedule, provider: str, notes: Sequence[str]) -> None:
-        self.need, self.field, self.steps, self.provider = need, field, steps, provider
+        self.need = need
+        self.field = field
+        self.steps = steps  # Of the model that imports it.
+        self.provider = provider
+        self.notes = list(notes)  # What is done to the field on its way, for `check`.
         self._units = conversion(field.units, need.units, f"The import {need.name}")
-        self.notes = [*notes, *([] if self._units == (1, 0) else [f"{field.units} to {need.units}"])]
+        if self._units != (1, 0):
+            self.notes.append(f"{field.units} to {need.units}")
 
     def extent(self, index: int) -> tuple[int, int]:
-        """The first and last time that a step reads."""
+        """Returns the first and last time that a step reads."""
         times = [time for interval in intervals(self.need, self.steps, index) for time in interval]
         return min(times), max(times)
 
     def read(self, t0: int, t1: int) -> Tensor:
+        """Returns the mean from t0 to t1, or the instant, on the model's grid and in the field table's units."""
         raise NotImplementedError
 
     def gather(self, index: int, steps: Schedule | None = None) -> Tensor:
+        """Returns the import for one step as the model takes it. `steps` stands in for the model's schedule."""
         times = intervals(self.need, steps or self.steps, index)
         return convert(torch.stack([self.read(*interval) for interval in times], 1), *self._units)
 
 
 class SourceLink(Link):
+    """An import that is read from a source."""
+
     def __init__(
         self, need: Import, spec: Spec, steps: Schedule, provider: str, source_field: SourceField, ensemble: Ensemble
     ) -> None:
         super().__init__(need, source_field.field, steps, provider, source_field.notes)
-        self.source_field, self.smooth, self.shared = source_field, True, source_field.series.members == 1
         first = min(intervals(need, steps, 0))
         if problem := source_field.lack(*first):
             raise InputError(f"{problem}. Start the run within the data, or add the missing dates.")
-        if 1 < source_field.series.members < ensemble.size:
-            raise InputError(
-                f"{source_field.origin} has {source_field.series.members} members, and the run has {ensemble.size}. "
-                "Pick one for all with the source's key 'member', or run no more members than it has."
-            )
-        if source_field.series.cache and source_field.series.grid != spec.grid:
-            raise InputError(
-                f"The cache {source_field.origin} is for the grid {source_field.series.grid}, not {spec.grid}. "
-                "Prepare another."
-            )
-        members = ensemble.members
-        self._members = slice(members.start, members.stop) if source_field.series.members > 1 else slice(1)
+        _require_suited(source_field, spec, ensemble)
+
+        self.source_field = source_field
+        self.smooth = True  # Whether monthly means are joined by a smooth path.
+        self.shared = source_field.series.members == 1  # Whether all members get the same values.
         self.wet = spec.wet if need.wet is None else need.wet  # The model's cells that need the field.
         self.regridded = RegriddedField(source_field, spec.grid, self.wet, need.depth, *first)
         if SeaRange.applies_to(source_field):
             self.regridded.sea_range = SeaRange(source_field, spec)
+        self._members = slice(1) if self.shared else slice(ensemble.members.start, ensemble.members.stop)
         self._checksums = RecordChecksums()
-        self.notes += self.regridded.remapping.notes + ["member by member"] * (source_field.series.members > 1)
+        self.notes += self.regridded.remapping.notes
+        if not self.shared:
+            self.notes.append("member by member")
+
+    def read(self, t0: int, t1: int) -> Tensor:
+        """Returns the source's values for the members of this process."""
+        return self.regridded.read(t0, t1, self.smooth)[self._members]
 
     def input_interval(self, number: int) -> tuple[int, int]:
         """Returns the interval of one input. A step has one for each of `need.when`, and they count on across steps."""
@@ -94,12 +104,15 @@ class SourceLink(Link):
             inputs = inputs[:-1]
         return inputs
 
-    def require_cached(self, count: int) -> None:
-        """A cache gives the source's bits only for the very intervals that it was made for."""
-        series, text = self.source_field.series, self.source_field.calendar.text
-        if series.cache:
-            stored = set(map(tuple, series.bounds.tolist()))
-            for t0, t1 in (interval for index in range(count) for interval in intervals(self.need, self.steps, index)):
+    def require_cached(self, steps: int) -> None:
+        """Refuses a cache that lacks an interval of a run. It gives the source's bits only for its own intervals."""
+        series = self.source_field.series
+        if not series.cache:
+            return
+        text = self.source_field.calendar.text
+        stored = {(t0, t1) for t0, t1 in series.bounds.tolist()}
+        for index in range(steps):
+            for t0, t1 in intervals(self.need, self.steps, index):
                 if (t0, t1) not in stored:
                     raise InputError(
                         f"The cache {series.origin} has no record of {self.need.name} from {text(t0)} to {text(t1)}: "
@@ -107,95 +120,111 @@ class SourceLink(Link):
                         "Prepare another."
                     )
 
-    def read(self, t0: int, t1: int) -> Tensor:
-        return self.regridded.read(t0, t1, self.smooth)[self._members]
-
     def checksum(self, index: int, gathered: Tensor) -> bytes:
-        """Of what this process's first member gets in a step.
+        """Returns the checksum of what this process's first member gets in a step.
 
         For monthly data it is of the records, since the smooth path through them moves when later months are added.
         `records_used` then covers all else that the step depends on.
         """
-        parts = [gathered[0]]
         if self._is_monthly:
-            parts = [
-                self.source_field.record(record)[0].nan_to_num(0)
-                for record in self.source_field.records(*self.extent(index))
-            ]
+            source = self.source_field
+            parts = [source.record(record)[0].nan_to_num(0) for record in source.records(*self.extent(index))]
+        else:
+            parts = [gathered[0]]
         return b"".join(zlib.crc32(part.contiguous().numpy().data).to_bytes(4) for part in parts)
 
     def records_used(self, index: int) -> list[Entry]:
-        """For monthly data, every stored record of any source that has shaped what a step gets."""
+        """Returns, for monthly data, every stored record of any source that has shaped what a step gets."""
         if not self._is_monthly:
             return []
-        times = intervals(self.need, self.steps, index)
-        return sorted(
-            {entry for t0, t1 in times for entry in self._checksums.used(self.regridded, t0, t1, self.smooth)}
-        )
+        entries: set[Entry] = set()
+        for t0, t1 in intervals(self.need, self.steps, index):
+            entries.update(self._checksums.used(self.regridded, t0, t1, self.smooth))
+        return sorted(entries)
 
     @property
     def _is_monthly(self) -> bool:
         return self.source_field.series.monthly and self.source_field.series.dated
 
 
-class ModelLink(Link):
-    """Keeps the provider's frames for as long as they are needed.
+def _require_suited(source: SourceField, spec: Spec, ensemble: Ensemble) -> None:
+    """Refuses a source with too few members for the run, and a cache that was made for another grid."""
+    series = source.series
+    if 1 < series.members < ensemble.size:
+        raise InputError(
+            f"{source.origin} has {series.members} members, and the run has {ensemble.size}. "
+            "Pick one for all with the source's key 'member', or run no more members than it has."
+        )
+    if series.cache and series.grid != spec.grid:
+        raise InputError(f"The cache {source.origin} is for the grid {series.grid}, not {spec.grid}. Prepare another.")
 
-    With `held`, the provider's steps, the reader runs ahead of the provider, and gets the values from the start of the
-    provider's current step.
+
+class ModelLink(Link):
+    """An import that another model exports. It keeps the provider's frames for as long as they are needed.
+
+    Where two models need each other, one runs ahead. Its link's `held` is then the provider's schedule, and it gets the
+    values from the start of the provider's current step.
     """
 
     def __init__(
-        self, need: Import, spec: Spec, steps: Schedule, provider: str, source: Spec, exported_field: ExportedField
+        self, need: Import, spec: Spec, steps: Schedule, provider: str, provider_spec: Spec, exported: ExportedField
     ) -> None:
-        exported_field = exported_field if source.grid == spec.grid else exported_field.for_regridding(source)
-        what = f"{need.name} of {provider}"
+        if provider_spec.grid != spec.grid:
+            exported = exported.for_regridding(provider_spec)
+        self.exported_field = exported
         self.remapping = Remapping(
-            source.grid,
-            exported_field.wet,
-            exported_field.depth,
-            spec.grid,
-            need.depth,
-            what,
-            component=exported_field.component,
+            source=provider_spec.grid,
+            wet=exported.wet,
+            levels=exported.depth,
+            target=spec.grid,
+            depth=need.depth,
+            what=f"{need.name} of {provider}",
+            component=exported.component,
         )
-        super().__init__(
-            need, exported_field.field, steps, provider, ["derived"] * exported_field.derived + self.remapping.notes
-        )
-        self.exported_field = exported_field
+        notes = ["derived"] if exported.derived else []
+        super().__init__(need, exported.field, steps, provider, notes + self.remapping.notes)
         self.held: Schedule | None = None
         self.frames: list[Frame] = []
 
     def extent(self, index: int) -> tuple[int, int]:
+        """Returns the first and last time that a step reads, which for a held link are one instant."""
         if self.held is None:
             return super().extent(index)
-        time = self.held.tick(self.held.index(self.steps.tick(index)))
+        provider_step = self.held.index(self.steps.tick(index))
+        time = self.held.tick(provider_step)
         return time, time
 
     def read(self, t0: int, t1: int) -> Tensor:
+        """Returns the provider's values, by the time rule from the frames that it has published."""
         return self.remapping(resample(self.frames, t0, t1))
 
     def gather(self, index: int, steps: Schedule | None = None) -> Tensor:
+        """Returns the import for one step, and drops the frames that no later step needs."""
         if self.held is None:
             values = super().gather(index, steps)
         else:
-            values = convert(torch.stack([self.read(*self.extent(index))] * len(self.need.when), 1), *self._units)
-        needed = self.extent(index + 1)[0]
-        while len(self.frames) > 1 and self.frames[1].end <= needed:
+            held = self.read(*self.extent(index))
+            values = convert(torch.stack([held] * len(self.need.when), 1), *self._units)
+        needed_from, _ = self.extent(index + 1)
+        while len(self.frames) > 1 and self.frames[1].end <= needed_from:
             del self.frames[0]
         return values
 
 
 class CoverLink(Link):
-    """The share of each cell that another link's provider has values for, which turns a flux per area of sea into one
-    per area of the cell."""
+    """The share of each cell for which another link's provider has values.
+
+    It turns a flux per area of sea into one per area of the cell.
+    """
 
     def __init__(self, need: Import, other: Link, device: torch.device) -> None:
         assert isinstance(other, SourceLink | ModelLink)
         super().__init__(need, field_of(need.name), other.steps, other.provider, [f"where it has {other.need.name}"])
         remapping = other.remapping if isinstance(other, ModelLink) else other.regridded.remapping
-        share = remapping.wet_share
-        self._share = torch.tensor(share.reshape(-1, share.shape[-1])[:1], dtype=torch.float32, device=device)
+        cells = remapping.wet_share.shape[-1]
+        top_level = remapping.wet_share.reshape(-1, cells)[:1]
+        self._share = torch.tensor(top_level, dtype=torch.float32, device=device)
 
     def read(self, t0: int, t1: int) -> Tensor:
+        """Returns the share, which is the same at all times."""
         return self._share

@@ -12,27 +12,40 @@ from esmdriver.namelist.schema import Perturbation
 from esmkernels import noise
 
 OCTAVES = 3
+LATTICE_OFFSET = 0.37  # Keeps the equator and the poles off the lattice's planes and nodes, where the noise is weak.
 
 
 def pattern(settings: Perturbation, key: Sequence[str | int], members: range, grid: Grid, wet: np.ndarray) -> Tensor:
-    """`(member, cell)`, with an RMS of one: in expectation for white noise, and over the sea for Perlin noise."""
+    """Returns noise of the shape `(member, cell)`.
+
+    Its RMS is one: in expectation for white noise, and over the sea for Perlin noise.
+    """
     if settings.type == "white":
         return noise.normal(key, members, 0, (grid.cells,))
     points = grid.xyz * EARTH_RADIUS / (1e3 * settings.scale)
-    total = sum(_perlin(points * 2**octave + 0.37, (*key, octave), members) / 2**octave for octave in range(OCTAVES))
+    total = np.zeros((len(members), grid.cells))
+    for octave in range(OCTAVES):
+        total += _perlin(points * 2**octave + LATTICE_OFFSET, (*key, octave), members) / 2**octave
     area = grid.area * wet
-    return torch.tensor(
-        np.array([x / np.sqrt((x * x * area).sum() / area.sum()) for x in np.asarray(total)]), dtype=torch.float32
-    )
+    normalized = [field / np.sqrt((field * field * area).sum() / area.sum()) for field in total]
+    return torch.tensor(np.array(normalized), dtype=torch.float32)
 
 
 def _perlin(points: np.ndarray, key: Sequence[str | int], members: range) -> np.ndarray:
-    """Gradient noise on a lattice in space, so that the sphere has no seam and no pole."""
-    corners = np.floor(points).astype(int) + np.array(list(itertools.product((0, 1), repeat=3)))[:, None]
+    """Returns gradient noise for each member. The lattice fills space, so that the sphere has no seam and no pole."""
+    unit_cube = np.array(list(itertools.product((0, 1), repeat=3)))
+    corners = np.floor(points).astype(int) + unit_cube[:, None]  # (corner, point, axis)
     offsets = points - corners
-    t = 1 - abs(offsets)
-    pull = (t**3 * (10 - 15 * t + 6 * t * t)).prod(-1, keepdims=True) * offsets
+    nearness = 1 - abs(offsets)
+    fade = (nearness**3 * (10 - 15 * nearness + 6 * nearness * nearness)).prod(-1, keepdims=True)
+    weighted_offsets = fade * offsets
+
+    # Only the lattice's nodes that are some point's corner get a gradient.
     shifted = corners - corners.min()
-    nodes, node = np.unique(np.ravel_multi_index(tuple(shifted.T), [shifted.max() + 1] * 3).T, return_inverse=True)
-    gradients = (noise.normal(key, [member], 0, (len(nodes), 3))[0].numpy() for member in members)
-    return np.array([(pull * gradient[node.reshape(8, -1)]).sum((0, 2)) for gradient in gradients])
+    flat_corners = np.ravel_multi_index(tuple(shifted.T), [shifted.max() + 1] * 3).T
+    nodes, node_of_corner = np.unique(flat_corners, return_inverse=True)
+    fields = []
+    for member in members:
+        gradients = noise.normal(key, [member], 0, (len(nodes), 3))[0].numpy()
+        fields.append((weighted_offsets * gradients[node_of_corner.reshape(8, -1)]).sum((0, 2)))
+    return np.array(fields)

@@ -19,8 +19,11 @@ SEA_TEMPERATURE = frozenset({"sst", "thetao"})
 
 
 def quantity_of(name: str) -> frozenset[str]:
-    """All the fields that describe the same quantity as this one."""
-    return next((names for names in (WIND, SEA_TEMPERATURE) if name in names), frozenset({name}))
+    """Returns all the fields that describe the same quantity as this one."""
+    for names in (WIND, SEA_TEMPERATURE):
+        if name in names:
+            return names
+    return frozenset({name})
 
 
 def require_meaning(edit: Edit, label: str) -> None:
@@ -43,7 +46,7 @@ def require_meaning(edit: Edit, label: str) -> None:
 
 
 def direct_fields(edit: Edit) -> frozenset[str]:
-    """The fields to which the edit's `add`, `scale` or `replace` is applied, once each."""
+    """Returns the fields to which the edit's `add`, `scale` or `replace` is applied, once each."""
     names = frozenset(edit.fields)
     if edit.add is None and ("ws10" in names or names >= VECTOR):
         names |= WIND
@@ -53,15 +56,17 @@ def direct_fields(edit: Edit) -> frozenset[str]:
 
 
 def following_fields(edit: Edit) -> frozenset[str]:
-    """The parts of the wind that are worked out from the edited ones: the speed, or else the vector."""
+    """Returns the parts of the wind that are worked out from the edited ones: the speed, or else the vector."""
     direct = direct_fields(edit)
     if "ws10" in direct:
         return VECTOR - direct
-    return WIND - VECTOR if direct & VECTOR else frozenset()
+    if direct & VECTOR:
+        return frozenset({"ws10"})
+    return frozenset()
 
 
 def follow(name: str, before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> Tensor:
-    """A part of the wind after the others were edited. Cells in which they are unchanged keep their bits."""
+    """Returns a part of the wind after the others were edited. Cells in which they are unchanged keep their bits."""
     return _speed_with_same_gusts(before, after) if name == "ws10" else _in_same_direction(name, before, after)
 
 

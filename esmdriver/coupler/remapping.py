@@ -12,10 +12,13 @@ from esmdriver.grids.shapes import Grid
 from esmdriver.timerule import combine
 from esmkernels.transfer import to_device
 
+MIN_TOP_LAYER = 25  # Metres. The first level stands for the water at least this far above it.
+
 
 class Remapping:
     """Regrids each level that is needed over its own wet cells, then interpolates linearly in depth.
 
+    The field goes from `source` and its `levels` to `target` and its `depth`. `what` names it in messages, and
     `bilinear` and `component` are as for `Regridder`.
     """
 
@@ -31,33 +34,56 @@ class Remapping:
         component: int | None = None,
     ) -> None:
         if (levels is None) != (depth is None):
-            raise InputError(
-                f"{what} has {'no' if levels is None else 'a'} depth axis, unlike the field that is needed."
-            )
-        how = ", bilinear" * bilinear + ", as a vector" * (component is not None)
-        self.notes = [] if source == target else [f"{source} to {target}{how}"]
-        self._weights = None
+            article = "no" if levels is None else "a"
+            raise InputError(f"{what} has {article} depth axis, unlike the field that is needed.")
+        self.notes = []
+        if source != target:
+            self.notes.append(_describe(source, target, bilinear, is_vector=component is not None))
+
+        self._depth_weights = None  # `(target level, used level)`, unless the levels stay as they are.
         if levels and depth and (levels != depth or not wet.any(1).all()):
-            usable = np.flatnonzero(wet.any(1))
-            known = np.array(levels)[usable]
-            # The first level's layer reaches up to the surface.
-            if max(depth) > floor_of(known) or min(depth) < known[0] - max(25, np.diff(known)[:1].sum()):
-                raise InputError(
-                    f"{what} has levels from {known[0]:g} to {known[-1]:g} m, "
-                    f"and {min(depth):g} to {max(depth):g} m are needed."
-                )
-            weights = linear_weights(depth, known)
-            self._levels, self._weights = usable[weights.any(0)].tolist(), weights[:, weights.any(0)]
-            wet = wet[self._levels]
+            self._used_levels, self._depth_weights = _interpolation(levels, wet, depth, what)
+            wet = wet[self._used_levels]
             self.notes.append(f"{len(levels)} to {len(depth)} levels")
         self.regridder = Regridder(source, wet, target, bilinear, component)
         self.wet_share = self.regridder.wet_area / target.area  # Of each cell, on each level that is given out.
-        if self._weights is not None:
-            self.wet_share = np.stack([self.wet_share[row > 0].min(0) for row in self._weights])
+        if self._depth_weights is not None:
+            self.wet_share = np.stack([self.wet_share[row > 0].min(0) for row in self._depth_weights])
 
     def __call__(self, values: Tensor) -> Tensor:
-        if self._weights is None:
+        """Returns values of the shape `(..., [depth,] cell)` on the target's grid and levels."""
+        if self._depth_weights is None:
             return self.regridder(values)
-        used = values.index_select(-2, to_device(torch.tensor(self._levels), values.device))
+        used = values.index_select(-2, to_device(torch.tensor(self._used_levels), values.device))
         levels = self.regridder(used).unbind(-2)
-        return torch.stack([combine((x, w) for x, w in zip(levels, row) if w > 0) for row in self._weights], -2)
+        interpolated = []
+        for row in self._depth_weights:
+            interpolated.append(combine((level, weight) for level, weight in zip(levels, row) if weight > 0))
+        return torch.stack(interpolated, -2)
+
+
+def _describe(source: Grid, target: Grid, bilinear: bool, is_vector: bool) -> str:
+    note = f"{source} to {target}"
+    if bilinear:
+        note += ", bilinear"
+    if is_vector:
+        note += ", as a vector"
+    return note
+
+
+def _interpolation(
+    levels: tuple[float, ...], wet: np.ndarray, depth: tuple[float, ...], what: str
+) -> tuple[list[int], np.ndarray]:
+    """Returns the indices of the levels that make the depths, and their weights in each depth."""
+    usable = np.flatnonzero(wet.any(1))
+    known = np.array(levels)[usable]
+    first_spacing = known[1] - known[0] if len(known) > 1 else 0
+    shallowest = known[0] - max(MIN_TOP_LAYER, first_spacing)
+    if max(depth) > floor_of(known) or min(depth) < shallowest:
+        raise InputError(
+            f"{what} has levels from {known[0]:g} to {known[-1]:g} m, "
+            f"and {min(depth):g} to {max(depth):g} m are needed."
+        )
+    weights = linear_weights(depth, known)
+    is_used = weights.any(0)
+    return usable[is_used].tolist(), weights[:, is_used]

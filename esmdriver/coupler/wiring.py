@@ -15,6 +15,8 @@ from esmdriver.parallel.ensemble import Ensemble
 
 
 class Wiring:
+    """The links of all of a run's models, with each model's schedule and number of steps. All are by model name."""
+
     def __init__(
         self,
         specs: Mapping[str, Spec],
@@ -23,134 +25,172 @@ class Wiring:
         setup: Setup,
         ensemble: Ensemble,
     ) -> None:
-        self.specs, self._sources, self._changes = specs, sources, changes
-        self._setup, self._ensemble = setup, ensemble
-        self.steps = {name: Schedule(setup.calendar, setup.start, spec.step) for name, spec in specs.items()}
-        self.exported_fields = {name: exported_fields(spec) for name, spec in specs.items()}
-        self.links = {name: self._links(name) for name in specs}
-        self._hold_cycles()
-        self.counts = self._counts(setup.stop)
+        self.specs = specs
+        self._sources = sources
+        self._changes = changes
+        self._setup = setup
+        self._ensemble = ensemble
+        self.steps = {model: Schedule(setup.calendar, setup.start, spec.step) for model, spec in specs.items()}
+        self.exported_fields = {model: exported_fields(spec) for model, spec in specs.items()}
+        self.links = {model: self._links(model) for model in specs}
+        self._break_cycles()
+        self.counts = self._step_counts(setup.stop)
         self._require_forcing()
-        for name, count in self.counts.items():
-            for link in self.source_links(name):
+        for model, count in self.counts.items():
+            for link in self.source_links(model):
                 link.require_cached(count)
 
-    def _links(self, name: str) -> list[Link]:
-        exported = {field for other, fields in self.exported_fields.items() if other != name for field in fields}
-        needs = [
-            need for need in self.specs[name].imports if not need.optional or (need.cover_of or need.name) in exported
-        ]
-        links = {need.name: self._link(name, need) for need in needs if not need.cover_of}
-        return [
-            *links.values(),
-            *(CoverLink(need, links[need.cover_of], self._setup.device) for need in needs if need.cover_of),
-        ]
+    def model_links(self, model: str) -> list[ModelLink]:
+        """Returns a model's imports from other models."""
+        return [link for link in self.links[model] if isinstance(link, ModelLink)]
 
-    def _link(self, name: str, need: Import) -> Link:
-        """A model's export beats a source's. Any other tie is an error."""
-        spec, steps = self.specs[name], self.steps[name]
-        providers = [other for other in self.specs if other != name and need.name in self.exported_fields[other]]
-        source_fields = {}
-        if not providers:
-            field = field_of(need.name, need.units)
-            source_fields = {
-                key: source_field
-                for key, source in self._sources.items()
-                if (source_field := source.source_field(field, self._changes))
-            }
-        if len(rivals := providers or list(source_fields)) > 1:
-            raise InputError(
-                f"{name} imports {need.name}, and both {rivals[0]} and {rivals[1]} provide it. "
-                + ("Keep one of them." if providers else "Say what each source provides with its key 'fields'.")
-            )
-        if providers:
-            return ModelLink(
-                need, spec, steps, rivals[0], self.specs[rivals[0]], self.exported_fields[rivals[0]][need.name]
-            )
-        if not source_fields:
-            raise InputError(
-                f"{name} imports {need.name}, and no component provides it (looked in: "
-                f"{', '.join(self._sources) or 'none'}). If a file holds it under another name, give the source "
-                f"'variables: {{{need.name}: NAME}}'; to take it from elsewhere, give the source a 'fallback'."
-            )
-        return SourceLink(need, spec, steps, rivals[0], source_fields[rivals[0]], self._ensemble)
+    def source_links(self, model: str) -> list[SourceLink]:
+        """Returns a model's imports from sources."""
+        return [link for link in self.links[model] if isinstance(link, SourceLink)]
 
-    def model_links(self, name: str) -> list[ModelLink]:
-        return [link for link in self.links[name] if isinstance(link, ModelLink)]
-
-    def source_links(self, name: str) -> list[SourceLink]:
-        return [link for link in self.links[name] if isinstance(link, SourceLink)]
+    def turns(self, done: Mapping[str, int], stop: int) -> Iterator[tuple[str, int]]:
+        """Yields each model and step, in an order in which its inputs are ready, after the steps that are `done`."""
+        done = dict(done)
+        while True:
+            earliest = min(done, key=lambda model: self.steps[model].tick(done[model]))
+            if self.steps[earliest].tick(done[earliest]) >= stop:
+                return
+            ready = self._first_ready(earliest, done)
+            yield ready, done[ready]
+            done[ready] += 1
 
     def require_received(self, change: Change) -> None:
         """Refuses an edit whose window lies between the times at which the models read its fields."""
-        missed = []
-        for name, count in self.counts.items():
-            for link in self.source_links(name):
-                if change in link.source_field.changes:
-                    if link.inputs_under(change, count):
-                        return
-                    missed.append((name, link))
-        if missed:
-            name, link = missed[0]
-            inputs = range(self.counts[name] * len(link.need.when))
-            nearest = min(link.first_input(inputs, lambda _, end: end >= change.begin), inputs[-1])
-            date = self._setup.calendar.text(link.input_interval(nearest)[1])
-            raise InputError(
-                f"{change.label} would change nothing: {name} reads {link.need.name} only at certain times, such as "
-                f"{date}, and the edit's window holds none of them. Widen the window."
-            )
+        edited = [
+            (model, link)
+            for model in self.specs
+            for link in self.source_links(model)
+            if change in link.source_field.changes
+        ]
+        if not edited or any(link.inputs_under(change, self.counts[model]) for model, link in edited):
+            return
+        model, link = edited[0]
+        inputs = range(self.counts[model] * len(link.need.when))
+        nearest = min(link.first_input(inputs, lambda _, end: end >= change.begin), inputs[-1])
+        date = self._setup.calendar.text(link.input_interval(nearest)[1])
+        raise InputError(
+            f"{change.label} would change nothing: {model} reads {link.need.name} only at certain times, such as "
+            f"{date}, and the edit's window holds none of them. Widen the window."
+        )
 
-    def _hold_cycles(self) -> None:
-        """In a cycle the model with the shorter step goes first; with equal steps, the first in the namelist."""
-        order = sorted(self.specs, key=lambda name: self.specs[name].step.nominal)
-        for name in self.specs:
-            for link in self.model_links(name):
-                upstream = [link.provider]
-                for model in upstream:
-                    upstream += {other.provider for other in self.model_links(model)} - set(upstream)
-                if name in upstream and order.index(name) < order.index(link.provider):
+    def _exporters(self, name: str, importer: str) -> list[str]:
+        """Returns the other models that export a field."""
+        return [model for model in self.specs if model != importer and name in self.exported_fields[model]]
+
+    def _links(self, model: str) -> list[Link]:
+        needs = []
+        for need in self.specs[model].imports:
+            if not need.optional or self._exporters(need.cover_of or need.name, model):
+                needs.append(need)
+        fields = {need.name: self._link(model, need) for need in needs if not need.cover_of}
+        covers = [CoverLink(need, fields[need.cover_of], self._setup.device) for need in needs if need.cover_of]
+        return [*fields.values(), *covers]
+
+    def _link(self, model: str, need: Import) -> Link:
+        """Links an import to its provider. A model's export beats a source's, and any other tie is an error."""
+        exporters = self._exporters(need.name, model)
+        if not exporters:
+            return self._source_link(model, need)
+        _require_one_provider(model, need, exporters, "Keep one of them.")
+        provider = exporters[0]
+        return ModelLink(
+            need=need,
+            spec=self.specs[model],
+            steps=self.steps[model],
+            provider=provider,
+            provider_spec=self.specs[provider],
+            exported=self.exported_fields[provider][need.name],
+        )
+
+    def _source_link(self, model: str, need: Import) -> SourceLink:
+        field = field_of(need.name, need.units)
+        offers = {}
+        for name, reader in self._sources.items():
+            if found := reader.source_field(field, self._changes):
+                offers[name] = found
+        if not offers:
+            raise InputError(
+                f"{model} imports {need.name}, and no component provides it (looked in: "
+                f"{', '.join(self._sources) or 'none'}). If a file holds it under another name, give the source "
+                f"'variables: {{{need.name}: NAME}}'; to take it from elsewhere, give the source a 'fallback'."
+            )
+        _require_one_provider(model, need, list(offers), "Say what each source provides with its key 'fields'.")
+        provider, source_field = offers.popitem()
+        return SourceLink(need, self.specs[model], self.steps[model], provider, source_field, self._ensemble)
+
+    def _break_cycles(self) -> None:
+        """Lets one model of each cycle go first: that with the shorter step, or else the first in the namelist."""
+        order = sorted(self.specs, key=lambda model: self.specs[model].step.nominal)
+        for model in self.specs:
+            for link in self.model_links(model):
+                if model in self._upstream(link.provider) and order.index(model) < order.index(link.provider):
                     link.held = self.steps[link.provider]
                     link.notes.append(f"held from the start of {link.provider}'s step")
 
-    def turns(self, done: Mapping[str, int], stop: int) -> Iterator[tuple[str, int]]:
-        """Each model and step, in an order in which its inputs are ready, after the steps that are `done`."""
-        done = dict(done)
+    def _upstream(self, model: str) -> set[str]:
+        """Returns a model and all those that it depends on, directly or not."""
+        found = {model}
+        unvisited = [model]
+        while unvisited:
+            providers = {link.provider for link in self.model_links(unvisited.pop())} - found
+            found |= providers
+            unvisited += providers
+        return found
 
-        def clock(name: str) -> int:
-            return self.steps[name].tick(done[name])
+    def _first_ready(self, model: str, done: Mapping[str, int]) -> str:
+        """Returns a model if its next step has its inputs, and otherwise the one that must step before it can."""
+        waiting = [model]
+        while provider := self._awaited(waiting[-1], done):
+            if provider in waiting:
+                raise InputError(f"{' and '.join(waiting)} each need what the other has yet to compute.")
+            waiting.append(provider)
+        return waiting[-1]
 
-        while clock(name := min(done, key=clock)) < stop:
-            waiting = [name]
-            while behind := [
-                link.provider for link in self.model_links(name) if clock(link.provider) < link.extent(done[name])[1]
-            ]:
-                if (name := behind[0]) in waiting:
-                    raise InputError(f"{' and '.join(waiting)} each need what the other has yet to compute.")
-                waiting.append(name)
-            yield name, done[name]
-            done[name] += 1
+    def _awaited(self, model: str, done: Mapping[str, int]) -> str | None:
+        """Returns the first provider that has yet to reach the time up to which a model's next step needs it."""
+        for link in self.model_links(model):
+            _, needed_until = link.extent(done[model])
+            if self.steps[link.provider].tick(done[link.provider]) < needed_until:
+                return link.provider
+        return None
 
-    def _counts(self, stop: int) -> dict[str, int]:
-        """How many steps each model takes."""
-        if not any(self.model_links(name) for name in self.specs):
-            return {name: steps.count(stop) for name, steps in self.steps.items()}
-        return {name: index + 1 for name, index in self.turns(dict.fromkeys(self.specs, 0), stop)}
+    def _step_counts(self, stop: int) -> dict[str, int]:
+        """Returns how many steps each model takes until all have reached `stop`."""
+        if not any(self.model_links(model) for model in self.specs):
+            return {model: steps.count(stop) for model, steps in self.steps.items()}
+        return {model: index + 1 for model, index in self.turns(dict.fromkeys(self.specs, 0), stop)}
 
     def _lack(self, stop: int) -> str | None:
-        for name, count in self._counts(stop).items():
-            for link in self.source_links(name):
-                if problem := link.source_field.lack(link.extent(0)[0], link.extent(count - 1)[1]):
-                    return (
-                        f"{problem}, and {name} needs it until {self._setup.calendar.text(link.extent(count - 1)[1])}"
-                    )
+        """Returns a sentence that says what forcing a run to `stop` would lack, or None if it has all."""
+        for model, count in self._step_counts(stop).items():
+            for link in self.source_links(model):
+                first, _ = link.extent(0)
+                _, last = link.extent(count - 1)
+                if problem := link.source_field.lack(first, last):
+                    return f"{problem}, and {model} needs it until {self._setup.calendar.text(last)}"
         return None
 
     def _require_forcing(self) -> None:
-        if not (problem := self._lack(self._setup.stop)):
+        """Refuses a run whose forcing ends too soon, and says how far it could get."""
+        problem = self._lack(self._setup.stop)
+        if not problem:
             return
-        name = min(self.specs, key=lambda name: self.specs[name].step.nominal)
-        steps = self.steps[name]
-        reached = bisect_left(range(1, self.counts[name] + 1), True, key=lambda n: bool(self._lack(steps.tick(n))))
-        cure = f"The last stop that can be reached is {self._setup.calendar.text(steps.tick(reached))}."
-        cure = cure if reached else "Not even one step can be taken."
-        raise InputError(f"{problem}. {cure} To go on with other data, give the source 'beyond: climatology'.")
+        fastest = min(self.specs, key=lambda model: self.specs[model].step.nominal)
+        steps = self.steps[fastest]
+        counts = range(1, self.counts[fastest] + 1)
+        possible = bisect_left(counts, True, key=lambda count: bool(self._lack(steps.tick(count))))
+        if possible:
+            reach = f"The last stop that can be reached is {self._setup.calendar.text(steps.tick(possible))}."
+        else:
+            reach = "Not even one step can be taken."
+        raise InputError(f"{problem}. {reach} To go on with other data, give the source 'beyond: climatology'.")
+
+
+def _require_one_provider(model: str, need: Import, providers: Sequence[str], cure: str) -> None:
+    if len(providers) > 1:
+        raise InputError(f"{model} imports {need.name}, and both {providers[0]} and {providers[1]} provide it. {cure}")
