@@ -57,7 +57,7 @@ class Ledger:
                 own[entry.source] = Stretch(stretch.first, entry.time, checksum)
 
     def changed_source(self, key: str, entries: Iterable[Entry]) -> str | None:
-        """Returns the name of a source whose stretch differs in today's `entries` for the same steps, if there is one."""
+        """Returns the name of a source whose stretch differs in today's `entries` for the same steps, if any."""
         expected = self._stretches.get(key, {})
         today = Ledger()
         origins = {}

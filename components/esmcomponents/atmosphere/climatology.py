@@ -15,17 +15,23 @@ from esmdriver.sources.archive import Archive
 from esmdriver.sources.dates import decode, is_dated
 from esmdriver.sources.layout import Layout
 from esmdriver.sources.records import Times, dated_times
-from esmdriver.sources.timeline import align
+from esmdriver.sources.timeline import Timeline, align
 
 EMBEDDED = ["builtin:air", "builtin:sst", "builtin:slab-state"]
+CALENDARS = {360: "360_day", 365: "noleap", 366: "all_leap"}  # By the number of days in a year.
 
 
 class Climatology:
+    """A source that gives the same year of data in every year of a run."""
+
     class Settings(FileSettings):
+        """The keys of a source of type `climatology`."""
+
         path: Several[Location] = Key(EMBEDDED, min_length=1, description="by default the embedded climatology")
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
-        self._setup, self._archive = setup, Archive(settings, fill=not setup.observed_only)
+        self._setup = setup
+        self._archive = Archive(settings, fill=not setup.observed_only)
         self.inputs = self._archive.inputs
         self.describe_mismatch = self._archive.describe_mismatch
         self.describe_overlooked = self._archive.describe_overlooked
@@ -33,29 +39,42 @@ class Climatology:
             self._archive.origin = "the embedded climatology"
 
     def series(self, field: Field) -> Series | None:
-        if not (records := self._archive.records(field, _times)):
+        """Returns a field's year, laid out over the run's dates, or None if the files do not hold the field."""
+        records = self._archive.records(field, _times)
+        if not records:
             return None
-        line, calendar = records.timeline, self._setup.calendar
-        first, last = (line.calendar.month(time) for time in (line.bounds[0].sum() // 2, line.bounds[-1].sum() // 2))
-        if last - first != 11:
+        year = records.timeline
+        first_month = year.calendar.month(year.bounds[0].sum() // 2)
+        months = year.calendar.month(year.bounds[-1].sum() // 2) - first_month + 1
+        if months != 12:
             raise InputError(
-                f"{self._archive.origin} holds {last - first + 1} months of {field.name}, and a climatology holds 12. "
+                f"{self._archive.origin} holds {months} months of {field.name}, and a climatology holds 12. "
                 "`esmdriver prepare` makes one; to use the dates of a file, use 'type: replay'."
             )
         time = records.layouts[0].time
-        if time and time.name == "dayofyear" and line.calendar.name == "all_leap":
-            # Day 60 is 29 February in a leap year and 1 March in any other, so lay out one year of each kind.
-            common = line.bounds[:, 0] < 365 * DAY
-            bounds = np.concatenate([line.bounds[common] + 365 * DAY, line.bounds + 730 * DAY])
-            line = replace(line, calendar=Calendar(), bounds=bounds, records=np.r_[line.records[common], line.records])
+        if time and time.name == "dayofyear" and year.calendar.name == "all_leap":
+            repeated = align(_as_common_and_leap_year(year), self._setup, self._month_of_common_or_leap_year)
+        else:
+            repeated = align(year, self._setup, lambda month: first_month + (month - first_month) % 12)
+        return records.series(repeated, dated=False)
 
-            def source_month(month: int) -> int:
-                january = month - month % 12
-                leap = calendar.month_start(january + 12) - calendar.month_start(january) == 366 * DAY
-                return 12 * (1971 + leap) + month % 12
+    def _month_of_common_or_leap_year(self, month: int) -> int:
+        """Returns the month of 1971 or 1972 that stands for a month of the run."""
+        calendar = self._setup.calendar
+        january = month - month % 12
+        is_leap = calendar.month_start(january + 12) - calendar.month_start(january) == 366 * DAY
+        return 12 * (1972 if is_leap else 1971) + month % 12
 
-            return records.series(align(line, self._setup, source_month), dated=False)
-        return records.series(align(line, self._setup, lambda month: first + (month - first) % 12), dated=False)
+
+def _as_common_and_leap_year(year: Timeline) -> Timeline:
+    """Lays out the 366 days of a `dayofyear` axis as 1971 and again as 1972.
+
+    Day 60 is 29 February in a leap year and 1 March in any other, so a run needs one year of each kind.
+    """
+    in_common_year = year.bounds[:, 0] < 365 * DAY
+    bounds = np.concatenate([year.bounds[in_common_year] + 365 * DAY, year.bounds + 730 * DAY])
+    records = np.concatenate([year.records[in_common_year], year.records])
+    return replace(year, calendar=Calendar(), bounds=bounds, records=records)
 
 
 def _months_of_climatological_bounds(layout: Layout) -> np.ndarray | None:
@@ -72,21 +91,27 @@ def _months_of_climatological_bounds(layout: Layout) -> np.ndarray | None:
 
 
 def _times(layout: Layout) -> Times:
-    """A climatology's axis may hold dates, or just number the months or days."""
+    """Returns the times of a climatology's records. Its axis may hold dates, or just number the months or days."""
     time = layout.time
     if time is None or time.values is None:
         return dated_times(layout)
     numbers = _months_of_climatological_bounds(layout) if is_dated(time) else np.rint(time.flat).astype(int)
     if numbers is None:
         return dated_times(layout)
+
     if len(numbers) == 12 or time.name == "month":
         calendar = Calendar("noleap")
-        months = 12 * 1970 + numbers - (numbers.min() if len(numbers) == 12 else 1)
+        number_of_january = numbers.min() if len(numbers) == 12 else 1
+        months = 12 * 1970 + numbers - number_of_january
         bounds = np.array([[calendar.month_start(month), calendar.month_start(month + 1)] for month in months.tolist()])
-    elif name := {360: "360_day", 365: "noleap", 366: "all_leap"}.get(len(numbers)):
-        calendar, bounds = Calendar(name), DAY * ((numbers - numbers.min())[:, None] + [0, 1])
+    elif len(numbers) in CALENDARS:
+        calendar = Calendar(CALENDARS[len(numbers)])
+        days = numbers - numbers.min()
+        bounds = DAY * np.stack([days, days + 1], 1)
     else:
         raise InputError(f"{layout.what} has {len(numbers)} undated records, which are neither months nor days.")
+
     if layout.time_dims[-1:] == ("hour",):
-        return calendar, (bounds[:, :1] + 3600 * layout.header.variables["hour"].flat.astype(int)).ravel(), None
+        seconds = 3600 * layout.header.variables["hour"].flat.astype(int)
+        return calendar, (bounds[:, :1] + seconds).ravel(), None
     return calendar, bounds[:, 0], bounds

@@ -1,6 +1,6 @@
 """`forecast`: one forecast out of many, from OneForecast, PnP-Corrector or a store with start and lead axes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any
@@ -47,13 +47,20 @@ class Corners(values.Settings):
 
 
 def _starts(given: Any) -> Any:
-    return {"dates": given if isinstance(given, list) else [given]} if isinstance(given, str | list) else given
+    """Expands the shorthand of `starts`: one date, or a list of them."""
+    if isinstance(given, str):
+        return {"dates": [given]}
+    if isinstance(given, list):
+        return {"dates": given}
+    return given
 
 
 def _corners(given: Any) -> Any:
+    """Expands the shorthand of `grid`: a grid's name stands for its rows, from north to south."""
     if not isinstance(given, str):
         return given
-    if not isinstance(grid := named_grid(given), LatLon):
+    grid = named_grid(given)
+    if not isinstance(grid, LatLon):
         raise ValueError("these files are on lat-lon grids")
     return {"lat": grid.rows.centres[[-1, 0]].tolist()}
 
@@ -63,13 +70,13 @@ class Issue:
     """One forecast in one file."""
 
     header: Header
-    index: int
+    index: int  # On the file's axis of starts.
     calendar: Calendar
     start: int
-    leads: np.ndarray
+    leads: np.ndarray  # In seconds.
 
     def serves(self, start: str, first_need: str) -> bool:
-        """Whether it was issued by a run's start, and covers the date at which the run first needs forcing."""
+        """Returns whether it was issued by a run's start, and covers the date at which forcing is first needed."""
         try:
             issued_in_time = self.start <= self.calendar.parse(start)
             lead = self.calendar.parse(first_need) - self.start
@@ -79,7 +86,11 @@ class Issue:
 
 
 class Forecast:
+    """A source that gives the latest forecast that was issued by the run's start and covers its first need."""
+
     class Settings(FileSettings):
+        """The keys of a source of type `forecast`."""
+
         starts: Annotated[Starts, BeforeValidator(_starts)] | None = Key(
             None, description="for files that have no times"
         )
@@ -93,103 +104,35 @@ class Forecast:
         @model_validator(mode="before")
         @classmethod
         def _analysis_first(cls, given: Any) -> Any:
-            """Only files without times get the default, since the others give their own leads."""
+            """Gives `first_lead` its default, but only for files without times: the others have their own leads."""
             if isinstance(given, Mapping) and given.get("starts") and given.get("first_lead") is None:
                 return {**given, "first_lead": "0h"}
             return given
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
-        self._settings, self._setup = settings, setup
+        self._settings = settings
+        self._setup = setup
         headers = [read_header(file) for file in files.find(settings.path, settings.storage)]
-        self.inputs = {header.file.location: header.fingerprint for header in headers}
-        bare = [header for header in headers if "predicted" in header.variables]
-        issues = [
-            *self._bare_issues(bare),
-            *(issue for h in headers if "predicted" not in h.variables for issue in _labelled_issues(h)),
-        ]
-        date = setup.calendar.text(setup.start if setup.first_need is None else setup.first_need)
-        start = setup.calendar.text(setup.start)
-        covering = [issue for issue in issues if issue.serves(start, date)]
-        if not covering:
-            first, last = min(issues, key=lambda x: x.start), max(issues, key=lambda x: x.start)
-            raise InputError(
-                f"No forecast in {settings.path[0]} covers {date}, when forcing is first needed, and was issued by "
-                f"the run's start, {start}. They start from "
-                f"{first.calendar.text(first.start)} to {last.calendar.text(last.start)}, with leads from "
-                f"{Duration(0, int(last.leads[0]))} to {Duration(0, int(last.leads[-1]))}."
-            )
-        latest = max(covering, key=lambda issue: issue.start)
-        self._note = f"the forecast of {latest.calendar.text(latest.start)}"
-        self._note += f", whose first lead is {Duration(0, int(latest.leads[0]))}"
+        bare = [header for header in headers if _is_bare(header)]
+        issues = self._bare_issues(bare) if bare else []
+        for header in headers:
+            if not _is_bare(header):
+                issues += _labelled_issues(header)
+        chosen = self._latest_serving(issues)
+
+        issue = chosen[0]
+        self._note = f"the forecast of {issue.calendar.text(issue.start)}, whose first lead is {_lead(issue, 0)}"
         if bare and settings.grid:
             self._note += f", with rows from {settings.grid.lat[0]:g} to {settings.grid.lat[1]:g}"
-        chosen = [issue for issue in covering if issue.start == latest.start]
-        views = [
-            files.File(issue.header.file.location, "", partial(self._view, issue), issue.header.file.fingerprint)
-            for issue in chosen
-        ]
-        self._archive = Archive(settings, views)
+        self._archive = Archive(settings, [self._as_file(issue) for issue in chosen])
         self.describe_mismatch = self._archive.describe_mismatch
-        self.inputs = self._archive.inputs | self.inputs  # The archive adds any mask and regridding weights.
-
-    def _bare_issues(self, headers: list[Header]) -> Iterator[Issue]:
-        """`starts` runs through the files in the order of `path`, and of their names within a glob."""
-        settings, calendar = self._settings, self._setup.calendar
-        if not headers:
-            return
-        if settings.starts is None or settings.first_lead is None or settings.grid is None:
-            raise InputError(
-                f"{headers[0].file.location} holds no times or coordinates. "
-                "Give the source 'starts' (the forecasts' dates) and 'grid' (such as {lat: [90, -88.5]}, or 1.5deg "
-                "for rows that are cell centres)."
-            )
-        for header in headers:
-            shape = header.variables["predicted"].shape
-            if len(shape) != 5 or shape[2] not in CADENCES:
-                raise InputError(
-                    f"'predicted' in {header.file.location} has the shape {shape}, "
-                    "not (start, lead, channel, row, column) "
-                    "with OneForecast's 69 channels or PnP-Corrector's 162 or 166."
-                )
-        places = [(header, k) for header in headers for k in range(header.variables["predicted"].shape[0])]
-        starts = settings.starts
-        times = [calendar.parse(date) for date in starts.dates or []]
-        if starts.first and starts.every and not starts.dates:
-            times = [calendar.add(calendar.parse(starts.first), starts.every, k) for k in range(len(places))]
-        if len(times) != len(places) or (starts.to and calendar.parse(starts.to) != times[-1]):
-            raise InputError(
-                f"'starts' must give {len(places)} dates, one for each forecast: a list, or 'from' and 'every'."
-            )
-        for (header, index), time in zip(places, times):
-            _, leads, channels, *_ = header.variables["predicted"].shape
-            yield Issue(
-                header, index, calendar, time, settings.first_lead.seconds + CADENCES[channels] * np.arange(leads)
-            )
-
-    def _view(self, issue: Issue) -> xr.Dataset:
-        """One forecast as a plain CF dataset, still unread."""
-        dataset, corners = issue.header.file.open(), self._settings.grid
-        close = dataset.close
-        timing = {"units": "seconds since 1970-01-01", "calendar": issue.calendar.name}
-        if "predicted" in dataset and corners:
-            fields = {}
-            for name, channel in CHANNELS.items():
-                field = fields[name] = dataset.variables["predicted"][issue.index, :, channel]
-                field.dims, field.attrs, field.encoding = ("step", "lat", "lon"), {"units": FIELDS[name].units}, {}
-            _, rows, columns = field.shape
-            west, east = corners.lon or (0, 360 - 360 / columns)
-            lon = np.linspace(west, east, columns)
-            dataset, lead = xr.Dataset(fields, {"lat": np.linspace(*corners.lat, rows), "lon": lon}), "step"
-        else:
-            start, lead = _axes(issue.header)
-            dims, dataset = dataset[start].dims, dataset.drop_vars([start, "valid_time", "time"], errors="ignore")
-            dataset = dataset.isel(dict.fromkeys(dims, issue.index))
-        view = dataset.assign_coords(valid_time=(lead, issue.start + issue.leads, timing))
-        view.set_close(close)
-        return view
+        forecast_files = {header.file.location: header.fingerprint for header in headers}
+        self.inputs = self._archive.inputs | forecast_files  # The archive adds any mask and regridding weights.
 
     def series(self, field: Field) -> Series | None:
-        if not (records := self._archive.records(field)):
+        """Returns a field of the chosen forecast, or None if the files do not hold the field."""
+        records = self._archive.records(field)
+        if not records:
             return None
         if records.accumulated:
             raise InputError(
@@ -199,26 +142,132 @@ class Forecast:
         longest = int(np.diff(records.stamps).max(initial=0))  # Leads often thin out.
         return records.series(replace(line, cadence=max(line.cadence, longest), note=f"{line.note}; {self._note}"))
 
+    def _latest_serving(self, issues: list[Issue]) -> list[Issue]:
+        """Returns the latest forecast that serves the run, once for each file that holds a part of it."""
+        setup = self._setup
+        start = setup.calendar.text(setup.start)
+        first_need = start if setup.first_need is None else setup.calendar.text(setup.first_need)
+        serving = [issue for issue in issues if issue.serves(start, first_need)]
+        if not serving:
+            first = min(issues, key=lambda issue: issue.start)
+            last = max(issues, key=lambda issue: issue.start)
+            raise InputError(
+                f"No forecast in {self._settings.path[0]} covers {first_need}, when forcing is first needed, and was "
+                f"issued by the run's start, {start}. They start from {first.calendar.text(first.start)} to "
+                f"{last.calendar.text(last.start)}, with leads from {_lead(last, 0)} to {_lead(last, -1)}."
+            )
+        latest = max(issue.start for issue in serving)
+        return [issue for issue in serving if issue.start == latest]
+
+    def _bare_issues(self, headers: list[Header]) -> list[Issue]:
+        """Returns the forecasts in files that have no times.
+
+        `starts` runs through the files in the order of `path`, and of their names within a glob.
+        """
+        settings = self._settings
+        calendar = self._setup.calendar
+        if settings.starts is None or settings.first_lead is None or settings.grid is None:
+            raise InputError(
+                f"{headers[0].file.location} holds no times or coordinates. "
+                "Give the source 'starts' (the forecasts' dates) and 'grid' (such as {lat: [90, -88.5]}, or 1.5deg "
+                "for rows that are cell centres)."
+            )
+        shapes = [_bare_shape(header) for header in headers]
+        times = iter(_start_times(settings.starts, sum(shape[0] for shape in shapes), calendar))
+        issues = []
+        for header, (starts, leads, channels, *_) in zip(headers, shapes):
+            lead_times = settings.first_lead.seconds + CADENCES[channels] * np.arange(leads)
+            issues += [Issue(header, index, calendar, next(times), lead_times) for index in range(starts)]
+        return issues
+
+    def _as_file(self, issue: Issue) -> files.File:
+        """Returns a file that opens as one forecast alone."""
+        file = issue.header.file
+        return files.File(file.location, "", partial(self._open, issue), file.fingerprint)
+
+    def _open(self, issue: Issue) -> xr.Dataset:
+        """Returns one forecast as a plain CF dataset, still unread."""
+        stored = issue.header.file.open()
+        corners = self._settings.grid
+        if "predicted" in stored and corners:
+            lead_axis = "step"
+            dataset = _named_channels(stored.variables["predicted"][issue.index], corners)
+        else:
+            start_axis, lead_axis = _axes(issue.header)
+            one_start = dict.fromkeys(stored[start_axis].dims, issue.index)
+            dataset = stored.drop_vars([start_axis, "valid_time", "time"], errors="ignore").isel(one_start)
+        attributes = {"units": "seconds since 1970-01-01", "calendar": issue.calendar.name}
+        dataset = dataset.assign_coords(valid_time=(lead_axis, issue.start + issue.leads, attributes))
+        dataset.set_close(stored.close)
+        return dataset
+
+
+def _lead(issue: Issue, index: int) -> Duration:
+    return Duration(0, int(issue.leads[index]))
+
+
+def _is_bare(header: Header) -> bool:
+    """Returns whether a file is OneForecast's or PnP-Corrector's: one array, with no times or coordinates."""
+    return "predicted" in header.variables
+
+
+def _bare_shape(header: Header) -> tuple[int, ...]:
+    """Returns the shape of a bare file's array, and refuses one that is not known."""
+    shape = header.variables["predicted"].shape
+    if len(shape) != 5 or shape[2] not in CADENCES:
+        raise InputError(
+            f"'predicted' in {header.file.location} has the shape {shape}, not (start, lead, channel, row, column) "
+            "with OneForecast's 69 channels or PnP-Corrector's 162 or 166."
+        )
+    return shape
+
+
+def _start_times(starts: Starts, count: int, calendar: Calendar) -> list[int]:
+    """Returns the times that `starts` gives, of which there must be one for each of so many forecasts."""
+    times = [calendar.parse(date) for date in starts.dates or []]
+    if starts.first and starts.every and not starts.dates:
+        first = calendar.parse(starts.first)
+        times = [calendar.add(first, starts.every, number) for number in range(count)]
+    if len(times) != count or (starts.to and calendar.parse(starts.to) != times[-1]):
+        raise InputError(f"'starts' must give {count} dates, one for each forecast: a list, or 'from' and 'every'.")
+    return times
+
+
+def _named_channels(forecast: xr.Variable, corners: Corners) -> xr.Dataset:
+    """Returns the known channels of a bare `(lead, channel, row, column)`, with names, units and coordinates."""
+    fields = {}
+    for name, channel in CHANNELS.items():
+        field = forecast[:, channel]
+        field.dims = ("step", "lat", "lon")
+        field.attrs = {"units": FIELDS[name].units}
+        field.encoding = {}
+        fields[name] = field
+    rows, columns = forecast.shape[-2:]
+    west, east = corners.lon or (0, 360 - 360 / columns)
+    return xr.Dataset(fields, {"lat": np.linspace(*corners.lat, rows), "lon": np.linspace(west, east, columns)})
+
 
 def _axes(header: Header) -> tuple[str, str]:
-    """The coordinates of the start and of the lead."""
-    coordinates = [c for c in header.variables.values() if c.values is not None and len(c.dims) <= 1]
-    leads = [
-        c for c in coordinates if c.dims and (c.name in names.LEADS or c.text("standard_name") == "forecast_period")
-    ]
-    starts = [c for c in coordinates if " since " in c.text("units") and leads and c.dims != leads[0].dims]
-    if not starts:
-        raise InputError(
-            f"{header.file.location} has neither a dataset 'predicted' nor a start time and a lead axis "
-            f"({', '.join(names.LEADS)}). For data with one time axis, use 'type: replay'."
-        )
-    return starts[0].name, leads[0].name
+    """Returns the names of the coordinates of the start and of the lead."""
+    coordinates = [own for own in header.variables.values() if own.values is not None and len(own.dims) <= 1]
+    for lead in coordinates:
+        if lead.dims and (lead.name in names.LEADS or lead.text("standard_name") == "forecast_period"):
+            for start in coordinates:
+                if " since " in start.text("units") and start.dims != lead.dims:
+                    return start.name, lead.name
+            break
+    raise InputError(
+        f"{header.file.location} has neither a dataset 'predicted' nor a start time and a lead axis "
+        f"({', '.join(names.LEADS)}). For data with one time axis, use 'type: replay'."
+    )
 
 
-def _labelled_issues(header: Header) -> Iterator[Issue]:
+def _labelled_issues(header: Header) -> list[Issue]:
+    """Returns the forecasts in a file that has coordinates for their starts and leads."""
     start, lead = (header.variables[name] for name in _axes(header))
     calendar, times = dates.decode(start, start.flat, header.file.location)
     if not lead.text("units"):
         raise InputError(f"The lead axis {lead.name} in {header.file.location} has no units.")
-    leads = np.rint(lead.flat * conversion(lead.text("units"), "s", lead.name)[0]).astype(np.int64)
-    return (Issue(header, index, calendar, time, leads) for index, time in enumerate(times.tolist()))
+    seconds_per_unit, _ = conversion(lead.text("units"), "s", lead.name)
+    leads = np.rint(lead.flat * seconds_per_unit).astype(np.int64)
+    return [Issue(header, index, calendar, time, leads) for index, time in enumerate(times.tolist())]

@@ -16,7 +16,11 @@ from esmdriver.sources.timeline import Timeline, align
 
 
 class Replay:
+    """A source that gives the records of files at their dates, which `cycle` and `shift` can move."""
+
     class Settings(FileSettings):
+        """The keys of a source of type `replay`."""
+
         cycle: tuple[int, int] | None = Key(None, description="repeats these years. One within them keeps its own data")
         shift: Offset = Key(Duration(), description="the data appear this much later; `-6h` is earlier")
 
@@ -27,7 +31,8 @@ class Replay:
             return self
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
-        self._settings, self._setup = settings, setup
+        self._settings = settings
+        self._setup = setup
         self._archive = Archive(settings, fill=not setup.observed_only)
         self.inputs = self._archive.inputs
         self.describe_mismatch = self._archive.describe_mismatch
@@ -39,22 +44,30 @@ class Replay:
         self._delay = Duration(12 * years)
 
     def series(self, field: Field) -> Series | None:
-        if not field.standard_name and (constant := self._archive.constant(field)):
+        """Returns a field's records on the run's clock, or None if the files do not hold the field."""
+        constant = None if field.standard_name else self._archive.constant(field)
+        if constant:
             return constant
-        if not (records := self._archive.records(field)):
+        records = self._archive.records(field)
+        if not records:
             return None
-        cycle, shift = self._settings.cycle, self._settings.shift
-        start, stop = (
-            self._setup.calendar.add(time, self._delay, -1) - shift.seconds
-            for time in (self._setup.start, self._setup.stop)
-        )
-        setup = replace(self._setup, start=start, stop=stop)
-        line = align(records.timeline, setup, self._source_month if cycle or shift.months else None)
-        note = line.note + (f", cycling {cycle[0]} to {cycle[1]}" if cycle else "")
-        note += f", shifted by {shift}" if shift.nominal else ""
+
+        cycle = self._settings.cycle
+        shift = self._settings.shift
+        unmoved = replace(self._setup, start=self._unmoved(self._setup.start), stop=self._unmoved(self._setup.stop))
+        line = align(records.timeline, unmoved, self._source_month if cycle or shift.months else None)
+        note = line.note
+        if cycle:
+            note += f", cycling {cycle[0]} to {cycle[1]}"
+        if shift.nominal:
+            note += f", shifted by {shift}"
         # Monthly means can be moved to another year only while they are still calendar months.
         line = self._shifted(self._delayed(line)) if line.monthly else self._delayed(self._shifted(line))
         return records.series(replace(line, note=note))
+
+    def _unmoved(self, time: int) -> int:
+        """Returns the time that the delay, and the part of `shift` that is not months, move to a time of the run."""
+        return self._setup.calendar.add(time, self._delay, -1) - self._settings.shift.seconds
 
     def _shifted(self, line: Timeline) -> Timeline:
         return replace(line, bounds=line.bounds + self._settings.shift.seconds)
@@ -65,8 +78,10 @@ class Replay:
         return align(line, self._setup, lambda month: month - self._delay.months)
 
     def _source_month(self, month: int) -> int:
+        """Returns the month of the files that stands for a month of the run."""
         month -= self._settings.shift.months
         if not self._settings.cycle:
             return month
         first, last = self._settings.cycle
-        return 12 * first + (month - 12 * first) % (12 * (last - first + 1))
+        months_in_cycle = 12 * (last - first + 1)
+        return 12 * first + (month - 12 * first) % months_in_cycle
