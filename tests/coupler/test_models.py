@@ -32,14 +32,14 @@ def test_coupled_members():
 
 def test_depth_units_and_derived_sst():
     start = dataset(days(1))
-    levels = np.array([10.0, 8, 6, 0])[:, None, None] + np.zeros((1, 4, len(LAT), len(LON)))
+    levels = np.array([10.0, 8, 6, 2])[:, None, None] + np.zeros((1, 4, len(LAT), len(LON)))
     start["thetao"] = ("time", "depth", "lat", "lon"), levels, {"units": "degrees_C"}
     start.assign_coords(depth=("depth", [0.0, 10, 90, 500], {"units": "m"})).to_netcdf("start.nc")
     ocean = {"type": "column", "step": "2d", "initial": {"path": "start.nc"}}
     out = esmdriver.run(case(ocean, length="3d", history={"out": stream("thetao", "sst", time="instant")}))["out"]
     assert out.thetao.dims == ("time", "member", "depth", "cell") and out.thetao.units == "K"
     np.testing.assert_allclose(
-        out.thetao[:, 0, :, 1] - 273.15, np.array([9, 7, 0]) + np.outer([1, 2, 3], [1, 2, 3]), atol=1e-4
+        out.thetao[:, 0, :, 1] - 273.15, np.array([9, 7, 2]) + np.outer([1, 2, 3], [1, 2, 3]), atol=1e-4
     )
     np.testing.assert_array_equal(out.sst, out.thetao[:, :, 0])
     assert out.thetao[0, 0, :, 0].isnull().values.tolist() == [False, False, True]

@@ -25,8 +25,6 @@ class Climatology:
     """A source that gives the same year of data in every year of a run."""
 
     class Settings(FileSettings):
-        """The keys of a source of type `climatology`."""
-
         path: Several[Location] = Key(EMBEDDED, min_length=1, description="by default the embedded climatology")
 
     def __init__(self, settings: Settings, setup: Setup) -> None:

@@ -89,8 +89,6 @@ class Forecast:
     """A source that gives the latest forecast that was issued by the run's start and covers its first need."""
 
     class Settings(FileSettings):
-        """The keys of a source of type `forecast`."""
-
         starts: Annotated[Starts, BeforeValidator(_starts)] | None = Key(
             None, description="for files that have no times"
         )

@@ -19,8 +19,6 @@ class Replay:
     """A source that gives the records of files at their dates, which `cycle` and `shift` can move."""
 
     class Settings(FileSettings):
-        """The keys of a source of type `replay`."""
-
         cycle: tuple[int, int] | None = Key(None, description="repeats these years. One within them keeps its own data")
         shift: Offset = Key(Duration(), description="the data appear this much later; `-6h` is earlier")
 
