@@ -1,7 +1,7 @@
 """Counterfactual changes to forcing and to initial states."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 
 import torch
@@ -46,13 +46,14 @@ class Change:
         self.grids: set[Grid] = set()  # Those on which it is applied.
         self.found_dated_replacement = False  # Whether `replace` gives any field that is not a climatology.
 
-    def require_sea(self, specs: Iterable[Spec]) -> None:
+    def require_sea(self, specs: Collection[Spec]) -> None:
         """Refuses a region that holds no wet cell of any model."""
         if not self.edit.region:
             return
         region = self.edit.region.model_copy(update={"taper": 0})
         if not any((regions.area_within(region, spec.grid) * spec.wet).any() for spec in specs):
-            raise InputError(f"{self.label} would change nothing: its region holds no sea of any model.")
+            hint = next((regions.nearest_sea_hint(region, spec.grid, spec.wet) for spec in specs), "")
+            raise InputError(f"{self.label} would change nothing: its region holds no sea of any model.{hint}")
 
     def require_full_amount(self) -> None:
         """Refuses an edit that its taper or its field's bounds keep from reaching its amount anywhere."""
