@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from esmdriver import files
-from esmdriver.analysis.stored import written
+from esmdriver.analysis.stored import streams_with_records
 from esmdriver.errors import InputError, RunError
 from esmdriver.rundir import ownership
 from esmdriver.rundir.results import Run, open_run
@@ -30,7 +30,7 @@ def export(
     folder, paths = Path(output or results.directory / "export"), []
     for name in streams or results:
         results.settings(name)
-        for own in (stream.run for stream in written(results, name)):
+        for own in (stream.run for stream in streams_with_records(results, name)):
             dataset = own.open(name, decode_times=False, chunks=None)
             home = folder if own is results else folder / own.directory.name
             for suffix, part in _parts(_conventional(dataset, own)):

@@ -1,4 +1,4 @@
-"""Which runs may be compared, and in what they differ."""
+"""Which runs may be compared or pooled, and in what they differ."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from esmdriver.errors import InputError
+from esmdriver.fields import FIELDS
 from esmdriver.namelist.schema import load
 from esmdriver.rundir import fingerprints
 from esmdriver.rundir.experiment import differences, experiment_of
@@ -13,46 +14,107 @@ from esmdriver.rundir.results import Results, Run, open_run
 
 HARMLESS = ("platform", "perhaps")  # These changes are listed, but do not keep runs from being pooled.
 
+_KEYS_OF_MEANING = ("every", "time", "grid", "region", "depth", "average")  # Of a stream.
+
 log = logging.getLogger("esmdriver")
 
 
-def pairs(paths: Sequence[str | os.PathLike[str]]) -> list[tuple[Run, Run]]:
+def open_pairs(paths: Sequence[str | os.PathLike[str]]) -> list[tuple[Run, Run]]:
+    """Returns the runs two by two, once it is known that every later pair is a replicate of the first."""
     if not paths or len(paths) % 2:
         raise InputError("compare takes two runs, or several pairs of runs with other seeds.")
     runs = []
     for path in paths:
-        if not isinstance(run := open_run(path), Run):
+        run = open_run(path)
+        if not isinstance(run, Run):
             raise InputError(f"{path} is a campaign. Score it, or compare one of the runs in its folder 'starts'.")
         if not run.finished:
             log.warning("%s has not finished. Only its complete records are compared.", run.directory)
         runs.append(run)
     if runs[0].calendar != runs[1].calendar:
         raise InputError(f"{runs[0].directory} and {runs[1].directory} differ in their calendar.")
-    for side in (runs[::2], runs[1::2]):
-        if len({run.namelist["ensemble"]["seed"] for run in side}) < len(side):
-            raise InputError(
-                "Two pairs have the same seed, so they are not replicates. Give each its own ensemble.seed."
-            )
-        for run in side[1:]:
-            if odd := [line for line in changes(side[0], run) if not line.startswith(("ensemble.seed", *HARMLESS))]:
-                raise InputError(
-                    f"{run.directory} is no replicate of {side[0].directory}: {odd[0]}. List the runs pair by pair."
-                )
-            shared(side[0], run)
+    _require_replicates(runs[::2])
+    _require_replicates(runs[1::2])
     return list(zip(runs[::2], runs[1::2]))
 
 
 def changes(first: Results, second: Results) -> Iterator[str]:
-    """What makes the states of two runs, or of two campaigns, differ. A line that is not certain says `perhaps`."""
+    """Yields what makes the states of two runs or campaigns differ. A line that is not certain says `perhaps`."""
+    keys = []
+    for key, old, new in differences(_made_from(first), _made_from(second)):
+        keys.append(key)
+        yield f"{key}: {_shown(old)}, then {_shown(new)}"
+    yield from _changed_inputs(first, second, same_experiment=all(key.startswith("ensemble") for key in keys))
 
-    def shown(value: Any) -> str:
-        return "none" if value is None else str(value).replace("'", "")
 
-    ours, theirs = _made_from(first), _made_from(second)
-    unlike = {key: f"{key}: {shown(old)}, then {shown(new)}" for key, old, new in differences(ours, theirs)}
-    yield from unlike.values()
+def first_difference(first: Run, second: Run) -> str:
+    """Returns the date from which two runs differ."""
+    start = max(run.namelist["run"]["start"] for run in (first, second))
+    ours = first.namelist["edits"]
+    theirs = second.namelist["edits"]
+    begins = [edit.get("from", start) for edit in [*ours, *theirs] if (edit in ours) != (edit in theirs)]
+    only_edits = all(line.startswith(("edits", "ensemble.members", *HARMLESS)) for line in changes(first, second))
+    return max(start, min(begins)) if begins and only_edits else start
 
-    yield from _changed_inputs(first, second, same_experiment=all(key.startswith("ensemble") for key in unlike))
+
+def shared_streams(first: Run, second: Run) -> list[str]:
+    """Returns the names of the streams that two runs share. Their values must mean the same in both."""
+    both = f"{first.directory} and {second.directory}"
+    names = [name for name in first if name in second]
+    if not names:
+        raise InputError(f"{both} have no stream of the same name.")
+    for name in names:
+        if any(first.settings(name).get(key) != second.settings(name).get(key) for key in _KEYS_OF_MEANING):
+            raise InputError(f"The stream '{name}' is not reduced in the same way in {both}.")
+        if _averages_over_land(first, name) != _averages_over_land(second, name):
+            raise InputError(
+                f"The stream '{name}' is not reduced in the same way in {both}. One was begun by version 0.2, whose "
+                "means of the atmosphere's fields include land. Run it again in a new directory."
+            )
+    for name, diagnostic in first.namelist.get("diagnostics", {}).items():
+        if second.namelist.get("diagnostics", {}).get(name, diagnostic) != diagnostic:
+            raise InputError(f"diagnostics.{name} differs between {both}.")
+    return names
+
+
+def _averages_over_land(run: Run, name: str) -> bool:
+    """Returns whether a stream holds means in space of atmospheric fields, as version 0.2 took them."""
+    if run.provenance.get("stream_rules", 1) > 1:
+        return False
+    stream = run.settings(name)
+    averaged = list(stream["indices"])
+    if stream["grid"] != "native" or stream.get("average"):
+        averaged += stream["variables"]
+    diagnostics = run.namelist.get("diagnostics", {})
+    fields = [diagnostics[key]["field"] if key in diagnostics else key for key in averaged]
+    return any(field in FIELDS and not FIELDS[field].marine for field in fields)
+
+
+def _require_replicates(runs: Sequence[Run]) -> None:
+    if len({run.namelist["ensemble"]["seed"] for run in runs}) < len(runs):
+        raise InputError("Two pairs have the same seed, so they are not replicates. Give each its own ensemble.seed.")
+    first, *others = runs
+    for run in others:
+        if odd := [line for line in changes(first, run) if not line.startswith(("ensemble.seed", *HARMLESS))]:
+            raise InputError(
+                f"{run.directory} is no replicate of {first.directory}: {odd[0]}. List the runs pair by pair."
+            )
+        shared_streams(first, run)
+
+
+def _shown(value: Any) -> str:
+    return "none" if value is None else str(value).replace("'", "")
+
+
+def _made_from(results: Results) -> dict[str, Any]:
+    """Returns all that decides a run's states, other than the content of its inputs."""
+    settings = load(results.namelist)
+    provenance = next(iter(results.runs.values()), results).provenance  # A campaign's is its first start's.
+    return experiment_of(settings.resolved(), settings.models) | {
+        "precision": {name: entry["precision"] for name, entry in provenance.get("numerics", {}).items()},
+        "reference kernels": provenance.get("reference_kernels") or None,
+        "platform": provenance["legs"][-1]["platform"],
+    }
 
 
 def _changed_inputs(first: Results, second: Results, same_experiment: bool) -> Iterator[str]:
@@ -79,45 +141,7 @@ def _changed_inputs(first: Results, second: Results, same_experiment: bool) -> I
     if verdicts == {True}:
         return
     if {True, False} <= verdicts:
-        changed, doubted = changed + doubted, []
+        changed += doubted
+        doubted = []
     yield from (f"the content of {path}" for path in changed)
     yield from (f"perhaps the content of {path}, which was written or copied between the two" for path in doubted)
-
-
-def _made_from(results: Results) -> dict[str, Any]:
-    settings = load(results.namelist)
-    own = next(iter(results.runs.values()), results).provenance  # A campaign's are its first start's.
-    return experiment_of(settings.resolved(), settings.models) | {
-        "precision": {name: entry["precision"] for name, entry in own.get("numerics", {}).items()},
-        "reference kernels": own.get("reference_kernels") or None,
-        "platform": own["legs"][-1]["platform"],
-    }
-
-
-def parting(first: Run, second: Run) -> str:
-    """The date from which the two runs differ."""
-    start = max(run.namelist["run"]["start"] for run in (first, second))
-    a, b = first.namelist["edits"], second.namelist["edits"]
-    begins = [edit.get("from", start) for edit in [*a, *b] if (edit in a) != (edit in b)]
-    only_edits = all(line.startswith(("edits", "ensemble.members", *HARMLESS)) for line in changes(first, second))
-    return max(start, min(begins)) if begins and only_edits else start
-
-
-def shared(first: Run, second: Run) -> list[str]:
-    """The streams whose values mean the same in both."""
-
-    def meaning(run: Run, name: str) -> Any:
-        stream = run.settings(name)
-        return [stream.get(key) for key in ("every", "time", "grid", "region", "depth", "average")]
-
-    if not (names := [name for name in first if name in second]):
-        raise InputError(f"{first.directory} and {second.directory} have no stream of the same name.")
-    for name in names:
-        if meaning(first, name) != meaning(second, name):
-            raise InputError(
-                f"The stream '{name}' is not reduced in the same way in {first.directory} and {second.directory}."
-            )
-    for name, diagnostic in first.namelist.get("diagnostics", {}).items():
-        if second.namelist.get("diagnostics", {}).get(name, diagnostic) != diagnostic:
-            raise InputError(f"diagnostics.{name} differs between {first.directory} and {second.directory}.")
-    return names

@@ -143,6 +143,11 @@ def _for_model(prepare: PrepareSettings, model: Any) -> Product:
     bounds = [(frames.tick(k), frames.tick(k + 1)) for k in range(frames.index(setup.stop))]
     if not bounds:
         raise InputError(f"prepare: there is no whole frame of {model.frame} between start and stop.")
+    if prepare.states and len(bounds) < 2:
+        raise InputError(
+            f"prepare: a training set needs at least two frames of {model.frame}, and there is only one between "
+            f"{prepare.start} and {prepare.stop}. Give it a longer period."
+        )
     readers, columns, mean = [Reader(source, setup) for source in prepare.states], [], prepare.time == "mean"
     for name in model.fields if readers else []:
         if not (
@@ -213,6 +218,11 @@ def _climatology(prepare: PrepareSettings) -> Product:
         raise InputError(f"prepare: a climatology needs a whole year, and {prepare.start} to {prepare.stop} is less.")
 
     def column(source_field: SourceField) -> Column:
+        if prepare.quantile and daily and source_field.series.monthly:
+            raise InputError(
+                f"prepare: {source_field.origin} holds monthly means of {source_field.field.name}, which vary less "
+                "than days do, so a daily quantile of them would be passed too often. Use a source of daily data."
+            )
         regridded = RegriddedField(source_field, grid, np.zeros(grid.cells, bool), source_field.depth, setup.start)
         base = _column(regridded, source_field.depth, [(setup.start, setup.stop)], True)
         outside = torch.tensor(regridded.remapping.wet_share <= 0)

@@ -11,7 +11,7 @@ from esmdriver.clock import Calendar
 from esmdriver.component import Setup
 from esmdriver.errors import InputError
 from esmdriver.fields import FIELDS
-from esmdriver.history.stream import Stream
+from esmdriver.history.stream import Stream, rules_of
 from esmdriver.namelist.schema import CaseSettings, load
 from esmdriver.parallel.communicator import Communicator
 from esmdriver.parallel.devices import pick_device
@@ -72,6 +72,7 @@ class Case:
     ensemble: Ensemble
     forcing: Forcing
     streams: list[Stream]
+    stream_rules: int  # The version of the rules that they follow.
     stores: dict[str, str]  # Where each stream is written.
     inputs: Inputs
     tensor_bytes: int  # An estimate of the memory that it needs.
@@ -114,7 +115,8 @@ def build_case(settings: CaseSettings, communicator: Communicator, options: Case
 
         forcing = Forcing(settings, models.specs, setup, ensemble, has_restart)
         forcing.require_effective_edits(before_the_stop=not options.partial and not directory.provenance)
-        streams = _build_streams(settings, forcing, setup, ensemble)
+        stream_rules = rules_of(precedent.provenance)
+        streams = _build_streams(settings, forcing, setup, ensemble, stream_rules)
         stores = {} if options.ignore_directory else _own_stores(settings, directory)
         _require_known_fields(forcing, streams)
         if not precedent.provenance:  # Work that has begun goes on as it began.
@@ -133,6 +135,7 @@ def build_case(settings: CaseSettings, communicator: Communicator, options: Case
         ensemble=ensemble,
         forcing=forcing,
         streams=streams,
+        stream_rules=stream_rules,
         stores=stores,
         inputs=inputs,
         tensor_bytes=tensor_bytes,
@@ -180,9 +183,11 @@ def _precedent(
     return directory
 
 
-def _build_streams(settings: CaseSettings, forcing: Forcing, setup: Setup, ensemble: Ensemble) -> list[Stream]:
+def _build_streams(
+    settings: CaseSettings, forcing: Forcing, setup: Setup, ensemble: Ensemble, rules: int
+) -> list[Stream]:
     streams = [
-        Stream(name, stream, settings.diagnostics, forcing.wiring, setup, ensemble)
+        Stream(name, stream, settings.diagnostics, forcing.wiring, setup, ensemble, rules)
         for name, stream in settings.history.items()
     ]
     listed = {name for stream in settings.history.values() for name in (*stream.variables, *stream.indices)}

@@ -56,6 +56,7 @@ def _facts_of_run(case: Case) -> dict[str, Any]:
         "about": case.models.descriptions,
         "numerics": {name: asdict(numerics) for name, numerics in case.models.numerics.items()},
         "reference_kernels": sorted(case.kernels.avoided),
+        "stream_rules": case.stream_rules,
         "weights": case.models.weights,
         "inputs": {path: known[path] for path in known if path in initial_paths} | case.inputs.every,
         "fixed_inputs": case.inputs.fixed,

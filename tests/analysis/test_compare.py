@@ -161,3 +161,11 @@ def test_a_difference_with_no_spread_on_either_side_has_no_interval():
     second = np.array([[0, 0.1, 2.0], [0, 0.1, 2], [0, 0.1, 6]])
     p = paired.differences(first, second, 0.95)[paired.STATISTICS.index("p")]
     np.testing.assert_allclose(p, [1, np.nan, stats.ttest_rel(first[:, 2], second[:, 2]).pvalue])
+
+
+def test_a_field_that_is_zero_in_every_member_does_not_make_them_copies():
+    twins({"type": "slab", "grid": "hpx2", "step": "5d"}, 3, history={"out": stream("sst", "sic", every="10d")})
+    tree = esmdriver.compare("control0", "twin0", regions=["nino34"])
+    assert tree["out"].samples == tree["out"].sic_mean.samples == 3 and "identical" not in tree.notes
+    with pytest.raises(InputError, match="between 0 and 1"):
+        esmdriver.compare("control0", "twin0", event="sic > 15")

@@ -276,3 +276,57 @@ def test_holes_in_the_truth_are_left_out_for_every_forecast():
     scores = score("run", "truth.nc", regions=["global", "south"]).isel(field=0, lead=0)
     assert scores.rmse.notnull().all()
     np.testing.assert_allclose(scores.rmse.sel(region="global"), scores.rmse.sel(region="south"), rtol=1e-5)
+
+
+def test_every_forecast_is_scored_on_the_same_starts():
+    truth, forecast = januaries(length=7)
+    truth["sst"][-6] = np.nan  # The first start has no persistence.
+    starts = [run.directory for run in hindcasts(truth, forecast, 3).runs.values()]
+    pooled, later = (score(runs, "truth.nc", climatology=(2001, 2010)) for runs in (starts, starts[1:]))
+    assert pooled.available_starts[0, 0].values.tolist() == [3, 2, 3, 2] and (pooled.starts == 2).all()
+    xr.testing.assert_allclose(pooled.drop_vars("available_starts"), later.drop_vars("available_starts"))
+
+    truth["sst"][-4] = np.nan  # Nor has the third, so it is the baseline that is left out.
+    truth.to_netcdf("sparse.nc")
+    sparse = score(starts, "sparse.nc", measures=["rmse"]).isel(field=0, lead=2)
+    assert sparse.starts == 3 and sparse.rmse.isnull().values.tolist() == [False, True, False, True]
+
+
+def warming(history, length):
+    """A run whose SST rises by 0.1 K each day, from 280 K on 1 January 2001."""
+    dataset(days(70), LAT, LON, sst=280 + np.arange(70) / 10).to_netcdf("instants.nc")
+    ocean = {"type": "echo", "grid": "10deg", "imports": "sst"}
+    esmdriver.run(case(ocean, {"path": "instants.nc"}, length=length, history=history))
+
+
+def test_a_perfect_forecast_has_no_error_or_is_refused():
+    history = {
+        "instants": stream("sst", every="20d", time="instant"),
+        "pentads": stream("sst", every="5d"),
+        "months": stream("sst", every="1mo"),
+    }
+    warming(history, "62d")
+    dataset(days(70), sst=280.05 + np.arange(70) / 10).to_netcdf("daily.nc")
+    dataset(days(3, freq="MS"), sst=[281.55, 284.5, 287.45]).to_netcdf("monthly.nc")
+
+    def error(name, path):
+        scores = score("run", {"path": path, "stamp": "start"}, name, measures=["rmse"])
+        return scores.rmse.sel(field="sst", forecast="model")
+
+    np.testing.assert_allclose(error("instants", "daily.nc"), 0, atol=1e-4)
+    np.testing.assert_allclose(error("months", "monthly.nc")[1:], [0, np.nan], atol=1e-4)  # March is cut short.
+    for name in ("instants", "pentads"):
+        with pytest.raises(InputError, match="'every: 1mo' and 'time: mean'"):
+            error(name, "monthly.nc")
+
+
+def test_nino_scores_need_the_whole_box():
+    history = {
+        "part": stream("sst", region={"lat": [0, 60], "lon": [210, 300]}),
+        "zonal": stream("sst", average="lon"),
+        "whole": stream("sst", region="tropics"),
+    }
+    warming(history, "1d")
+    assert [name for name in history if "nino34_rmse" in score("run", "instants.nc", name)] == ["whole"]
+    with pytest.raises(InputError, match="needs the whole Nino"):
+        score("run", "instants.nc", "part", measures=["nino34"])

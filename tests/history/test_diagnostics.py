@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -173,6 +176,10 @@ def test_a_quantile_climatology_for_marine_heatwaves():
         ({"field": "thetao", "depth": 900}, {}, "levels are at 25, 75"),
         ({"field": "thetao", "heat_content": 700}, {}, "reach 375 m"),
         ({"field": "sst", "at_least": 28}, {}, "threshold in K"),
+        ({"field": "sic", "above": 15}, {}, "between 0 and 1. Give the threshold as a fraction"),
+        ({"field": "sic", "at_least": 0}, {}, "same answer for every value"),
+        ({"field": "ws10", "below": 0}, {}, "same answer for every value"),
+        ({"field": "sst", "anomaly": "climatology", "above": 300}, {}, "between -60 and 60"),
         ({"field": "sst", "at_least": 300, "above": 300}, {}, "either 'at_least' or 'above'"),
         ({"field": "sst", "above": 300, "below": 290}, {}, "no value is both"),
         ({"field": "sst", "open_water": True}, {}, "needs a threshold"),
@@ -186,3 +193,55 @@ def test_a_quantile_climatology_for_marine_heatwaves():
 def test_a_diagnostic_that_cannot_work_is_refused(diagnostic, settings, message):
     with pytest.raises(InputError, match=message):
         slab({"out": {"variables": ["x"], **settings}}, {"x": diagnostic})
+
+
+def with_imports(directory="run", length="2d"):
+    diagnostics = {"air": {"field": "t2m"}, "area": {"field": "t2m", "above": 200, "total": True}}
+    history = {
+        "native": stream("t2m", "sst", every="2d"),
+        "alone": stream("t2m", every="2d"),
+        "coarse": stream("t2m", every="2d", grid="30deg"),
+        "zonal": stream("t2m", every="2d", average="lon"),
+        "indices": {"indices": list(diagnostics), "every": "2d"},
+    }
+    ocean = {"type": "slab", "grid": "10deg", "step": "2d"}
+    return esmdriver.run(case(ocean, "climatology", directory, length, history=history, diagnostics=diagnostics))
+
+
+def test_means_of_an_import_are_over_the_sea():
+    run = with_imports()
+    air = run["native"].t2m
+    assert air.notnull().all() and run["coarse"].t2m.notnull().all()
+    for got in (run["indices"].air, mean(run["alone"].t2m), mean(run["coarse"].t2m)):
+        close(got, mean(air))
+    close(run["zonal"].t2m.squeeze("lon"), mean(air, "lon"))
+    assert run["indices"].area.values.item() == pytest.approx(float(air.wet_area.sum()))
+
+
+def test_a_run_of_version_0_2_keeps_land_in_its_means(monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr("esmdriver.history.stream.LATEST_RULES", 1)
+        with_imports("old")
+    path = Path("old/provenance.json")
+    provenance = json.loads(path.read_text())
+    del provenance["stream_rules"]
+    path.write_text(json.dumps(provenance))
+    old = with_imports("old", "4d")
+    close(old["indices"].air, old["native"].t2m.weighted(old["alone"].wet_area).mean(["lat", "lon"]), rtol=1e-5)
+    np.testing.assert_allclose(old["indices"].area, 5.1e14, rtol=1e-3)
+    assert "means of air, area include land" in Path("old/run.log").read_text() + caplog.text
+    with_imports("new")
+    with pytest.raises(InputError, match="include land"):
+        esmdriver.compare("old", "new")
+
+
+def test_a_quantile_of_months_is_no_threshold_for_days():
+    dataset(days(24, freq="MS"), sst=290 + np.arange(24) / 10).to_netcdf("sst.nc")
+    prepare = {"output": "p90.zarr", "quantile": 0.9, "start": "2001-01-01", "length": "2y", "fields": "sst"}
+    prepare["forcing"] = {"path": "sst.nc", "stamp": "start"}
+    with pytest.raises(InputError, match="source of daily data"):
+        esmdriver.prepare({"prepare": prepare | {"climatology": "daily"}})
+    esmdriver.prepare({"prepare": prepare | {"climatology": "monthly"}, "compute": {"processes": 1}})
+    heatwave = {"field": "sst", "anomaly": {"type": "climatology", "path": "p90.zarr"}, "above": 0}
+    with pytest.raises(InputError, match="climatology: daily"):
+        slab({"out": {"indices": ["x"]}}, {"x": heatwave})

@@ -135,3 +135,10 @@ def test_a_killed_build_on_two_workers_goes_on():
     left = int(cli("prepare", "case.yaml").stderr.split(" of 32 tasks")[0].split()[-1])
     assert 0 < left < 32
     xr.testing.assert_equal(xr.open_zarr("train.zarr"), xr.open_zarr("whole.zarr"))
+
+
+def test_a_training_set_of_one_record_is_refused():
+    model = {"type": "dlesym", "grid": "hpx2", "fields": ["sst"]}
+    prepare = {"output": "one.zarr", "start": "2001-01-01", "length": "5d", "states": "climatology"}
+    with pytest.raises(InputError, match="at least two frames"):
+        esmdriver.prepare({"model": model, "prepare": prepare})

@@ -1,17 +1,18 @@
 """`compare`: what differs between twin runs, as maps and series with confidence intervals."""
 
 import os
-import re
+from collections.abc import Mapping, Sequence
 
-import numpy as np
 import xarray as xr
 
 from esmdriver.analysis import arguments, twins
-from esmdriver.analysis.compare import paired
 from esmdriver.analysis.compare.contrast import Contrast, Request
-from esmdriver.errors import InputError, suggest
+from esmdriver.analysis.compare.event import event_probabilities
+from esmdriver.errors import InputError
+from esmdriver.rundir.results import Run
 from esmkernels.threads import single_threaded
 
+FOREVER = 1 << 60
 COVERS = (
     "The intervals cover the ocean's sampling noise, given this atmosphere and this model. "
     "They do not cover errors of the model or of the forcing, or another history of the weather."
@@ -26,45 +27,50 @@ def compare(
     event: str | None = None,
     level: float = 0.95,
 ) -> xr.DataTree:
-    """The second run minus the first, with a group for each stream. More pairs, with other seeds, are replicates.
+    """Compares twin runs, member by member: the second minus the first, with confidence intervals.
 
-    Maps and `event`, such as `'nino34 > 301'`, are of the mean from `begin` to `until`. By default that is from the
-    first edit that the two do not share, to their end.
+    Nothing is written to disk: only the command `esmdriver compare` saves the result and draws its page.
+
+    Args:
+        *runs: The directories of two runs. Further pairs, with other seeds, are pooled as replicates.
+        begin: The date from which maps and means are taken. By default, that of the first edit that the two do not
+            share.
+        until: The date up to which they are taken. By default, the end of the records that all runs have.
+        regions: Names of regions, mask files or `"LABEL=REGION"`, or a mapping from labels to regions. Each variable is
+            averaged over the sea in each. By default it is averaged over all of the sea.
+        event: A condition on each member's mean over the period, such as `"nino34 > 301"`.
+        level: The confidence level of the intervals.
+
+    Returns:
+        A tree with a group for each stream. A group holds `NAME_map` for each variable, and `NAME_series` and
+        `NAME_mean` for each variable and index, along the axis `statistic`. With an `event`, the root holds its
+        `probability` in each run and the `probability_ratio`. The root's attribute `changes` lists all that differs
+        between the runs, and `notes` says what the intervals cover.
+
+    Raises:
+        InputError: If the runs share no stream or no record, or reduce a stream in different ways.
     """
-    pairs = twins.pairs(runs)
+    pairs = twins.open_pairs(runs)
     first, second = pairs[0]
+    calendar = first.calendar
     given = {"from": begin, "until": until, "regions": arguments.regions(regions), "level": level}
-    request, parse = arguments.validated(Request, given, first.calendar.name), first.calendar.parse
-    period = parse(request.begin or twins.parting(first, second)), parse(request.until) if request.until else 1 << 60
+    request = arguments.validated(Request, given, calendar.name)
+    start = calendar.parse(request.begin or twins.first_difference(first, second))
+    stop = calendar.parse(request.until) if request.until else FOREVER
     coupled = any(leg.get("coupled") for run in pairs[0] for leg in run.provenance["legs"])
-    streams = [Contrast(pairs, name, period, request, coupled) for name in twins.shared(first, second)]
-    if not (streams := [stream for stream in streams if stream.inside.any()]):
-        raise InputError(
-            f"The runs share no complete record from {first.calendar.text(period[0])}{f' to {until}' * bool(until)}."
-        )
+
+    streams = [Contrast(pairs, name, (start, stop), request, coupled) for name in twins.shared_streams(first, second)]
+    streams = [stream for stream in streams if stream.in_period.any()]
+    if not streams:
+        dates = f"{calendar.text(start)} to {until}" if until else calendar.text(start)
+        raise InputError(f"The runs share no complete record from {dates}.")
     with single_threaded():
         groups = {stream.name: stream.dataset() for stream in streams}
-    if idle := [label for label in request.regions if not any(label in stream.reached for stream in streams)]:
-        raise InputError(f"The region {idle[0]} holds no sea of any stream's maps.")
-    notes = [COVERS]
-    if len({(run.namelist["ensemble"]["seed"], run.namelist["run"]["start"]) for run in pairs[0]}) > 1:
-        notes.append(
-            "The runs differ in their seed or start, so they do not share their noise, and pairing gains nothing."
-        )
-    if coupled:
-        notes.append("This model's members are coupled, and so are not independent samples. The samples are seeds.")
-    if any(stream.has_copies for stream in streams):
-        notes.append(
-            "Members that are identical count as one sample, and one sample gives no interval. "
-            "Members differ through a model's noise, or through 'ensemble.perturb'."
-        )
-    if any(stream.has_one_sample for stream in streams):
-        cure = (
-            "several pairs of runs with other seeds"
-            if coupled
-            else "'members: true' and several members, or several pairs of runs"
-        )
-        notes.append(f"Where there is one sample, there is no interval. One needs {cure}.")
+    for label in request.regions:
+        if not any(label in stream.regions_with_sea for stream in streams):
+            raise InputError(f"The region {label} holds no sea of any stream's maps.")
+    distinct = _count_samples(streams, groups)
+
     attrs = {
         "esmdriver_kind": "comparison",
         "title": f"{second.directory.name} minus {first.directory.name}",
@@ -73,37 +79,48 @@ def compare(
         "pairs": len(pairs),
         "level": request.level,
         "comment": "\n".join(dict.fromkeys(words for run in pairs[0] for words in run.provenance["about"].values())),
-        "notes": "\n".join(notes),
+        "notes": "\n".join(_notes(first, second, coupled, distinct)),
         "changes": "\n".join(twins.changes(first, second)),
     }
-    root = _event(event, streams, request.level, coupled) if event else xr.Dataset()
+    root = event_probabilities(event, streams, request.level, coupled) if event else xr.Dataset()
     return xr.DataTree.from_dict({"/": root.assign_attrs(attrs), **groups})
 
 
-def _event(event: str, streams: list[Contrast], level: float, coupled: bool) -> xr.Dataset:
-    match = re.fullmatch(r"\s*([\w.-]+)\s*([<>]=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*", event)
-    if not match:
-        raise InputError(f"'{event}' is not an event such as 'nino34 > 301' or 'ice_extent_south < 1.7e13'.")
-    name, threshold = match[1], float(match[3])
-    if not (stream := next((stream for stream in streams if name in stream.means), None)):
-        known = [key for stream in streams for key in stream.means]
-        raise InputError(f"The event needs '{name}' for each member, and no stream has that. {suggest(name, known)}")
-    values, about = np.array(stream.means[name]), stream.about[name]
-    if about["units"] == "K" and values.min() > 200 > threshold:
-        raise InputError(f"{name} is in K and is not an anomaly. Give the event's threshold in K.")
-    test = {">": np.greater, ">=": np.greater_equal, "<": np.less, "<=": np.less_equal}[match[2]]
-    first, second = (test(side, threshold) for side in (values[::2], values[1::2]))
+def _count_samples(streams: Sequence[Contrast], groups: Mapping[str, xr.Dataset]) -> dict[int, int]:
+    """Sets the attribute `samples` of every result and group. Returns how many are distinct, by how many were given.
+
+    Samples are copies only if no result tells them apart. One result alone can be the same in all of them, as ice is in
+    the tropics.
+    """
+    distinct: dict[int, int] = {}
+    for stream in streams:
+        for result, given in stream.given_samples.items():
+            distinct[given] = max(distinct.get(given, 0), groups[stream.name][result].attrs["samples"])
+    for stream in streams:
+        group = groups[stream.name]
+        for result, given in stream.given_samples.items():
+            group[result].attrs["samples"] = distinct[given]
+        group.attrs["samples"] = min((distinct[given] for given in stream.given_samples.values()), default=0)
+    return distinct
+
+
+def _notes(first: Run, second: Run, coupled: bool, distinct: Mapping[int, int]) -> list[str]:
+    """Returns what a reader must know before believing the intervals."""
+    notes = [COVERS]
+    if len({(run.namelist["ensemble"]["seed"], run.namelist["run"]["start"]) for run in (first, second)}) > 1:
+        notes.append(
+            "The runs differ in their seed or start, so they do not share their noise, and pairing gains nothing."
+        )
     if coupled:
-        ratio = paired.ratio_of_seeds(first.mean(1), second.mean(1), level)
-    else:
-        first, second = (test(side, threshold) for side in stream.samples(stream.means[name]))
-        ratio = paired.ratio_of_members(first, second, level)
-    described = {"event": f"{name} {match[2]} {threshold:g}", "threshold": threshold, "period": stream.period}
-    return xr.Dataset(
-        {
-            "event_values": (("side", "sample"), [values[::2].ravel(), values[1::2].ravel()], about | described),
-            "probability": ("side", [first.mean(), second.mean()]),
-            **{f"probability_ratio{end}": value for end, value in zip(("", "_low", "_high"), ratio)},
-        },
-        {"side": ["first", "second"]},
-    )
+        notes.append("This model's members are coupled, and so are not independent samples. The samples are seeds.")
+    if any(count < given for given, count in distinct.items()):
+        notes.append(
+            "Members that are identical count as one sample, and one sample gives no interval. "
+            "Members differ through a model's noise, or through 'ensemble.perturb'."
+        )
+    if 1 in distinct:
+        cure = "'members: true' and several members, or several pairs of runs"
+        if coupled:
+            cure = "several pairs of runs with other seeds"
+        notes.append(f"Where there is one sample, there is no interval. One needs {cure}.")
+    return notes

@@ -10,7 +10,7 @@ from esmdriver.analysis.report import charts
 from esmdriver.analysis.report.maps import Panel, maps
 from esmdriver.analysis.report.page import Page, Picture
 from esmdriver.analysis.report.scales import INK, Scale
-from esmdriver.analysis.stored import Stored, written
+from esmdriver.analysis.stored import StoredStream, streams_with_records
 from esmdriver.clock import Duration
 from esmdriver.grids.regrid import Regridder
 from esmdriver.grids.shapes import LatLon, named_grid
@@ -23,7 +23,7 @@ def page(results: Results) -> Page:
     namelist, platform = results.namelist, results.provenance["legs"][-1]["platform"]
     runs, sections = results.runs, {}
     for name in results:
-        streams = written(results, name)
+        streams = streams_with_records(results, name)
         sections[f"Stream: {name}"] = list(_pictures(streams)) if streams else []
     period, machine = namelist["run"], f"{platform['device']}, with esmdriver {platform['esmdriver']}"
     when = f"{period['start']} to {period['stop']}" if isinstance(period["start"], str) else f"{len(runs)} starts"
@@ -41,7 +41,7 @@ def page(results: Results) -> Page:
     )
 
 
-def _pictures(streams: Sequence[Stored]) -> Iterator[Picture]:
+def _pictures(streams: Sequence[StoredStream]) -> Iterator[Picture]:
     """Maps are of a campaign's last start, and plumes of them all."""
     last, settings = streams[-1], streams[-1].settings
     begin, end = map(last.run.calendar.text, last.bounds[-1].tolist())
@@ -49,9 +49,9 @@ def _pictures(streams: Sequence[Stored]) -> Iterator[Picture]:
     when += f", of the start {last.attrs['start']}" * (len(streams) > 1)
     drawn = False
     for name in settings["variables"]:
-        if not (array := last.centre(name) or (last.has(f"{name}_q50") and f"{name}_q50")):
+        if not (array := last.members_or_mean(name) or (last.has(f"{name}_q50") and f"{name}_q50")):
             continue
-        about, depth = last.about(array), last.depth(array)
+        about, depth = last.attributes(array), last.depth(array)
         title = about["long_name"].split(", ensemble")[0]
         if settings.get("average"):
             yield _averaged(last, array, title, when)
@@ -77,7 +77,7 @@ def _pictures(streams: Sequence[Stored]) -> Iterator[Picture]:
         yield _index(streams, name)
 
 
-def _departure(stream: Stored, values: np.ndarray, records: np.ndarray) -> tuple[np.ndarray, str]:
+def _departure(stream: StoredStream, values: np.ndarray, records: np.ndarray) -> tuple[np.ndarray, str]:
     """From the mean of the same month, where there are two years of months or seasons."""
     every, calendar = Duration.parse(stream.settings["every"]), stream.run.calendar
     span = stream.bounds[-1, 1] - stream.bounds[0, 0]
@@ -87,14 +87,14 @@ def _departure(stream: Stored, values: np.ndarray, records: np.ndarray) -> tuple
     return values - np.stack([values[months == month].mean(0) for month in months]), "the run's mean year"
 
 
-def _hovmoller(stream: Stored, array: str, title: str) -> Picture:
+def _hovmoller(stream: StoredStream, array: str, title: str) -> Picture:
     records = np.arange(len(stream.bounds))[-MOST_RECORDS:]
     means = torch.stack([own[array][:, 0].mean(0) for own in stream.maps([array], records.tolist())])
     rows = int(np.clip(np.sqrt(stream.grid.cells / 3), 3, 90))
     base = named_grid(f"{180 / max(count for count in (3, 6, 9, 12, 18, 30, 45, 60, 90) if count <= rows):g}deg")
     assert isinstance(base, LatLon)
     figure, panels = charts.row(2, 4.2)
-    time, scale = ("time", stream.bounds[records].mean(1)), Scale(stream.about(array), "change")
+    time, scale = ("time", stream.bounds[records].mean(1)), Scale(stream.attributes(array), "change")
     targets = (
         LatLon(base.rows, LatLon.box(-90, 90, 0, 360).columns),
         LatLon(LatLon.box(-5, 5, 0, 360).rows, base.columns),
@@ -108,9 +108,14 @@ def _hovmoller(stream: Stored, array: str, title: str) -> Picture:
     return Picture.of(f"{title}: Hovmöller diagrams", f"The ensemble mean's departure from {cuts[0][1]}.", figure)
 
 
-def _averaged(stream: Stored, array: str, title: str, when: str) -> Picture:
+def _averaged(stream: StoredStream, array: str, title: str, when: str) -> Picture:
     """A zonal mean or a section, through time and, where it has levels, through depth."""
-    grid, depth, calendar, scale = stream.grid, stream.depth(array), stream.run.calendar, Scale(stream.about(array))
+    grid, depth, calendar, scale = (
+        stream.grid,
+        stream.depth(array),
+        stream.run.calendar,
+        Scale(stream.attributes(array)),
+    )
     assert isinstance(grid, LatLon)
     means = np.stack([own[array].mean(0).numpy() for own in stream.maps([array], range(len(stream.bounds)))])
     time, zonal = ("time", stream.bounds.mean(1)), stream.settings["average"] == "lon"
@@ -128,9 +133,9 @@ def _averaged(stream: Stored, array: str, title: str, when: str) -> Picture:
     return Picture.of(f"{title}: {'zonal mean' if zonal else 'section'}", "The ensemble mean.", figure)
 
 
-def _index(streams: Sequence[Stored], name: str) -> Picture:
+def _index(streams: Sequence[StoredStream], name: str) -> Picture:
     last, calendar = streams[-1], streams[-1].run.calendar
-    about, depth, times = last.about(name), last.depth(name), last.bounds.mean(1)
+    about, depth, times = last.attributes(name), last.depth(name), last.bounds.mean(1)
     caption, scale, change = (
         f"{last.settings['time'].capitalize()} every {last.settings['every']}.",
         Scale(about),

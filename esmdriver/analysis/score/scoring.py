@@ -1,12 +1,11 @@
 """`score`: the skill of runs or a campaign against a reference, beside persistence and climatology."""
 
 import itertools
-import json
 import logging
 import math
 import os
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,13 @@ import torch
 import xarray as xr
 
 from esmdriver.analysis import arguments, twins
-from esmdriver.analysis.score.measures import Pool
-from esmdriver.analysis.score.scorer import Request, Scorer, score_start, scorer_for
-from esmdriver.analysis.score.terms import FORECASTS
-from esmdriver.analysis.stored import Stored, written
+from esmdriver.analysis.score.measures import FORECASTS
+from esmdriver.analysis.score.pool import Pool
+from esmdriver.analysis.score.scorer import Plan, Request, Scorer, score_start, scorer_for
+from esmdriver.analysis.stored import StoredStream, streams_with_records
+from esmdriver.clock import DAY
 from esmdriver.errors import InputError, suggest
-from esmdriver.rundir.results import open_run
+from esmdriver.rundir.results import Results, open_run
 from esmdriver.runtime.kernels import choice_for, giving_way
 from esmdriver.runtime.tasks import run_tasks
 from esmdriver.sources.archive import releasing_files
@@ -43,74 +43,83 @@ def score(
     measures: Sequence[str] | None = None,
     compute: str | Mapping[str, Any] | None = None,
 ) -> xr.Dataset:
-    """Pools the starts of runs and campaigns by lead. `truth` is a path, or a source as in a namelist.
+    """Scores forecasts against a truth, beside persistence, damped persistence and climatology.
 
-    `climatology` gives the first and last of the truth's years to make one from. By default it is made from all that
-    the truth holds outside each run. `compute` is as in a namelist.
+    The starts are pooled by lead, and at each lead every forecast is scored on the same starts and cells. Nothing is
+    written to disk: only the command `esmdriver score` saves the result, as `score.nc`.
+
+    Args:
+        runs: The directory of a run or a campaign, or a list of several that differ only in their starts and seeds.
+        truth: A path, `"climatology"`, or any source as a namelist gives it, such as
+            `{"path": "truth.zarr", "member": 0}`. It is regridded to the stream.
+        stream: The name of a stream of means or instants. By default, the first that has members.
+        climatology: The first and the last of the truth's years to make the baselines and anomalies from. By default,
+            all that the truth holds outside each run.
+        regions: Names of regions, mask files or `"LABEL=REGION"`, or a mapping from labels to regions. They add the
+            axis `region`. By default the scores are global.
+        variables: The variables to score. By default, all of the stream's that the truth has.
+        measures: The measures to compute, such as `["rmse", "crps"]`. By default, all.
+        compute: The section `compute` of a namelist, which says on how many processes or on which cluster to work.
+
+    Returns:
+        A dataset with a variable for each measure, along the axes `field`, `lead` and `forecast`. `starts` counts the
+        starts that were pooled, and `available_starts` those for which each forecast exists.
+
+    Raises:
+        InputError: If the runs are different experiments, or the truth does not cover them or is too coarse in time.
     """
-    given = {"truth": arguments.source(truth), "climatology": climatology, "regions": arguments.regions(regions)}
-    given |= {"variables": variables or None, "measures": measures or None, "compute": compute}
+    given = {
+        "truth": arguments.source(truth),
+        "climatology": climatology,
+        "regions": arguments.regions(regions),
+        "variables": variables or None,
+        "measures": measures or None,
+        "compute": compute,
+    }
     request = arguments.validated(Request, given)
     if request.compute.device.startswith("cuda"):
         log.warning("Scores are computed on the CPU, whatever compute.device says.")
-    streams = _streams([runs] if isinstance(runs, str | os.PathLike) else runs, stream)
-    first, last = streams[0], max(int(own.bounds[-1, 1]) for own in streams)
-    longest = max(streams, key=lambda own: len(own.bounds))
-    plan = {"request": request.resolved(), "run": str(first.run.directory), "stream": first.name, "last": last}
-    plan |= {"leads": len(longest.bounds)}
-    text, pool = json.dumps(plan | {"id": uuid.uuid4().hex}), Pool()
+    streams = _open_starts([runs] if isinstance(runs, str | os.PathLike) else runs, stream)
+    plan = Plan(
+        request=request.resolved(),
+        first_run=str(streams[0].run.directory),
+        stream=streams[0].name,
+        end=max(start.end for start in streams),
+        leads=max(len(start.bounds) for start in streams),
+        id=uuid.uuid4().hex,
+    )
+    pool = Pool()
     with single_threaded(), torch.no_grad(), releasing_files(), giving_way(choice_for(request.compute.kernels)):
-        scorer = Scorer(text)
-        records = sum(len(own.bounds) for own in streams)
-        size = 4 * first.attrs["members"] * first.grid.cells * len(scorer.labels) * records
-        if request.compute.scheduler or (request.compute.processes or 1 + (size > WORTH_WORKERS)) > 1:
-            each = run_tasks(score_start, [(text, str(own.run.directory)) for own in streams], request.compute)
-        else:
-            each = map(scorer.start, streams)
+        scorer = Scorer(plan)
+        _require_fine_enough(scorer, streams)
+        each_start = _terms_of_starts(scorer, streams)
         with progress(0, len(streams), lambda done, _: f"start {done} of {len(streams)}") as bar:
-            for done, terms in enumerate(each, 1):
+            for done, terms in enumerate(each_start, 1):
                 pool.add(terms)
                 bar(done)
     scorer_for.cache_clear()
-    return _assemble(pool, scorer, streams)
+    _report_what_is_missing(pool, scorer, streams)
+    return _labelled(pool.measures(request.measures, _block_length(streams)), scorer, streams)
 
 
-def _streams(paths: Sequence[Path], name: str | None) -> list[Stored]:
-    """The stream of each start that has a record, in the order of time."""
-    opened, streams = [open_run(path) for path in paths], []
-    mapped = {key: settings for key, settings in opened[0].namelist["history"].items() if settings["variables"]}
-    fit = [key for key, settings in mapped.items() if settings["time"] in ("mean", "instant")]
-    name = name or next(iter(sorted(fit, key=lambda key: not mapped[key]["members"])), None)
-    if name is None or (opened[0].settings(name) and name not in fit):
-        raise InputError(f"Scores need a stream of 'variables' as means or instants. {suggest(name or '', fit)}")
+def _open_starts(paths: Sequence[Path], name: str | None) -> list[StoredStream]:
+    """Returns the stream of each start that has a record, in the order of time."""
+    opened = [open_run(path) for path in paths]
+    name = _stream_to_score(opened[0], name)
+    streams = []
     for results in opened:
-        if (
-            results.settings(name) | {"path": None} != mapped[name] | {"path": None}
-            or results.calendar != opened[0].calendar
-        ):
-            raise InputError(f"The stream '{name}' differs between {opened[0].directory} and {results.directory}.")
-        pooled = ("run.start", "ensemble.seed", "ensemble.members", *twins.HARMLESS)
-        changes = list(twins.changes(opened[0], results)) if results is not opened[0] else []
-        if unlike := [line for line in changes if not line.startswith(pooled)]:
-            raise InputError(
-                f"{opened[0].directory} and {results.directory} are different experiments, so they are not pooled. "
-                f"They differ in {unlike[0]}. Score each by itself."
-            )
-        for line in changes:
-            if line.startswith("perhaps"):
-                log.warning("%s and %s differ in %s.", opened[0].directory, results.directory, line)
+        if results is not opened[0]:
+            _require_same_experiment(opened[0], results, name)
         if not results.finished:
             log.warning("%s has not finished. Only its complete records are scored.", results.directory)
-        streams += written(results, name)
+        streams += streams_with_records(results, name)
     if not streams:
         raise InputError(f"The stream '{name}' has no complete record yet.")
-    if odd := [
-        own for own in streams if (own.grid, own.attrs["members"]) != (streams[0].grid, streams[0].attrs["members"])
-    ]:
-        raise InputError(
-            f"{streams[0].run.directory} and {odd[0].run.directory} differ in their grid or their members."
-        )
-    streams.sort(key=lambda own: own.start)
+    first = streams[0]
+    for other in streams:
+        if other.grid != first.grid or other.members != first.members:
+            raise InputError(f"{first.run.directory} and {other.run.directory} differ in their grid or their members.")
+    streams.sort(key=lambda stream: stream.start)
     for one, other in itertools.pairwise(streams):
         if one.start == other.start:
             raise InputError(
@@ -120,28 +129,110 @@ def _streams(paths: Sequence[Path], name: str | None) -> list[Stored]:
     return streams
 
 
-def _assemble(pool: Pool, scorer: Scorer, streams: list[Stored]) -> xr.Dataset:
-    request, first, truth = scorer.request, streams[0], next(iter(scorer.truths.values()))
-    if not pool.starts.any():
-        problem = (
-            truth.source_field.lack(first.start, int(first.bounds[-1, 1]))
-            or "it has no value after the initial state, at sea"
+def _stream_to_score(results: Results, name: str | None) -> str:
+    history = results.namelist["history"]
+    fit = [key for key, stream in history.items() if stream["variables"] and stream["time"] in ("mean", "instant")]
+    if name:
+        results.settings(name)  # It refuses a name that the run does not have.
+    elif fit:
+        name = next((key for key in fit if history[key]["members"]), fit[0])
+    if not name or name not in fit:
+        raise InputError(f"Scores need a stream of 'variables' as means or instants. {suggest(name or '', fit)}")
+    return name
+
+
+def _require_same_experiment(first: Results, other: Results, stream: str) -> None:
+    anywhere = {"path": None}
+    if other.settings(stream) | anywhere != first.settings(stream) | anywhere or other.calendar != first.calendar:
+        raise InputError(f"The stream '{stream}' differs between {first.directory} and {other.directory}.")
+    changes = list(twins.changes(first, other))
+    may_differ = ("run.start", "ensemble.seed", "ensemble.members", *twins.HARMLESS)
+    if unlike := [line for line in changes if not line.startswith(may_differ)]:
+        raise InputError(
+            f"{first.directory} and {other.directory} are different experiments, so they are not pooled. "
+            f"They differ in {unlike[0]}. Score each by itself."
         )
+    for line in changes:
+        if line.startswith("perhaps"):
+            log.warning("%s and %s differ in %s.", first.directory, other.directory, line)
+
+
+def _require_fine_enough(scorer: Scorer, streams: Sequence[StoredStream]) -> None:
+    """Refuses a truth that covers some records, but is too coarse in time to say what any of them was."""
+    for name, truth in scorer.truths.items():
+        records = ((t0, t1) for stream in streams for t0, t1 in stream.bounds.tolist())
+        covered = (record for record in records if not truth.source_field.lack(*record))
+        first = next(covered, None)
+        if first is None or truth.resolves(first) or any(map(truth.resolves, covered)):
+            continue
+        begins, ends = truth.source_field.series.bounds[0]
+        kind = "mean" if begins < ends else "instant"
+        every = "1mo" if truth.spacing(first) // DAY in range(28, 32) else f"{truth.spacing(first) / DAY:g}d"
+        settings = streams[0].settings
+        raise InputError(
+            f"{truth.source_field.origin} holds {name} as {kind}s every {every}, which do not say what the "
+            f"{settings['time']}s every {settings['every']} of the stream '{streams[0].name}' were, so even a perfect "
+            f"forecast would get errors. Score a stream with 'every: {every}' and 'time: {kind}' whose records match "
+            "the truth's, use a finer truth, or choose other variables with --variable."
+        )
+
+
+def _terms_of_starts(scorer: Scorer, streams: Sequence[StoredStream]) -> Iterable[dict[str, np.ndarray]]:
+    """Returns the terms of each start in turn, from workers if they are asked for or worth starting."""
+    compute = scorer.request.compute
+    records = sum(len(stream.bounds) for stream in streams)
+    size = 4 * streams[0].members * streams[0].grid.cells * len(scorer.labels) * records
+    needs_workers = compute.processes > 1 if compute.processes else size > WORTH_WORKERS
+    if not compute.scheduler and not needs_workers:
+        return map(scorer.terms_of, streams)
+    plan = scorer.plan.to_json()
+    return run_tasks(score_start, [(plan, str(stream.run.directory)) for stream in streams], compute)
+
+
+def _report_what_is_missing(pool: Pool, scorer: Scorer, streams: Sequence[StoredStream]) -> None:
+    """Warns of records and baselines that are left out, and refuses a score that has nothing."""
+    truth = next(iter(scorer.truths.values()))
+    if pool.is_empty:
+        problem = truth.source_field.lack(streams[0].start, streams[0].end)
+        problem = problem or "it has no value after the initial state, at sea"
         raise InputError(f"The truth must cover the run, and {problem}.")
-    if (missed := sum(len(own.bounds) for own in streams) - pool.starts.sum(1).min()) > 0:
+
+    available = pool.available_starts
+    of_model = available[..., FORECASTS.index("model")]
+    missed = sum(len(stream.bounds) for stream in streams) - of_model.sum(1).min()
+    if missed > 0:
         log.warning(
-            "%d records are not scored: the truth lacks them, or its value there overlaps the initial state.", missed
+            "%d records are not scored: the truth lacks them or is too coarse in time for them, "
+            "or its value there overlaps the initial state.",
+            missed,
         )
-    # Starts whose runs overlap share their errors, so a block spans at least one run.
-    starts = np.array([own.start for own in streams])
-    together = int(np.median(np.searchsorted(starts, [own.bounds[-1, 1] for own in streams]) - np.arange(len(starts))))
-    block = max(1, min(max(together, math.ceil(len(starts) ** (1 / 3))), len(starts) // 4))
-    scores = pool.measures(request.measures, block)
-    unknown = np.isnan(pool.mean("square_error")[:, :, FORECASTS.index("climatology")]).all()
-    if request.climatology and unknown:
+    for name, counts in zip(FORECASTS, np.moveaxis(available, -1, 0)):
+        lacking = np.where(counts > 0, of_model - counts, 0).max()
+        if lacking:
+            log.warning(
+                "The truth gives no %s for up to %d of the %d starts. Those are left out for every forecast, or if "
+                "they are more than half, the baseline is. See 'starts' and 'available_starts'.",
+                name.replace("_", " "),
+                lacking,
+                len(streams),
+            )
+    if scorer.request.climatology and not available[..., FORECASTS.index("climatology")].any():
         raise InputError(
             f"The truth has nothing on the run's dates in other years of {truth.years[0]} to {truth.years[1]}."
         )
+
+
+def _block_length(streams: Sequence[StoredStream]) -> int:
+    """Returns the starts in a block of the bootstrap. Starts whose runs overlap share their errors."""
+    starts = np.array([stream.start for stream in streams])
+    overlapping = np.searchsorted(starts, [stream.end for stream in streams]) - np.arange(len(starts))
+    wanted = max(int(np.median(overlapping)), math.ceil(len(starts) ** (1 / 3)))
+    return max(1, min(wanted, len(starts) // 4))
+
+
+def _labelled(scores: xr.Dataset, scorer: Scorer, streams: Sequence[StoredStream]) -> xr.Dataset:
+    """Returns the scores with their coordinates and attributes."""
+    request = scorer.request
     names, depths = zip(*scorer.labels)
     coords = {
         "field": [name if math.isnan(depth) else f"{name}@{depth:g}" for name, depth in scorer.labels],
@@ -160,20 +251,30 @@ def _assemble(pool: Pool, scorer: Scorer, streams: list[Stored]) -> xr.Dataset:
         field_units=("field", [scorer.units[name] for name in names]),
     )
     scores.lead_days.attrs["long_name"] = "days from the start to the record's end"
-    years = "the truth's years {} to {}".format(*truth.years) + ("" if request.climatology else ", outside each run")
+
+    truth = next(iter(scorer.truths.values()))
+    climatology = f"the truth's years {truth.years[0]} to {truth.years[1]}"
+    if not scores.available_starts.sel(forecast="climatology").any():
+        climatology = "nothing, since the truth has no other years"
+    elif not request.climatology:
+        climatology += ", outside each run"
     scores.attrs = {
         "esmdriver_kind": "score",
-        "title": ", ".join(
-            dict.fromkeys(
-                own.run.directory.parts[-3 if own.run.directory.parent.name == "starts" else -1] for own in streams
-            )
-        ),
-        "comment": first.attrs["comment"],
+        "title": ", ".join(dict.fromkeys(map(_experiment_name, streams))),
+        "comment": streams[0].attrs["comment"],
         "truth": truth.source_field.origin,
-        "climatology": "nothing, since the truth has no other years" if unknown else years,
-        "stream": first.name,
+        "climatology": climatology,
+        "stream": streams[0].name,
         "runs": len(streams),
-        "members": first.attrs["members"],
-        "block": block,
+        "members": streams[0].members,
+        "block": _block_length(streams),
     }
-    return scores if request.regions or "region" not in scores.dims else scores.squeeze("region", drop=True)
+    if "region" in scores.dims and not request.regions:
+        return scores.squeeze("region", drop=True)
+    return scores
+
+
+def _experiment_name(stream: StoredStream) -> str:
+    """Returns the name of a start's campaign, or of a run by itself."""
+    directory = stream.run.directory
+    return directory.parent.parent.name if directory.parent.name == "starts" else directory.name

@@ -1,0 +1,63 @@
+"""Refuses a threshold whose answer would not be the one that was meant."""
+
+import json
+from pathlib import Path
+
+from esmdriver.clock import DAY
+from esmdriver.errors import InputError
+from esmdriver.fields import Field, conversion, field_of
+from esmdriver.namelist.output import Diagnostic
+from esmdriver.namelist.values import SourceSettings
+from esmdriver.rundir import ownership
+
+SHORTEST_MONTH = 28 * DAY
+
+
+def possible_range(field: Field) -> tuple[float, float]:
+    """Returns the least and the greatest value that a field can have, in its own units."""
+    known = field_of(field.name, field.units)
+    low = max(known.bounds[0], known.physical_range[0])
+    high = min(known.bounds[1], known.physical_range[1])
+    scale, offset = conversion(known.units, field.units, field.name)
+    return low * scale + offset, high * scale + offset
+
+
+def require_within(label: str, diagnostic: Diagnostic, field: Field, low: float, high: float) -> None:
+    """Refuses a limit that every value from `low` to `high` passes, or that none does."""
+    idle = None
+    if diagnostic.at_least is not None and not low < diagnostic.at_least <= high:
+        idle = f"at_least: {diagnostic.at_least:g}"
+    if diagnostic.at_least == low and diagnostic.below is not None:  # The lowest of a set of classes.
+        idle = None
+    if diagnostic.above is not None and not low <= diagnostic.above < high:
+        idle = f"above: {diagnostic.above:g}"
+    if diagnostic.below is not None and not low < diagnostic.below <= high:
+        idle = f"below: {diagnostic.below:g}"
+    if idle:
+        units = "as a fraction" if field.units == "1" else f"in {field.units}"
+        raise InputError(
+            f"{label}: '{idle}' has the same answer for every value, since the {field.long_name} lies between "
+            f"{low:g} and {high:g}. Give the threshold {units}."
+        )
+
+
+def require_quantile_of_frames(label: str, source: SourceSettings, frame_length: int) -> None:
+    """Refuses a quantile of monthly means as the threshold of shorter frames, which vary more and pass it too often."""
+    if frame_length >= SHORTEST_MONTH:
+        return
+    for path in getattr(source, "path", None) or ():
+        if _is_monthly_quantile(path):
+            raise InputError(
+                f"{label}: {path} is a quantile of monthly means. The threshold is applied to each of the model's "
+                "frames, which vary more than months do, so it would be passed too often. "
+                "Prepare the quantile with 'climatology: daily'."
+            )
+
+
+def _is_monthly_quantile(path: str) -> bool:
+    is_store = path.rstrip("/").endswith(".zarr") if "://" in path else Path(path, "zarr.json").is_file()
+    attrs = ownership.attributes_of(path) if is_store else None
+    if not attrs or "esmdriver_namelist" not in attrs:
+        return False
+    prepare = json.loads(attrs["esmdriver_namelist"])["prepare"]
+    return prepare.get("climatology") == "monthly" and bool(prepare.get("quantile"))
