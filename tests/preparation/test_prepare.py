@@ -138,7 +138,7 @@ def test_a_killed_build_on_two_workers_goes_on():
 
 
 def test_a_training_set_of_one_record_is_refused():
-    model = {"type": "dlesym", "grid": "hpx2", "fields": ["sst"]}
+    model = {"type": "dlesym", "grid": "hpx8", "fields": ["sst"]}
     prepare = {"output": "one.zarr", "start": "2001-01-01", "length": "5d", "states": "climatology"}
     with pytest.raises(InputError, match="at least two frames"):
         esmdriver.prepare({"model": model, "prepare": prepare})
