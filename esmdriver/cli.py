@@ -206,9 +206,10 @@ def export(
     run: RunPath,
     streams: Annotated[list[str] | None, typer.Option("--stream", metavar="NAME", help="By default, all.")] = None,
     output: Annotated[Path | None, typer.Option(metavar="DIR", help="By default, export in the run.")] = None,
+    grid: Annotated[str | None, typer.Option(metavar="NAME", help="Regrids the maps, to 1deg or hpx32, say.")] = None,
 ) -> None:
     """Writes streams as NetCDF."""
-    for path in esmdriver.export(run, output, streams or ()):
+    for path in esmdriver.export(run, output, streams or (), grid):
         print(f"Wrote {path}")
 
 

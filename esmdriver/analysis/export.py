@@ -1,5 +1,6 @@
 """`export`: a run's streams as NetCDF files that follow CF and that cdo reads."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
@@ -10,89 +11,144 @@ import numpy as np
 import xarray as xr
 
 from esmdriver import files
-from esmdriver.analysis.stored import streams_with_records
+from esmdriver.analysis.stored import StoredStream, streams_with_records
 from esmdriver.errors import InputError, RunError
+from esmdriver.grids.shapes import Grid, named_grid
 from esmdriver.rundir import ownership
 from esmdriver.rundir.results import Run, open_run
 
 BLOCK_BYTES = 1 << 26  # What is copied at a time.
+SMALL_CHUNK = 1024  # Values. A map that is no larger shares its chunk with others.
 
 
 def export(
-    run: str | os.PathLike[str], output: str | os.PathLike[str] | None = None, streams: Sequence[str] = ()
+    run: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    streams: Sequence[str] = (),
+    grid: str | None = None,
 ) -> list[Path]:
-    """Writes `NAME.nc` for each stream into `output`, by default the run's folder `export`, and returns the paths.
+    """Writes the complete records of a run's streams as NetCDF files that follow CF and that cdo reads.
 
-    cdo cannot read members that have depth or lie on HEALPix, so those get a file each, `NAME.member000.nc`. Each
-    start of a campaign gets a folder.
+    Each stream becomes `NAME.nc`. Members that have depth or lie on HEALPix get a file each, `NAME.member000.nc`, since
+    cdo cannot read them otherwise. Each start of a campaign gets a folder. An earlier export of the same run is
+    replaced, and any other file is left alone. The run's stores do not change.
+
+    Args:
+        run: The directory of a run or a campaign.
+        output: The folder to write into. By default, `export` in the run's directory.
+        streams: The names of the streams to write. By default, all.
+        grid: A grid to put the maps on, such as `"1deg"` or `"hpx32"`. Regridding is conservative over the sea, turns
+            vectors, and gives the new cells' `wet_area`. Indices, zonal means and sections stay as they are. By default
+            each stream keeps its own grid.
+
+    Returns:
+        The paths of the files that were written.
+
+    Raises:
+        InputError: If there is no complete record, or a file in the way is not this run's export.
     """
+    try:
+        target = named_grid(grid) if grid and grid != "native" else None
+    except ValueError as error:
+        raise InputError(f"--grid: {error}.") from None
     results = open_run(run)
-    folder, paths = Path(output or results.directory / "export"), []
+    root = Path(output or results.directory / "export")
+    paths = []
     for name in streams or results:
-        results.settings(name)
-        for own in (stream.run for stream in streams_with_records(results, name)):
-            dataset = own.open(name, decode_times=False, chunks=None)
-            home = folder if own is results else folder / own.directory.name
-            for suffix, part in _parts(_conventional(dataset, own)):
-                paths.append(_write(part, home / f"{name}{suffix}.nc"))
+        results.settings(name)  # It refuses a name that the run does not have.
+        for stream in streams_with_records(results, name):
+            folder = root if stream.run is results else root / stream.run.directory.name
+            dataset = _conventional(_open(stream, target), stream.run)
+            for suffix, part in _split_for_cdo(dataset):
+                paths.append(_write(part, folder / f"{name}{suffix}.nc"))
     if not paths:
         raise InputError(f"{results.directory} has no complete record to export.")
     return paths
 
 
+def _open(stream: StoredStream, target: Grid | None) -> xr.Dataset:
+    dataset = stream.run.open(stream.name, decode_times=False, chunks=None)
+    if target is None or not stream.settings["variables"] or stream.settings.get("average"):
+        return dataset
+    from esmdriver.analysis.regridded import on_grid
+
+    try:
+        return on_grid(dataset, target, is_linear_in_time=stream.settings["time"] in ("mean", "instant"))
+    except ValueError as error:
+        raise _damaged(stream.location, error) from None
+
+
+def _damaged(what: str, error: ValueError) -> InputError:
+    """Returns the error for a chunk that fails its checksum."""
+    return InputError(f"Cannot read the stream {what}: {error}. `esmdriver report` names the damaged record.")
+
+
 def _conventional(stored: xr.Dataset, run: Run) -> xr.Dataset:
-    """HEALPix becomes cells with corners, which tools that predate its grid mapping can regrid and weight."""
-    dataset = stored.reset_coords([name for name in ["wet_area"] if name in stored.coords]).copy()
+    """Returns a stream as version 1.11 of CF describes it, which is what most tools know."""
+    dataset = stored.reset_coords("wet_area").copy() if "wet_area" in stored.coords else stored.copy()
     dataset.attrs |= {
         "Conventions": "CF-1.11",
         "history": f"Exported by esmdriver {version('esmdriver')} from {run.directory.name}.",
     }
     if "crs" in dataset:
-        import hpgeom
-
-        nside = int(dataset.crs.healpix_nside)
-        lon, lat = (corners.reshape(-1, 4) for corners in hpgeom.boundaries(nside, dataset.cell.values))
-        lon = (
-            np.where(abs(lat) > 89.9999, 0, (lon - dataset.lon.values[:, None] + 180) % 360 - 180)
-            + dataset.lon.values[:, None]
-        )
-        dataset = dataset.drop_vars(["crs", "cell"]).assign(
-            lat_bnds=(("cell", "corner"), lat),
-            lon_bnds=(("cell", "corner"), lon),
-            healpix_index=("cell", stored.cell.values, {"long_name": f"nested HEALPix index at nside {nside}"}),
-        )
-        for axis in ("lat", "lon"):
-            dataset[axis].attrs["bounds"] = f"{axis}_bnds"
-        # CF wants any axis other than time, depth, latitude and longitude to come before depth.
-        dataset = dataset.transpose("time", "member", "cell", ..., missing_dims="ignore")
+        dataset = _healpix_as_unstructured(dataset)
     for name, array in dataset.variables.items():
         array.attrs.pop("grid_mapping", None)
         if "cell" in array.dims and name not in ("lat", "lon", "lat_bnds", "lon_bnds"):
             array.attrs["coordinates"] = "lat lon"
-        if "realization: " in (methods := array.attrs.get("cell_methods", "")):
+        methods = array.attrs.get("cell_methods", "")
+        if "realization: " in methods:
             array.attrs["cell_methods"] = methods.replace(" realization: ", " (then over members, ") + ")"
         if array.attrs.get("units") == "K":
-            array.attrs.setdefault(
-                "units_metadata", f"temperature: {'difference' if str(name).endswith('_std') else 'on_scale'}"
-            )
+            kind = "difference" if str(name).endswith("_std") else "on_scale"
+            array.attrs.setdefault("units_metadata", f"temperature: {kind}")
     if run.calendar.name in ("standard", "proleptic_gregorian", "julian"):
         dataset.time.attrs["units_metadata"] = "leap_seconds: none"
     return dataset
 
 
-def _parts(dataset: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
-    def without_idle_axes(part: xr.Dataset) -> xr.Dataset:
-        used = {dim for array in part.data_vars.values() for dim in array.dims}
-        return part.drop_dims(set(part.dims) - used)
+def _healpix_as_unstructured(dataset: xr.Dataset) -> xr.Dataset:
+    """Returns HEALPix as cells with corners, which tools that predate its grid mapping can regrid and weight."""
+    import hpgeom
 
+    nside = int(dataset.crs.healpix_nside)
+    cells = dataset.cell.values
+    lon, lat = (corners.reshape(-1, 4) for corners in hpgeom.boundaries(nside, cells))
+    centre = dataset.lon.values[:, None]
+    at_pole = abs(lat) > 89.9999
+    lon = np.where(at_pole, 0, (lon - centre + 180) % 360 - 180) + centre
+    dataset = dataset.drop_vars(["crs", "cell"]).assign(
+        lat_bnds=(("cell", "corner"), lat),
+        lon_bnds=(("cell", "corner"), lon),
+        healpix_index=("cell", cells, {"long_name": f"nested HEALPix index at nside {nside}"}),
+    )
+    for axis in ("lat", "lon"):
+        dataset[axis].attrs["bounds"] = f"{axis}_bnds"
+    # CF wants any axis other than time, depth, latitude and longitude to come before depth.
+    return dataset.transpose("time", "member", "cell", ..., missing_dims="ignore")
+
+
+def _split_for_cdo(dataset: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
+    """Yields the content of each file, with the suffix of its name."""
     timed = [name for name, array in dataset.data_vars.items() if "time" in array.dims and name != "time_bnds"]
-    axes = {name: [str(dim) for dim in dataset[name].dims] for name in timed}
-    deep = [name for name, dims in axes.items() if dims[1:2] == ["member"] and dims[2:3] not in ([], ["lat"])]
-    if len(deep) < len(timed):
-        yield "", without_idle_axes(dataset.drop_vars(deep))
-    for member in range(dataset.sizes["member"] if deep else 0):
-        own = dataset.drop_vars(set(timed) - set(deep)).isel(member=member, drop=True)
-        yield f".member{member:03d}", without_idle_axes(own).assign_attrs(realization=np.int32(member))
+    by_member = [name for name in timed if _needs_file_for_each_member(dataset[name].dims)]
+    together = [name for name in timed if name not in by_member]
+    if together:
+        yield "", _without_unused_axes(dataset.drop_vars(by_member))
+    if by_member:
+        for member in range(dataset.sizes["member"]):
+            own = dataset.drop_vars(together).isel(member=member, drop=True)
+            yield f".member{member:03d}", _without_unused_axes(own).assign_attrs(realization=np.int32(member))
+
+
+def _needs_file_for_each_member(dims: tuple) -> bool:
+    """cdo takes members for levels, so it reads them only of an index or of a lat-lon map with no depth."""
+    return "member" in dims and dims[2:] not in ((), ("lat", "lon"))
+
+
+def _without_unused_axes(dataset: xr.Dataset) -> xr.Dataset:
+    used = {dim for array in dataset.data_vars.values() for dim in array.dims}
+    return dataset.drop_dims(set(dataset.dims) - used)
 
 
 def _write(dataset: xr.Dataset, path: Path) -> Path:
@@ -102,10 +158,8 @@ def _write(dataset: xr.Dataset, path: Path) -> Path:
         with files.replacing(path) as aside, netCDF4.Dataset(aside, "w") as file:
             _fill(file, dataset)
             file.setncatts(ownership.seal_of(file))
-    except ValueError as error:  # A chunk fails its checksum.
-        raise InputError(
-            f"Cannot read the stream {path.stem} for {path}: {error}. `esmdriver report` names the damaged record."
-        ) from None
+    except ValueError as error:
+        raise _damaged(f"{path.stem} for {path}", error) from None
     except (OSError, RuntimeError) as error:
         raise RunError(f"Exporting to {path} failed: {error}.") from None
     return path
@@ -116,22 +170,27 @@ def _fill(file: netCDF4.Dataset, dataset: xr.Dataset) -> None:
     for dim, size in dataset.sizes.items():
         file.createDimension(str(dim), None if dim == "time" else size)
     for name, array in dataset.variables.items():
-        field = array.dtype == np.float32
-        # A chunk is one map, which is what cdo reads at a time.
-        space = [
-            size if dim in ("lat", "lon") or "cell" in array.dims[1 : k + 1] else 1
-            for k, (dim, size) in enumerate(array.sizes.items())
-        ]
-        chunks = space if field and np.prod(space) > 1024 else [min(size, 1024) for size in array.shape]
+        is_field = array.dtype == np.float32
         stored = file.createVariable(
             str(name),
             array.dtype.name,
             tuple(map(str, array.dims)),
-            chunksizes=chunks or None,
-            fill_value=np.nan if field else False,
+            chunksizes=_chunk_sizes(array, is_field) or None,
+            fill_value=np.nan if is_field else False,
         )
         stored.setncatts(array.attrs)
         stored.set_auto_mask(False)
         step = max(1, BLOCK_BYTES * len(array) // array.nbytes)
         for first in range(0, len(array), step):
-            stored[first : min(first + step, len(array))] = array[first : first + step].values
+            block = slice(first, min(first + step, len(array)))
+            stored[block] = array[block].values
+
+
+def _chunk_sizes(array: xr.Variable, is_field: bool) -> list[int]:
+    """Returns one map as the chunk, which is what cdo reads at a time. On HEALPix that includes the levels."""
+    space = [k for k, dim in enumerate(array.dims) if dim in ("lat", "lon", "cell")]
+    if is_field and space:
+        one_map = [1] * space[0] + list(array.shape[space[0] :])
+        if math.prod(one_map) > SMALL_CHUNK:
+            return one_map
+    return [min(size, SMALL_CHUNK) for size in array.shape]

@@ -1,5 +1,6 @@
-"""Scores and comparisons in a few rows, for the terminal and for reports; and their files."""
+"""Scores and comparisons in a few rows, for the terminal and for reports; and the files that hold them whole."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import netCDF4
@@ -10,91 +11,89 @@ from esmdriver import files
 from esmdriver.errors import InputError
 from esmdriver.rundir import ownership
 
-Table = tuple[list[str], list[list[str]]]
+Table = tuple[list[str], list[list[str]]]  # The headings and the rows.
 
+MOST_LEADS = 7
+
+_HEADINGS = {"rmse": "RMSE", "crps": "CRPS", "acc": "ACC", "spread_skill": "spread/skill"}
 _BASELINES = {"persistence": "persistence", "damped_persistence": "damped", "climatology": "climatology"}
 
 
-def _number(value: float | xr.DataArray, sign: str = "") -> str:
-    return "-" if np.isnan(value) else f"{float(value):{sign}.3g}"
-
-
 def of_score(scores: xr.Dataset) -> Table:
-    """A few leads, and a few levels of each field."""
-    columns = {
-        (name, forecast): label if forecast == "model" else _BASELINES[forecast]
-        for name, label in {"rmse": "RMSE", "crps": "CRPS", "acc": "ACC", "spread_skill": "spread/skill"}.items()
-        for forecast in ["model", *_BASELINES][: 4 if name in ("rmse", "crps") else 1]
-        if name in scores
-    }
-    simple = [
-        str(name) for name, array in scores.items() if set(array.dims) - {"region"} == {"field", "lead", "forecast"}
-    ]
-    columns = columns or {(name, "model"): name for name in simple}
-    regions, rows = scores.region.values.tolist() if "region" in scores.dims else [], []
+    """Returns the main measures at a few leads, and at a few levels of each field."""
+    columns = _score_columns(scores)
+    has_regions = "region" in scores.dims
+    rows = []
     for field in some_fields(scores):
-        scored = scores.lead.values[scores.starts.sel(field=field).values > 0]
-        leads = scored[np.unique(np.geomspace(1, len(scored), 7).round().astype(int)) - 1] if len(scored) else []
-        for region in regions or [None]:
-            for lead in leads:
-                at = scores.sel(field=field, lead=lead, **({"region": region} if region else {}))
+        of_field = scores.sel(field=field)
+        for region in scores.region.values.tolist() if has_regions else [None]:
+            of_region = of_field.sel(region=region) if has_regions else of_field
+            labels = [field, region] if region else [field]
+            for lead in _some_leads(of_field):
+                at = of_region.sel(lead=lead)
                 numbers = [_number(at[name].sel(forecast=forecast)) for name, forecast in columns]
-                rows.append(
-                    [field, *[region] * bool(region), f"{float(at.lead_days):.4g}", str(int(at.starts)), *numbers]
-                )
-    return ["field", *["region"] * bool(regions), "lead (d)", "starts", *columns.values()], rows
+                rows.append([*labels, f"{float(at.lead_days):.4g}", str(int(at.starts)), *numbers])
+    headings = ["field", "region"] if has_regions else ["field"]
+    return [*headings, "lead (d)", "starts", *columns.values()], rows
 
 
 def some_fields(scores: xr.Dataset) -> list[str]:
-    """Of each quantity, the top, middle and bottom level."""
-    levels = [scores.field.values[scores.quantity.values == name] for name in dict.fromkeys(scores.quantity.values)]
-    return [str(field) for own in levels for field in own[np.unique([0, len(own) // 2, len(own) - 1])]]
+    """Returns the top, middle and bottom level of each quantity."""
+    fields = []
+    for quantity in dict.fromkeys(scores.quantity.values):
+        levels = scores.field.values[scores.quantity.values == quantity]
+        fields += [str(field) for field in levels[np.unique([0, len(levels) // 2, len(levels) - 1])]]
+    return fields
 
 
 def of_comparison(tree: xr.DataTree) -> Table:
-    """Each index's and each region's mean over the period, at the top level."""
+    """Returns each index's and each region's mean over the period, at the top level."""
     rows = []
     for stream, node in tree.children.items():
-        for key, array in node.to_dataset().items():
-            if str(key).endswith("_mean"):
-                top = array.isel({dim: 0 for dim in array.dims if str(dim).startswith("depth")})
-                for part in top.transpose("region", ...) if "region" in top.dims else [top]:
-                    name = str(key).removesuffix("_mean") + (f", {part.region.item()}" if "region" in top.dims else "")
-                    if part.isnull().all():
-                        continue
-                    first, second, change, low, high, _, _, pairing = part.values
-                    interval = "-" if np.isnan(low) else f"{_number(low, '+')} to {_number(high, '+')}"
-                    numbers = [f"{first:.6g}", f"{second:.6g}", _number(change, "+"), interval, _number(pairing)]
-                    rows.append([stream, name, array.units, node.attrs["period"], *numbers])
-    heads = ["stream", "mean of", "units", "period", tree.attrs["first"], tree.attrs["second"], "difference"]
-    return [*heads, f"{100 * tree.attrs['level']:g}% interval", "a pair is worth"], rows
+        for name, mean in _means_in(node.to_dataset()):
+            statistics = dict(zip(mean.statistic.values, mean.values))
+            interval = f"{_number(statistics['low'], '+')} to {_number(statistics['high'], '+')}"
+            numbers = [
+                f"{statistics['first']:.6g}",
+                f"{statistics['second']:.6g}",
+                _number(statistics["difference"], "+"),
+                "-" if np.isnan(statistics["low"]) else interval,
+                _number(statistics["pairing"]),
+            ]
+            rows.append([stream, name, mean.units, node.attrs["period"], *numbers])
+    headings = ["stream", "mean of", "units", "period", tree.attrs["first"], tree.attrs["second"], "difference"]
+    return [*headings, f"{100 * tree.attrs['level']:g}% interval", "a pair is worth"], rows
 
 
 def of_event(tree: xr.DataTree) -> str | None:
+    """Returns a comparison's finding about its event in words, if it has one."""
     if "probability" not in tree:
         return None
-    event, (first, second) = tree.dataset.event_values.attrs, tree.dataset.probability.values
-    ratio, low, high = (float(tree.dataset[f"probability_ratio{end}"]) for end in ("", "_low", "_high"))
+    root = tree.dataset
+    event = root.event_values.attrs
+    first, second = root.probability.values
     words = (
         f"The mean from {event['period']} has {event['event']} in {first:.0%} of the members of {tree.attrs['first']}, "
         f"and in {second:.0%} of those of {tree.attrs['second']}."
     )
-    interval = "" if np.isnan(low) else f" ({100 * tree.attrs['level']:g}% interval: {low:.3g} to {high:.3g})"
-    return (
-        words
-        if np.isnan(ratio)
-        else f"{words} The probability ratio is {ratio:.3g}{interval}.".replace(" inf", " infinity")
-    )
+    if np.isnan(root.probability_ratio):
+        return words
+    words += f" The probability ratio is {_ratio(root.probability_ratio)}"
+    if not np.isnan(root.probability_ratio_low):
+        interval = f"{_ratio(root.probability_ratio_low)} to {_ratio(root.probability_ratio_high)}"
+        words += f" ({100 * tree.attrs['level']:g}% interval: {interval})"
+    return f"{words}."
 
 
 def require_output(path: Path, kind: str) -> None:
-    """A result replaces only an earlier one of its kind. Its page, NAME.html, is written beside it."""
+    """Refuses a path that holds anything but an earlier result of the kind, or that is its page's, NAME.html."""
     if path.suffix.lower() == ".html":
         raise InputError(f"--output names the NetCDF file, and its page is written beside it. Give {path.stem}.nc.")
     ownership.require_ours(path, kind, "Name another --output.")
 
 
 def save(result: xr.Dataset | xr.DataTree, path: Path) -> Path:
+    """Writes a score or a comparison as NetCDF, with the seal that marks it as ours, and returns the path."""
     require_output(path, result.attrs["esmdriver_kind"])
     result = result.copy()
     with netCDF4.Dataset("in memory", memory=result.to_netcdf(engine="netcdf4")) as file:
@@ -103,3 +102,49 @@ def save(result: xr.Dataset | xr.DataTree, path: Path) -> Path:
     with files.writing(path), files.replacing(path) as aside:
         aside.write_bytes(content)
     return path
+
+
+def _number(value: float | xr.DataArray, sign: str = "") -> str:
+    return "-" if np.isnan(value) else f"{float(value):{sign}.3g}"
+
+
+def _ratio(value: xr.DataArray) -> str:
+    return "infinity" if np.isinf(value) else f"{float(value):.3g}"
+
+
+def _score_columns(scores: xr.Dataset) -> dict[tuple[str, str], str]:
+    """Returns the heading of each measure and forecast. With none of the main measures, it takes the others."""
+    columns = {}
+    for name, heading in _HEADINGS.items():
+        if name in scores:
+            columns[name, "model"] = heading
+            if name in ("rmse", "crps"):
+                columns |= {(name, forecast): short for forecast, short in _BASELINES.items()}
+    if columns:
+        return columns
+    for key, array in scores.drop_vars("available_starts", errors="ignore").items():
+        if set(array.dims) - {"region"} == {"field", "lead", "forecast"}:
+            columns[str(key), "model"] = str(key)
+    return columns
+
+
+def _some_leads(scores: xr.Dataset) -> list[int]:
+    """Returns some of the leads at which one field is scored, closer together at first."""
+    scored = scores.lead.values[scores.starts.values > 0]
+    if not len(scored):
+        return []
+    places = np.geomspace(1, len(scored), MOST_LEADS).round().astype(int) - 1
+    return scored[np.unique(places)].tolist()
+
+
+def _means_in(group: xr.Dataset) -> Iterator[tuple[str, xr.DataArray]]:
+    """Yields the statistics of each mean over the period, at the top level and in each region, with its label."""
+    for key, array in group.items():
+        if not str(key).endswith("_mean"):
+            continue
+        name = str(key).removesuffix("_mean")
+        top = array.isel({dim: 0 for dim in array.dims if str(dim).startswith("depth")})
+        labelled = {name: top}
+        if "region" in top.dims:
+            labelled = {f"{name}, {region}": top.sel(region=region) for region in top.region.values}
+        yield from ((label, mean) for label, mean in labelled.items() if mean.notnull().any())

@@ -16,10 +16,17 @@ from esmdriver.namelist.values import SourceSettings
 
 
 class Baseline:
-    """A field's values in the source under a diagnostic's `anomaly`. `sea` marks the cells that need one."""
+    """A field's values in the source under a diagnostic's `anomaly`. It must cover the cells that are `needed`."""
 
     def __init__(
-        self, label: str, source: SourceSettings, field: Field, grid: Grid, sea: np.ndarray, depth: Depth, setup: Setup
+        self,
+        label: str,
+        source: SourceSettings,
+        field: Field,
+        grid: Grid,
+        needed: np.ndarray,
+        depth: Depth,
+        setup: Setup,
     ) -> None:
         self.reader = Reader(source, setup)
         known = field_of(field.name, field.units)
@@ -33,34 +40,38 @@ class Baseline:
         span = source_field.span(setup.start)
         assert span
         self._span = span
-        self._regridded = RegriddedField(source_field, grid, sea, depth, setup.start)
-        self._units = conversion(known.units, field.units, known.name)
+        self._source_field = source_field
+        self._regridded = RegriddedField(source_field, grid, needed, depth, setup.start)
+        self._conversion = conversion(known.units, field.units, known.name)
+
         record_length = int(np.median(np.diff(source_field.series.bounds)))
         self.holds_long_means = record_length >= DAY  # So it knows no time of day.
-        # Months are read as a smooth path already.
-        self._reach = 0 if source_field.series.monthly else record_length // 2
-        self._source_field = source_field
-        self._start = setup.start
-        self.checked = (setup.start - 1, 0)  # The end of the last record that was used, and the checksum up to it.
+        self._reach = 0 if source_field.series.monthly else record_length // 2  # Months are a smooth path already.
+        self._nothing_checked = (setup.start - 1, 0)
+        self.checked = self._nothing_checked  # The end of the last record that was used, and the checksum up to it.
 
     def read(self, start: int, end: int) -> Tensor:
-        """The mean over an interval, or an instant, which is linear between the middles of the means around it."""
+        """Returns the mean over an interval, or an instant, which is linear between the middles of the means."""
         if start == end:
-            start, end = start - self._reach, end + self._reach
+            start -= self._reach
+            end += self._reach
         # The initial frame, and one that overshoots the stop, may reach beyond the data.
         first, last = self._span
-        start, end = (min(max(time, first), last) for time in (start, end))
-        values = convert(self._regridded.read(start, end), *self._units)
-        if self._source_field.series.dated:  # A climatology may not change at all, so its fingerprint is enough.
+        start = min(max(start, first), last)
+        end = min(max(end, first), last)
+        values = convert(self._regridded.read(start, end), *self._conversion)
+        series = self._source_field.series
+        if series.dated:  # A climatology may not change at all, so its fingerprint is enough.
             last_record = self._source_field.records(start, end)[-1]
-            self.checked = self._extended(self.checked, int(self._source_field.series.bounds[last_record, 1]))
+            self.checked = self._checksum_until(int(series.bounds[last_record, 1]), self.checked)
         return values
 
     def still_has(self, until: int, checksum: int) -> bool:
         """Returns whether the records up to a time are those that a run has `checked`."""
-        return self._extended((self._start - 1, 0), until) == (until, checksum)
+        return self._checksum_until(until, self._nothing_checked) == (until, checksum)
 
-    def _extended(self, checked: tuple[int, int], until: int) -> tuple[int, int]:
+    def _checksum_until(self, until: int, checked: tuple[int, int]) -> tuple[int, int]:
+        """Returns `checked`, carried on over the records that end by `until`."""
         last, checksum = checked
         ends = self._source_field.series.bounds[:, 1]
         for record in range(*np.searchsorted(ends, [last, until], "right")):

@@ -1,35 +1,47 @@
 """The arrays of a prepared store, with their CF metadata. A record is one chunk."""
 
 from esmdriver.grids import cf
-from esmdriver.preparation.products import Product
+from esmdriver.grids.shapes import Grid
+from esmdriver.preparation.product import Product, Variable
 
 
 def layout(product: Product) -> dict[str, cf.Array]:
-    origin, arrays = min(int(column.bounds[0, 0]) for column in product.columns), cf.space_arrays(product.grid)
-    times = cf.axis_names("time", (column.bounds.tobytes() for column in product.columns))
-    depths = cf.axis_names("depth", (column.depth for column in product.columns if column.depth))
-    for column in product.columns:
-        field, time, bounds = column.field, times[column.bounds.tobytes()], column.bounds
+    """Returns every array of a product's store by name, coordinates included."""
+    arrays = cf.space_arrays(product.grid)
+    origin = min(int(variable.bounds[0, 0]) for variable in product.variables)
+    time_axes = cf.axis_names("time", (variable.bounds.tobytes() for variable in product.variables))
+    depth_axes = cf.axis_names("depth", (variable.depth for variable in product.variables if variable.depth))
+    for variable in product.variables:
+        bounds = variable.bounds
+        time_axis = time_axes[bounds.tobytes()]
         # Instants and means can share an axis that is stamped at the ends.
         stamps = bounds.sum(1) // 2 if product.kind == "climatology" else bounds[:, 1]
-        arrays |= cf.time_arrays(
-            time, product.calendar, origin, stamps, bounds if bounds[0, 0] < bounds[0, 1] else None
-        )
-        sizes = {time: len(bounds)}
-        if column.members > 1:
-            sizes["member"], arrays["member"] = column.members, cf.member_array(column.members)
-        if column.depth:
-            sizes[depths[column.depth]] = len(column.depth)
-            arrays[depths[column.depth]] = cf.depth_array(depths[column.depth], column.depth)
+        has_length = bounds[0, 0] < bounds[0, 1]
+        arrays |= cf.time_arrays(time_axis, product.calendar, origin, stamps, bounds if has_length else None)
+
+        sizes = {time_axis: len(bounds)}
+        if variable.members > 1:
+            sizes["member"] = variable.members
+            arrays["member"] = cf.member_array(variable.members)
+        if variable.depth:
+            depth_axis = depth_axes[variable.depth]
+            sizes[depth_axis] = len(variable.depth)
+            arrays[depth_axis] = cf.depth_array(depth_axis, variable.depth)
         sizes |= cf.space_axes(product.grid)
-        attrs = {
-            "units": field.units,
-            "long_name": field.long_name,
-            "cell_methods": f"time: {'mean' if column.mean else 'point'}",
-        }
-        attrs |= cf.space_attributes(product.grid) | (
-            {"standard_name": field.standard_name} if field.standard_name else {}
-        )
         shape = tuple(sizes.values())
-        arrays[field.name] = cf.Array(tuple(sizes), shape, attrs, None, (1, *shape[1:]))
+        attrs = _attributes(variable, product.grid)
+        arrays[variable.field.name] = cf.Array(tuple(sizes), shape, attrs, chunks=(1, *shape[1:]))
     return arrays
+
+
+def _attributes(variable: Variable, grid: Grid) -> dict[str, str]:
+    field = variable.field
+    attrs = {
+        "units": field.units,
+        "long_name": field.long_name,
+        "cell_methods": "time: mean" if variable.is_mean else "time: point",
+        **cf.space_attributes(grid),
+    }
+    if field.standard_name:
+        attrs["standard_name"] = field.standard_name
+    return attrs

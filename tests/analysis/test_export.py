@@ -9,7 +9,7 @@ import xarray as xr
 
 import esmdriver
 from esmdriver import InputError
-from helpers import case, cli, stream
+from helpers import case, cli, dataset, days, stream
 
 HISTORY = {
     "native": {"variables": ["sst", "thetao", "sic"], "every": "1mo", "statistics": ["mean", "std", "q10"]},
@@ -82,3 +82,46 @@ def test_the_cf_checker_passes(run):
         )
         found = json.loads(Path("cf.json").read_text())["cf:1.11"]
         assert passed and not broke, (path.name, [check["msgs"] for check in found["all_priorities"] if check["msgs"]])
+
+
+def test_another_grid_keeps_the_integrals_over_the_sea(run):
+    def integral(data, name):
+        return (data[name].astype(float) * data.wet_area).sum(data.wet_area.dims).values
+
+    for grid in ("4deg", "hpx4"):
+        esmdriver.export(run.directory, grid, ["native", "members", "region", "zonal"], grid=grid)
+        with xr.open_dataset(f"{grid}/native.nc") as exported:
+            np.testing.assert_allclose(integral(exported, "sst_mean"), integral(run["native"], "sst_mean"), rtol=1e-6)
+            assert (exported.sst_mean[0].notnull() == (exported.wet_area > 0)).all()
+        for name, file in {"members": "members.member001", "region": "region.member001"}.items():
+            path = Path(grid, f"{file if grid == 'hpx4' else name}.nc")
+            with xr.open_dataset(path) as exported:
+                got = integral(exported.isel(member=1, missing_dims="ignore"), "sst")
+                np.testing.assert_allclose(got, integral(run[name], "sst")[:, 1], rtol=1e-6)
+        with xr.open_dataset(f"{grid}/zonal.nc") as exported:
+            np.testing.assert_array_equal(exported.thetao_mean, run["zonal"].thetao_mean)
+    with pytest.raises(InputError, match="not a grid such as"):
+        esmdriver.export(run.directory, grid="fine")
+
+
+def test_another_grid_agrees_with_cdo():
+    if not shutil.which("cdo"):
+        pytest.skip("needs cdo")
+    history = {"out": {"variables": ["thetao"], "every": "2d"}}
+    esmdriver.run(case({"type": "slab", "grid": "10deg", "step": "2d"}, "climatology", length="2d", history=history))
+    (native,) = esmdriver.export("run", "native")
+    (ours,) = esmdriver.export("run", grid="4deg")
+    subprocess.run(["cdo", "-s", f"remapcon,{ours}", "-selname,thetao_mean", native, "cdo.nc"], check=True)
+    with xr.open_dataset(ours) as exported, xr.open_dataset("cdo.nc") as theirs:
+        np.testing.assert_allclose(exported.thetao_mean, theirs.thetao_mean, atol=1e-3)
+
+
+def test_vectors_turn_as_they_do_in_a_regridded_stream():
+    random = np.random.default_rng(0)
+    dataset(days(3), u10=random.normal(size=(3, 6, 12)), v10=random.normal(size=(3, 6, 12))).to_netcdf("wind.nc")
+    history = {"own": stream("u10", "v10", time="instant"), "coarse": stream("u10", time="instant", grid="60deg")}
+    ocean = {"type": "echo", "grid": "30deg", "imports": "u10 v10"}
+    run = esmdriver.run(case(ocean, {"path": "wind.nc"}, length="2d", history=history))
+    (path,) = esmdriver.export("run", streams=["own"], grid="60deg")
+    with xr.open_dataset(path) as exported:
+        np.testing.assert_allclose(exported.u10, run["coarse"].u10, atol=1e-6)

@@ -1,0 +1,114 @@
+"""Fields on a model's grid and at its times: a forcing cache, or a training set."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from esmdriver.clock import Calendar, Schedule
+from esmdriver.component import Setup
+from esmdriver.coupler.links import intervals
+from esmdriver.coupler.reader import Reader
+from esmdriver.coupler.regridded_field import RegriddedField
+from esmdriver.errors import InputError
+from esmdriver.fields import field_of
+from esmdriver.grids.shapes import Grid, named_grid
+from esmdriver.namelist.prepare import PrepareSettings
+from esmdriver.namelist.schema import CaseSettings
+from esmdriver.parallel.communicator import Communicator
+from esmdriver.preparation.product import Product, Variable, open_forcing, variable_from
+from esmdriver.runtime.case import CaseOptions, build_case
+
+Frames = Sequence[tuple[int, int]]
+
+
+def cache_of_run(settings: CaseSettings) -> Product:
+    """Returns each import that a run's model takes from a source, as the model receives it."""
+    case = build_case(settings, Communicator(), CaseOptions(ignore_directory=True, partial=True))
+    wiring = case.forcing.wiring
+    forced = [model for model in case.models.specs if wiring.source_links(model)]
+    if len(forced) != 1:
+        raise InputError(f"A cache serves one model, and {len(forced)} of this run's take forcing from a source.")
+    (model,) = forced
+    variables = []
+    for link in wiring.source_links(model):
+        steps = range(wiring.counts[model])
+        bounds = sorted({interval for step in steps for interval in intervals(link.need, link.steps, step)})
+        start, end = bounds[0]
+        variables.append(variable_from(link.regridded, link.need.depth, bounds, is_mean=start < end))
+    return Product(
+        kind="cache",
+        comment=f"Forcing as {model} receives it.",
+        calendar=case.setup.calendar,
+        grid=wiring.specs[model].grid,
+        variables=variables,
+        inputs={path: mark for reader in case.forcing.sources.values() for path, mark in reader.inputs.items()},
+    )
+
+
+def for_recipe(prepare: PrepareSettings, model: Any) -> Product:
+    """Returns a training set for a trainable model, or with no `states` a cache of its forcing.
+
+    `model` is its recipe, which has a `grid`, a `frame`, `fields`, `depth`, `forcing` and `forcing_time`.
+    """
+    setup = Setup(Calendar(prepare.calendar), *prepare.times)
+    grid = named_grid(model.grid)
+    frames = _frames(prepare, model, setup)
+
+    readers = [Reader(source, setup) for source in prepare.states]
+    variables = []
+    needs_forcing = np.ones(grid.cells, bool)
+    if readers:
+        variables = [_state(name, readers, model, grid, frames, prepare.time == "mean") for name in model.fields]
+        for reader in readers:
+            reader.require_used("prepare.states")
+        first_records = [next(variable.compute(range(1))) for variable in variables]
+        needs_forcing = np.any([values.isfinite().reshape(-1, grid.cells)[0].numpy() for values in first_records], 0)
+
+    if model.forcing or not prepare.states:
+        reader, source_fields = open_forcing(prepare, setup, model.forcing)
+        readers.append(reader)
+        is_mean = model.forcing_time != "middle"
+        middles = [(start + end) // 2 for start, end in frames]
+        bounds = frames if is_mean else [(middle, middle) for middle in middles]
+        for source_field in source_fields:
+            regridded = RegriddedField(source_field, grid, needs_forcing, source_field.depth, *bounds[0])
+            variables.append(variable_from(regridded, source_field.depth, bounds, is_mean=is_mean))
+
+    paths = [reader.settings.resolved().get("path", ["?"])[0] for reader in readers]
+    origins = dict.fromkeys(path.rpartition("/")[2] for path in paths)
+    return Product(
+        kind="training" if prepare.states else "cache",
+        comment=f"Prepared from {', '.join(origins)}.",
+        calendar=setup.calendar,
+        grid=grid,
+        variables=variables,
+        inputs={path: mark for reader in readers for path, mark in reader.inputs.items()},
+    )
+
+
+def _frames(prepare: PrepareSettings, model: Any, setup: Setup) -> Frames:
+    """Returns the start and the end of each of the model's frames in the period."""
+    schedule = Schedule(setup.calendar, setup.start, model.frame)
+    frames = [(schedule.tick(k), schedule.tick(k + 1)) for k in range(schedule.index(setup.stop))]
+    if not frames:
+        raise InputError(f"prepare: there is no whole frame of {model.frame} between start and stop.")
+    if prepare.states and len(frames) < 2:
+        raise InputError(
+            f"prepare: a training set needs at least two frames of {model.frame}, and there is only one between "
+            f"{prepare.start} and {prepare.stop}. Give it a longer period."
+        )
+    return frames
+
+
+def _state(name: str, readers: Sequence[Reader], model: Any, grid: Grid, frames: Frames, is_mean: bool) -> Variable:
+    """Returns one field of the states, from the first source that has it."""
+    source_field = next(filter(None, (reader.source_field(field_of(name)) for reader in readers)), None)
+    if source_field is None:
+        raise InputError(f"None of the sources under prepare.states has {name}.")
+    if source_field.series.question and not is_mean:
+        raise InputError(source_field.series.question)
+    depth = tuple(model.depth or source_field.depth) if source_field.depth else None
+    start, end = frames[0]
+    regridded = RegriddedField(source_field, grid, np.zeros(grid.cells, bool), depth, start if is_mean else end, end)
+    return variable_from(regridded, depth, frames, is_mean=is_mean, is_state=source_field.field.marine)
