@@ -7,6 +7,7 @@ import torch
 import yaml
 
 from esmdriver.analysis.report import charts
+from esmdriver.analysis.report.charts import Coordinate
 from esmdriver.analysis.report.maps import Panel, maps
 from esmdriver.analysis.report.page import Page, Picture
 from esmdriver.analysis.report.scales import INK, Scale
@@ -16,151 +17,193 @@ from esmdriver.grids.regrid import Regridder
 from esmdriver.grids.shapes import LatLon, named_grid
 from esmdriver.rundir.results import Results
 
-MOST_RECORDS = 480  # In a Hovmoller diagram that is drawn from whole maps.
+FEWEST_RECORDS = 6  # In a Hovmoller diagram that is drawn from whole maps.
+MOST_RECORDS = 480
+MOST_LINES = 50  # Of single members, in a plume.
+
+_MEAN_YEAR = "the run's mean year"
 
 
 def page(results: Results) -> Page:
-    namelist, platform = results.namelist, results.provenance["legs"][-1]["platform"]
-    runs, sections = results.runs, {}
+    """Returns pictures of every variable and index of each stream, and the namelist."""
+    namelist = results.namelist
+    period = namelist["run"]
+    sections = {}
     for name in results:
         streams = streams_with_records(results, name)
         sections[f"Stream: {name}"] = list(_pictures(streams)) if streams else []
-    period, machine = namelist["run"], f"{platform['device']}, with esmdriver {platform['esmdriver']}"
-    when = f"{period['start']} to {period['stop']}" if isinstance(period["start"], str) else f"{len(runs)} starts"
+
     notes = [] if results.finished else ["This run has not finished. Only its complete records are drawn."]
     notes += [f"{component}: {words}" for component, words in results.provenance["about"].items()]
-    notes += (
-        [f"It is a branch of {period['branch']['from']}, at {period['branch']['at']}."] if "branch" in period else []
-    )
+    if branch := period.get("branch"):
+        notes.append(f"It is a branch of {branch['from']}, at {branch['at']}.")
+    if description := period.get("description"):
+        notes.append(description)
+
+    has_one_start = isinstance(period["start"], str)
+    when = f"{period['start']} to {period['stop']}" if has_one_start else f"{len(results.runs)} starts"
+    platform = results.provenance["legs"][-1]["platform"]
+    machine = f"{platform['device']}, with esmdriver {platform['esmdriver']}"
     return Page(
-        results.directory.name,
-        f"{namelist['ensemble']['members']} members, {when}, on {machine}",
-        [*notes, *filter(None, [period.get("description")])],
+        name=results.directory.name,
+        subtitle=f"{namelist['ensemble']['members']} members, {when}, on {machine}",
+        notes=notes,
         sections=sections,
         appendix={"Namelist": yaml.safe_dump(namelist, sort_keys=False, allow_unicode=True)},
     )
 
 
 def _pictures(streams: Sequence[StoredStream]) -> Iterator[Picture]:
-    """Maps are of a campaign's last start, and plumes of them all."""
-    last, settings = streams[-1], streams[-1].settings
-    begin, end = map(last.run.calendar.text, last.bounds[-1].tolist())
-    when = f"{settings['time'].capitalize()} from {begin} to {end}" if begin != end else f"At {end}"
-    when += f", of the start {last.attrs['start']}" * (len(streams) > 1)
-    drawn = False
+    """Yields the maps of a campaign's last start, and the plumes of them all."""
+    last = streams[-1]
+    settings = last.settings
+    when = _last_record_in_words(last)
+    if len(streams) > 1:
+        when += f", of the start {last.attrs['start']}"
+    wants_hovmoller = len(last.bounds) >= FEWEST_RECORDS and not settings.get("region")
     for name in settings["variables"]:
-        if not (array := last.members_or_mean(name) or (last.has(f"{name}_q50") and f"{name}_q50")):
+        array = last.members_or_mean(name) or f"{name}_q50"
+        if not last.has(array):
             continue
-        about, depth = last.attributes(array), last.depth(array)
-        title = about["long_name"].split(", ensemble")[0]
+        attrs = last.attributes(array)
+        title, _, _ = attrs["long_name"].partition(", ensemble")
         if settings.get("average"):
             yield _averaged(last, array, title, when)
             continue
-        names = [array, *[f"{name}_std"] * (array != name and last.has(f"{name}_std"))]
-        top = [values[:, 0] for values in next(last.maps(names, [len(last.bounds) - 1])).values()]
-        spread = top[0].std(0) if len(top[0]) > 1 else top[1][0] if top[1:] else None
-        panels = [
-            Panel(
-                "ensemble median" if array.endswith("_q50") else "ensemble mean", top[0].mean(0).numpy(), Scale(about)
-            )
-        ]
-        panels += (
-            []
-            if spread is None
-            else [Panel("ensemble spread (standard deviation)", spread.numpy(), Scale(about, "spread"))]
-        )
-        yield Picture.of(title, f"{when}{f', at {depth[0]:g} m' if depth else ''}.", maps(last.grid, panels))
-        if not drawn and len(last.bounds) >= 6 and not Scale(about).icy and not settings.get("region"):
-            drawn = True
+        yield _last_maps(last, name, array, title, when)
+        if wants_hovmoller and not Scale(attrs).is_ice:
+            wants_hovmoller = False
             yield _hovmoller(last, array, title)
     for name in settings["indices"]:
-        yield _index(streams, name)
+        yield _layered_index(last, name) if last.depth(name) else _plumes(streams, name)
 
 
-def _departure(stream: StoredStream, values: np.ndarray, records: np.ndarray) -> tuple[np.ndarray, str]:
-    """From the mean of the same month, where there are two years of months or seasons."""
-    every, calendar = Duration.parse(stream.settings["every"]), stream.run.calendar
-    span = stream.bounds[-1, 1] - stream.bounds[0, 0]
-    if not 0 < every.months < 12 or span < Duration(23).nominal:
+def _last_record_in_words(stream: StoredStream) -> str:
+    begin, end = map(stream.run.calendar.text, stream.bounds[-1].tolist())
+    return f"At {end}" if begin == end else f"{stream.settings['time'].capitalize()} from {begin} to {end}"
+
+
+def _last_maps(stream: StoredStream, variable: str, array: str, title: str, when: str) -> Picture:
+    """Returns the ensemble's mean or median and its spread, at the top level of the last record."""
+    std = f"{variable}_std"
+    names = [array, std] if array != variable and stream.has(std) else [array]
+    top = {name: values[:, 0] for name, values in next(stream.maps(names, [len(stream.bounds) - 1])).items()}
+    attrs = stream.attributes(array)
+    heading = "ensemble median" if array.endswith("_q50") else "ensemble mean"
+    panels = [Panel(heading, top[array].mean(0).numpy(), Scale(attrs))]
+    if len(top[array]) > 1 or std in top:
+        spread = top[std][0] if std in top else top[array].std(0)
+        panels.append(Panel("ensemble spread (standard deviation)", spread.numpy(), Scale(attrs, "spread")))
+    depth = stream.depth(array)
+    caption = f"{when}, at {depth[0]:g} m." if depth else f"{when}."
+    return Picture.of(title, caption, maps(stream.grid, panels))
+
+
+def _departure(stream: StoredStream, values: np.ndarray) -> tuple[np.ndarray, str]:
+    """Returns the departure of a stream's last records from their mean, and what that mean is in words.
+
+    Where there are two years of months or seasons, it is the mean of the same month.
+    """
+    every = Duration.parse(stream.settings["every"])
+    if not 0 < every.months < 12 or stream.end - stream.bounds[0, 0] < Duration(23).nominal:
         return values - values.mean(0), "the run's mean"
-    months = np.array([calendar.month(time) % 12 for time in (stream.bounds[records].sum(1) // 2).tolist()])
-    return values - np.stack([values[months == month].mean(0) for month in months]), "the run's mean year"
+    middles = stream.bounds[-len(values) :].sum(1) // 2
+    months = np.array([stream.run.calendar.month(time) % 12 for time in middles.tolist()])
+    return values - np.stack([values[months == month].mean(0) for month in months]), _MEAN_YEAR
 
 
 def _hovmoller(stream: StoredStream, array: str, title: str) -> Picture:
-    records = np.arange(len(stream.bounds))[-MOST_RECORDS:]
-    means = torch.stack([own[array][:, 0].mean(0) for own in stream.maps([array], records.tolist())])
-    rows = int(np.clip(np.sqrt(stream.grid.cells / 3), 3, 90))
-    base = named_grid(f"{180 / max(count for count in (3, 6, 9, 12, 18, 30, 45, 60, 90) if count <= rows):g}deg")
+    """Returns the zonal mean and the equator through time."""
+    records = range(len(stream.bounds))[-MOST_RECORDS:]
+    means = torch.stack([record[array][:, 0].mean(0) for record in stream.maps([array], records)])
+    fitting_rows = int(np.clip(np.sqrt(stream.grid.cells / 3), 3, 90))
+    rows = max(count for count in (3, 6, 9, 12, 18, 30, 45, 60, 90) if count <= fitting_rows)
+    base = named_grid(f"{180 / rows:g}deg")
     assert isinstance(base, LatLon)
-    figure, panels = charts.row(2, 4.2)
-    time, scale = ("time", stream.bounds[records].mean(1)), Scale(stream.attributes(array), "change")
-    targets = (
-        LatLon(base.rows, LatLon.box(-90, 90, 0, 360).columns),
-        LatLon(LatLon.box(-5, 5, 0, 360).rows, base.columns),
-    )
-    cuts = []
-    for target in targets:
+
+    def departure_on(target: LatLon) -> tuple[np.ndarray, str]:
         regridder = Regridder(stream.grid, means[0].isfinite().numpy(), target)
-        cuts.append(_departure(stream, np.where(regridder.wet_area > 0, regridder(means).numpy(), np.nan), records))
-    charts.section(panels[0], time, ("lat", base.rows.centres), cuts[0][0].T, scale, stream.run.calendar, "zonal mean")
-    charts.section(panels[1], ("lon", base.columns.centres), time, cuts[1][0], scale, stream.run.calendar, "5°S to 5°N")
-    return Picture.of(f"{title}: Hovmöller diagrams", f"The ensemble mean's departure from {cuts[0][1]}.", figure)
+        return _departure(stream, np.where(regridder.wet_area > 0, regridder(means).numpy(), np.nan))
+
+    zonal, origin = departure_on(LatLon(base.rows, LatLon.box(-90, 90, 0, 360).columns))
+    equatorial, _ = departure_on(LatLon(LatLon.box(-5, 5, 0, 360).rows, base.columns))
+    time = Coordinate("time", stream.bounds[-len(records) :].mean(1))
+    lat = Coordinate("lat", base.rows.centres)
+    lon = Coordinate("lon", base.columns.centres)
+    scale = Scale(stream.attributes(array), "change")
+    figure, (left, right) = charts.row(2, 4.2)
+    charts.section(left, time, lat, zonal.T, scale, title="zonal mean", calendar=stream.run.calendar)
+    charts.section(right, lon, time, equatorial, scale, title="5°S to 5°N", calendar=stream.run.calendar)
+    return Picture.of(f"{title}: Hovmöller diagrams", f"The ensemble mean's departure from {origin}.", figure)
 
 
 def _averaged(stream: StoredStream, array: str, title: str, when: str) -> Picture:
-    """A zonal mean or a section, through time and, where it has levels, through depth."""
-    grid, depth, calendar, scale = (
-        stream.grid,
-        stream.depth(array),
-        stream.run.calendar,
-        Scale(stream.attributes(array)),
-    )
+    """Returns a zonal mean or a section through time and, where it has levels, through depth."""
+    grid = stream.grid
     assert isinstance(grid, LatLon)
-    means = np.stack([own[array].mean(0).numpy() for own in stream.maps([array], range(len(stream.bounds)))])
-    time, zonal = ("time", stream.bounds.mean(1)), stream.settings["average"] == "lon"
-    along = ("lat", grid.rows.centres) if zonal else ("lon", grid.columns.centres)
-    figure, panels = charts.row(1 + bool(depth), 4.2)
+    depth = stream.depth(array)
+    calendar = stream.run.calendar
+    scale = Scale(stream.attributes(array))
+    means = np.stack([record[array].mean(0).numpy() for record in stream.maps([array], range(len(stream.bounds)))])
+    time = Coordinate("time", stream.bounds.mean(1))
+
+    figure, panels = charts.row(2 if depth else 1, 4.2)
     heading = f"at {depth[0]:g} m" if depth else ""
-    if zonal:
-        charts.section(panels[0], time, along, means[:, 0].T, scale, calendar, heading)
+    if stream.settings["average"] == "lon":
+        kind = "zonal mean"
+        along = Coordinate("lat", grid.rows.centres)
+        charts.section(panels[0], time, along, means[:, 0].T, scale, title=heading, calendar=calendar)
     else:
-        charts.section(panels[0], along, time, means[:, 0], scale, calendar, heading)
+        kind = "section"
+        along = Coordinate("lon", grid.columns.centres)
+        charts.section(panels[0], along, time, means[:, 0], scale, title=heading, calendar=calendar)
     if depth:
-        charts.section(
-            panels[1], along, ("depth", np.array(depth)), means[-1], scale, calendar, when[0].lower() + when[1:]
-        )
-    return Picture.of(f"{title}: {'zonal mean' if zonal else 'section'}", "The ensemble mean.", figure)
+        levels = Coordinate("depth", np.array(depth))
+        charts.section(panels[1], along, levels, means[-1], scale, title=when[0].lower() + when[1:])
+    return Picture.of(f"{title}: {kind}", "The ensemble mean.", figure)
 
 
-def _index(streams: Sequence[StoredStream], name: str) -> Picture:
-    last, calendar = streams[-1], streams[-1].run.calendar
-    about, depth, times = last.attributes(name), last.depth(name), last.bounds.mean(1)
-    caption, scale, change = (
-        f"{last.settings['time'].capitalize()} every {last.settings['every']}.",
-        Scale(about),
-        Scale(about, "change"),
-    )
+def _records_in_words(stream: StoredStream) -> str:
+    return f"{stream.settings['time'].capitalize()} every {stream.settings['every']}."
+
+
+def _layered_index(stream: StoredStream, name: str) -> Picture:
+    """Returns the ensemble mean of an index through time and depth."""
+    attrs = stream.attributes(name)
+    calendar = stream.run.calendar
+    time = Coordinate("time", stream.bounds.mean(1))
+    levels = Coordinate("depth", np.array(stream.depth(name)))
+    mean = stream.index(name).mean(1)
+    departure, origin = _departure(stream, mean)
+    figure, (left, right) = charts.row(2)
+    charts.section(left, time, levels, mean.T, Scale(attrs), title="ensemble mean", calendar=calendar)
+    change = Scale(attrs, "change")
+    charts.section(right, time, levels, departure.T, change, title=f"departure from {origin}", calendar=calendar)
+    return Picture.of(attrs["long_name"], _records_in_words(stream), figure)
+
+
+def _plumes(streams: Sequence[StoredStream], name: str) -> Picture:
+    """Returns the members of an index in every start, as values and as departures."""
+    last = streams[-1]
+    attrs = last.attributes(name)
+    scale = Scale(attrs)
     figure, panels = charts.row(2)
-    records = np.arange(len(times))
-    if depth:
-        mean, levels = last.index(name).mean(1), ("depth", np.array(depth))
-        departure, origin = _departure(last, mean, records)
-        charts.section(panels[0], ("time", times), levels, mean.T, scale, calendar, "ensemble mean")
-        charts.section(panels[1], ("time", times), levels, departure.T, change, calendar, f"departure from {origin}")
-        return Picture.of(about["long_name"], caption, figure)
     for stream in streams:
-        values, own = stream.index(name).astype(float), stream.bounds.mean(1)
-        departure, origin = _departure(stream, values.mean(1), np.arange(len(own)))
-        seasonal = origin.endswith("year")
-        rest = values - values.mean(1, keepdims=True) + seasonal * departure[:, None]
-        headings = "value", f"departure from {origin if seasonal else 'the ensemble mean'}"
-        for axes, series, heading in zip(panels, (scale.shown(values), change.shown(rest)), headings):
-            charts.plume(axes, own, series, stream is last)
-            for member in series.T[: 50 // len(streams)]:
-                axes.plot(own, member, color=INK, lw=0.4, alpha=0.25)
+        values = stream.index(name).astype(float)
+        times = stream.bounds.mean(1)
+        departures = values - values.mean(1, keepdims=True)
+        of_mean, origin = _departure(stream, values.mean(1))
+        if origin == _MEAN_YEAR:
+            departures += of_mean[:, None]
+        else:
+            origin = "the ensemble mean"
+        shown = {"value": scale.shown(values), f"departure from {origin}": Scale(attrs, "change").shown(departures)}
+        for axes, (heading, members) in zip(panels, shown.items()):
+            charts.plume(axes, times, members, labelled=stream is last)
+            for member in members.T[: MOST_LINES // len(streams)]:
+                axes.plot(times, member, color=INK, lw=0.4, alpha=0.25)
             axes.set(ylabel=scale.label, title=heading)
     for axes in panels:
-        charts.dated(axes.xaxis, calendar, np.r_[streams[0].bounds.mean(1), times])
+        charts.label_dates(axes.xaxis, last.run.calendar, np.r_[streams[0].bounds.mean(1), last.bounds.mean(1)])
     charts.legend(figure, panels)
-    return Picture.of(about["long_name"], f"{caption} Each thin line is a member.", figure)
+    return Picture.of(attrs["long_name"], f"{_records_in_words(last)} Each thin line is a member.", figure)

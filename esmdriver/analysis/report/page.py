@@ -28,19 +28,25 @@ STYLE = {
 
 @dataclass(frozen=True)
 class Picture:
+    """A figure on a page."""
+
     title: str
     caption: str
-    data: str
+    data: str  # A PNG, in base 64.
 
     @classmethod
     def of(cls, title: str, caption: str, figure: Figure) -> "Picture":
+        """Returns a figure as a picture."""
         buffer = io.BytesIO()
         figure.savefig(buffer, format="png", dpi=130, pil_kwargs={"compress_level": 3})
-        return cls(title[:1].upper() + title[1:], caption, base64.b64encode(buffer.getvalue()).decode())
+        capitalised = title[:1].upper() + title[1:]
+        return cls(capitalised, caption, base64.b64encode(buffer.getvalue()).decode())
 
 
 @dataclass
 class Page:
+    """The content of a report, in the order in which `page.html` shows it."""
+
     name: str
     subtitle: str
     notes: list[str]  # What must be known before any figure is believed.
@@ -50,6 +56,7 @@ class Page:
     appendix: dict[str, str] = field(default_factory=dict)
 
     def write(self, path: Path) -> Path:
+        """Writes the page, unless something other than an earlier report is there, and returns the path."""
         template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
         ownership.require_ours(path, "report", "Move it away.")
         with files.writing(path):

@@ -2,55 +2,64 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import cmocean
 import numpy as np
 from matplotlib.colors import Colormap
 
-INK, ACCENT = "#17537d", "#c2401b"
-_COLOURS = {"K": "thermal", "J m-2": "thermal", "1e-3": "haline", "m s-1": "speed", "1": "matter"}
+INK = "#17537d"
+ACCENT = "#c2401b"
+
+# Each of these is by the units in the store.
+_COLOUR_MAPS = {"K": "thermal", "J m-2": "thermal", "1e-3": "haline", "m s-1": "speed", "1": "matter"}
+_DIVISORS = {"m2": 1e12, "J m-2": 1e9, "J": 1e21}
+_LABELS = {"K": "°C", "m2": "million km²", "J m-2": "GJ m⁻²", "J": "ZJ", "1": "", "1e-3": "g kg⁻¹"}
 
 
 @dataclass(frozen=True)
 class Scale:
-    """`kind` is `value`, `spread`, or `change` for what is centred on zero."""
+    """How an array with these attributes is shown: as a `value`, a `spread`, or a `change` that is centred on zero."""
 
-    about: Mapping[str, Any]  # The array's attributes.
-    kind: str = "value"
-
-    @property
-    def icy(self) -> bool:
-        return "sea ice" in self.about.get("long_name", "")
+    attrs: Mapping[str, Any]
+    kind: Literal["value", "spread", "change"] = "value"
 
     @property
-    def _anomalous(self) -> bool:
-        return (
-            "difference" in self.about.get("units_metadata", "")
-            or "anomaly" in self.about.get("long_name", "").split()[-1:]
-        )
-
-    def shown(self, values: np.ndarray) -> np.ndarray:
-        units = self.about["units"]
-        absolute = units == "K" and self.kind == "value" and not self._anomalous
-        return values - 273.15 if absolute else values / {"m2": 1e12, "J m-2": 1e9, "J": 1e21}.get(units, 1)
+    def is_ice(self) -> bool:
+        """Whether the quantity is of sea ice."""
+        return "sea ice" in self.attrs.get("long_name", "")
 
     @property
     def label(self) -> str:
-        units = self.about["units"]
-        names = {"K": "°C", "m2": "million km²", "J m-2": "GJ m⁻²", "J": "ZJ", "1": "", "1e-3": "g kg⁻¹"}
-        return names.get(units, units.replace("-1", "⁻¹").replace("-2", "⁻²"))
+        """The units of what is `shown`."""
+        units = self.attrs["units"]
+        return _LABELS.get(units, units.replace("-1", "⁻¹").replace("-2", "⁻²"))
+
+    def shown(self, values: np.ndarray) -> np.ndarray:
+        """Returns stored values in the units that people read."""
+        units = self.attrs["units"]
+        if units == "K" and self.kind == "value" and not self._is_anomaly:
+            return values - 273.15
+        return values / _DIVISORS.get(units, 1)
 
     def colours(self, shown: np.ndarray) -> tuple[Colormap, float, float]:
-        """The colour map and its limits."""
+        """Returns the colour map and its limits."""
+        units = self.attrs["units"]
         finite = shown[np.isfinite(shown)] if np.isfinite(shown).any() else np.zeros(1)
         low, high = np.percentile(finite, (0.3, 99.7))
-        if self.icy or low == high:
-            low, high = finite.min(), finite.max()
+        if self.is_ice or low == high:
+            low = finite.min()
+            high = finite.max()
         if self.kind == "spread":
             return cmocean.cm.amp, 0, high or 1
-        if self.kind == "change" or self._anomalous or (low < 0 < high and self.about["units"] not in ("K", "J m-2")):
+        has_both_signs = low < 0 < high and units not in ("K", "J m-2")
+        if self.kind == "change" or self._is_anomaly or has_both_signs:
             reach = max(-low, high) or 1
-            return cmocean.cm.balance_r if self.icy else cmocean.cm.balance, -reach, reach
-        name = "ice" if self.icy else _COLOURS.get(self.about["units"], "deep")
+            return cmocean.cm.balance_r if self.is_ice else cmocean.cm.balance, -reach, reach
+        name = "ice" if self.is_ice else _COLOUR_MAPS.get(units, "deep")
         return cmocean.cm.cmap_d[name], low, high if high > low else low + 1
+
+    @property
+    def _is_anomaly(self) -> bool:
+        last_word = self.attrs.get("long_name", "").split()[-1:]
+        return "difference" in self.attrs.get("units_metadata", "") or last_word == ["anomaly"]
