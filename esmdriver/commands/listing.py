@@ -52,7 +52,7 @@ def _regions() -> Table:
 
 
 def _indices() -> Table:
-    from esmdriver.history.quantity import INDICES
+    from esmdriver.history.indices import INDICES
 
     return ["index", "what it is"], [[name, str(index["long_name"])] for name, index in INDICES.items()]
 
