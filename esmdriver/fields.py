@@ -1,12 +1,14 @@
 """The table of fields: their names, units and physical bounds, and how one derives from others."""
 
+import locale
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
-from cf_units import Unit
 from torch import Tensor
 
 from esmdriver.errors import InputError
@@ -20,6 +22,8 @@ AS_STORED = "unknown"  # The units of a field that is taken as its source has it
 
 @dataclass(frozen=True)
 class Field:
+    """A physical quantity that components exchange, with its units and its limits."""
+
     name: str
     units: str
     standard_name: str = ""
@@ -31,7 +35,7 @@ class Field:
 
     @property
     def physical_range(self) -> tuple[float, float]:
-        """What the field can be anywhere on Earth, with room for packing and for other climates."""
+        """The values that the field can have anywhere on Earth, with room for packing and for other climates."""
         return _PHYSICAL_RANGES.get(self.name, ANY) if self.standard_name else ANY
 
 
@@ -42,10 +46,12 @@ FIELDS = {
         Field("sic", "1", "sea_ice_area_fraction", "sea ice concentration", (0, 1.03), (0, 1), marine=True),
         Field("sit", "m", "sea_ice_thickness", "sea ice thickness", (0, 15), POSITIVE, marine=True),
         Field("ssh", "m", "sea_surface_height_above_geoid", "sea surface height", (-5, 5), marine=True),
-        Field("thetao", "K", "sea_water_potential_temperature", "sea temperature", (260, 320), ANY, True, True),
-        Field("so", "1e-3", "sea_water_salinity", "salinity", (1, 50), POSITIVE, True, True),
-        Field("uo", "m s-1", "eastward_sea_water_velocity", "eastward current", (-3, 3), ANY, True, True),
-        Field("vo", "m s-1", "northward_sea_water_velocity", "northward current", (-3, 3), ANY, True, True),
+        Field(
+            "thetao", "K", "sea_water_potential_temperature", "sea temperature", (260, 320), marine=True, layered=True
+        ),
+        Field("so", "1e-3", "sea_water_salinity", "salinity", (1, 50), POSITIVE, marine=True, layered=True),
+        Field("uo", "m s-1", "eastward_sea_water_velocity", "eastward current", (-3, 3), marine=True, layered=True),
+        Field("vo", "m s-1", "northward_sea_water_velocity", "northward current", (-3, 3), marine=True, layered=True),
         Field("u10", "m s-1", "eastward_wind", "eastward wind at 10 m", (-100, 100)),
         Field("v10", "m s-1", "northward_wind", "northward wind at 10 m", (-100, 100)),
         Field("ws10", "m s-1", "wind_speed", "wind speed at 10 m", (0, 100), POSITIVE),
@@ -77,12 +83,14 @@ _PHYSICAL_RANGES: dict[str, tuple[float, float]] = {
 
 
 def field_of(name: str, units: str = "1") -> Field:
-    """The table's entry. A field that a model brings along has only its name and units."""
+    """Returns the table's entry for a name. A field that a model brings along has only its name and units."""
     return FIELDS.get(name) or Field(name, units, long_name=name)
 
 
 @dataclass(frozen=True)
 class Derivation:
+    """How a field is computed from others, where a source or a model does not offer it."""
+
     inputs: tuple[str, ...]
     compute: Callable[..., Tensor]
     text: str
@@ -109,35 +117,67 @@ _SPELLINGS = {
 }
 
 
-def unit_of(text: str, what: str) -> Unit:
+@cache
+def _unit_system() -> Any:
+    """Returns UDUNITS with the database that ships with it, whatever the environment and the locale say."""
+    other_database = os.environ.pop("UDUNITS2_XML_PATH", None)
+    numeric_locale = locale.setlocale(locale.LC_NUMERIC)
+    locale.setlocale(locale.LC_NUMERIC, "C")  # The database has decimal points.
     try:
-        return Unit(_SPELLINGS.get(text.strip().lower(), text))
-    except ValueError:
-        raise InputError(f"{what} has the units '{text}', which UDUNITS does not know.") from None
+        import gimli
+
+        return gimli.units
+    finally:
+        locale.setlocale(locale.LC_NUMERIC, numeric_locale)
+        if other_database is not None:
+            os.environ["UDUNITS2_XML_PATH"] = other_database
+
+
+def _parse_units(text: str) -> Any:
+    """Returns UDUNITS' unit for a spelling, or None if it knows none."""
+    spelling = text.strip().replace("#", "1")  # A count, as in "# m-3".
+    if not spelling:  # UDUNITS would take it for 1.
+        return None
+    system = _unit_system()
+    from gimli.errors import GimliError
+
+    try:
+        return system.Unit(_SPELLINGS.get(spelling.lower(), spelling))
+    except GimliError:
+        return None
 
 
 @cache
 def measures(units: str, like: str) -> bool:
-    """Whether some units are known, and are of the same quantity as others."""
-    try:
-        return bool(units) and unit_of(units, "").is_convertible(unit_of(like, ""))
-    except InputError:
-        return False
+    """Returns whether some units are known, and are of the same quantity as others."""
+    have = _parse_units(units)
+    want = _parse_units(like)
+    return have is not None and want is not None and have.is_convertible_to(want)
 
 
 def conversion(source: str, target: str, what: str) -> tuple[float, float]:
-    """The scale and offset that turn values in `source` units into `target` units."""
+    """Returns the scale and offset that turn values in `source` units into `target` units."""
     if source == target or target == AS_STORED:
         return 1.0, 0.0
-    have, want = unit_of(source, what), unit_of(target, what)
-    if not have.is_convertible(want):
+    have = _parse_units(source)
+    want = _parse_units(target)
+    if have is None or want is None:
+        unknown = source if have is None else target
+        raise InputError(f"{what} has the units '{unknown}', which UDUNITS does not know.")
+    if have == want:
+        return 1.0, 0.0
+    if not have.is_convertible_to(want):
         raise InputError(f"{what} has the units '{source}', which do not convert to {target}.")
-    offset = have.convert(0.0, want)
-    return float(f"{have.convert(1.0, want) - offset:.12g}"), offset
+    converter = have.to(want)
+    offset = converter(0.0)
+    scale = converter(1.0) - offset
+    return float(f"{scale:.12g}"), offset  # The subtraction leaves noise in the last digits.
 
 
 def convert(values: Tensor, scale: float, offset: float) -> Tensor:
-    """Rounds once, so that 80 % and 0.8 give the same float32."""
+    """Returns `values * scale + offset` in float32. It rounds once, so that 80 % and 0.8 give the same number."""
     if offset == 0 and values.dtype == torch.float32 and scale != 1:
         return values / (1 / scale) if abs(scale) < 1 else values * scale
-    return values.float() if (scale, offset) == (1, 0) else (values.double() * scale + offset).float()
+    if scale == 1 and offset == 0:
+        return values.float()
+    return (values.double() * scale + offset).float()

@@ -138,8 +138,9 @@ class Quantity:
 
     def confine(self, region: Region) -> None:
         """Leaves out the cells whose centres are outside a region."""
-        self.defined = self.defined & (regions.at_centres(region, self.grid) >= 0.5)
-        self._require_sea(self.defined)
+        inside = self.defined & (regions.at_centres(region, self.grid) >= 0.5)
+        self._require_sea(inside, region)
+        self.defined = inside
 
     def to_index(self, region: Region | None, total: bool) -> None:
         """Adds the mean, or the integral, over the sea in a region. The result is `(member, [depth])`.
@@ -148,7 +149,7 @@ class Quantity:
         """
         in_region = regions.area_within(region or named_region("global"), self.grid)
         area = in_region * self.sea.reshape(-1, self.grid.cells)
-        self._require_sea(area)
+        self._require_sea(area, region)
         level_area = area.sum(1, keepdims=True)
         weights = area * EARTH_RADIUS**2 if total else area / np.where(level_area > 0, level_area, 1)
         rows = np.repeat(np.arange(len(area)), self.grid.cells)
@@ -241,6 +242,9 @@ class Quantity:
         self._describe(f"share of the time with {self.field.long_name} {condition}", "1")
         self.is_anomaly = False
 
-    def _require_sea(self, area: np.ndarray) -> None:
+    def _require_sea(self, area: np.ndarray, region: Region | None) -> None:
         if not area.any():
-            raise InputError(f"{self.label}: the region of {self.field.name} covers no sea on the grid {self.grid}.")
+            hint = regions.nearest_sea_hint(region, self.grid, self.sea)
+            raise InputError(
+                f"{self.label}: the region of {self.field.name} covers no sea on the grid {self.grid}.{hint}"
+            )

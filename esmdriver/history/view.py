@@ -39,6 +39,7 @@ class View:
         self._in_mask: np.ndarray | bool = True  # The native cells that count in an average.
 
         region = settings.region or Region()
+        self._region = region
         if settings.average:
             self._whole = self._averaged_grid(region, settings.average)
             self.grid = self._whole
@@ -73,6 +74,9 @@ class View:
 
         cells = None
         if self._kept_cells is not None:
+            if self._region.point and not has_value[..., self._kept_cells].any():
+                hint = regions.nearest_sea_hint(self._region, self._whole, wet_area)
+                raise InputError(f"{self._label}: the region holds no cell of sea on the grid {self._whole}.{hint}")
             cells = torch.from_numpy(self._kept_cells)
             wet_area = wet_area[..., self._kept_cells] * self._in_region
             has_value = has_value[..., self._kept_cells] & self._in_region

@@ -68,7 +68,8 @@ def compare(
         groups = {stream.name: stream.dataset() for stream in streams}
     for label in request.regions:
         if not any(label in stream.regions_with_sea for stream in streams):
-            raise InputError(f"The region {label} holds no sea of any stream's maps.")
+            hint = next((stream.sea_hints[label] for stream in streams if stream.sea_hints), "")
+            raise InputError(f"The region {label} holds no sea of any stream's maps.{hint}")
     distinct = _count_samples(streams, groups)
 
     attrs = {

@@ -16,7 +16,7 @@ from esmdriver.grids import cf
 from esmdriver.namelist.regions import Region
 from esmdriver.namelist.values import Date, Named, Settings
 from esmdriver.rundir.results import Run
-from esmdriver.sources.regions import area_within
+from esmdriver.sources.regions import area_within, nearest_sea_hint
 from esmkernels.elementwise import accumulate
 from esmkernels.sparse import Sparse
 
@@ -61,6 +61,7 @@ class Contrast:
         self.member_means: dict[str, list[np.ndarray]] = {}  # Each run's `(member,)` over the period, for events.
         self.attributes: dict[str, dict] = {}  # Of the same variables and indices.
         self.regions_with_sea: set[str] = set()
+        self.sea_hints: dict[str, str] = {}  # For the other regions, where the nearest sea is.
         self.given_samples: dict[str, int] = {}  # For each result, how many there were before copies were left out.
 
     @property
@@ -184,6 +185,8 @@ class Contrast:
         regions = self._request.regions.values() or [Region()]
         areas = np.stack([area_within(region, self._first.grid) * sea for region in regions])
         self.regions_with_sea |= {label for label, area in zip(self._request.regions, areas) if area.any()}
+        for label in self._request.regions.keys() - self.regions_with_sea:
+            self.sea_hints[label] = nearest_sea_hint(self._request.regions[label], self._first.grid, sea)
         return Sparse(csr_array(areas / np.maximum(areas.sum(1, keepdims=True), 1e-300)))
 
     def _reduce(
