@@ -71,7 +71,7 @@ def _notes(case: Case) -> list[str]:
         notes.append(f"A branch of {case.control.directory.path} at {case.control.at}.")
     notes.append(
         f"{case.ensemble.size} members from {run.start} to {run.stop}, on {case.setup.device} "
-        f"with {describe_kernels(case.kernels.avoided)}, into {run.directory}"
+        f"with {describe_kernels(case.kernels.disabled)}, into {run.directory}"
     )
     for name, spec in case.models.specs.items():
         steps = f"{case.forcing.wiring.counts[name]} steps of {spec.step} on {spec.grid}"

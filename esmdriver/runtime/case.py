@@ -84,7 +84,7 @@ class Case:
 
     def try_kernels(self) -> None:
         """Finds the kernels that fail here before anything is written, unless the run has already settled that."""
-        if self.directory.provenance and not self.kernels.open:
+        if self.directory.provenance and not self.kernels.may_fall_back:
             return
         has_statistics = any(track.statistics for stream in self.streams for track in stream.tracks)
         with using_kernels(self.kernels):

@@ -21,15 +21,15 @@ log = logging.getLogger("esmdriver")
 
 def choice_for(setting: str) -> KernelChoice:
     """Returns the kernels that `compute.kernels` asks for, in work that has no past."""
-    return KernelChoice({EVERY_KERNEL} if setting == "reference" else set(), open=setting == "auto")
+    return KernelChoice({EVERY_KERNEL} if setting == "reference" else set(), may_fall_back=setting == "auto")
 
 
 def continued_choice(setting: str, provenance: Mapping[str, Any], device: torch.device) -> KernelChoice:
     """Returns the kernels of the run with this provenance. On another platform, they may be chosen anew."""
     choice = choice_for(setting)
-    choice.avoided.update(provenance.get("reference_kernels", ()))
+    choice.disabled.update(provenance.get("reference_kernels", ()))
     if provenance and provenance["legs"][-1]["platform"] == describe_platform(device):
-        choice.open = False
+        choice.may_fall_back = False
     return choice
 
 
@@ -65,9 +65,9 @@ def try_kernels(models: Sequence[Model], statistics: bool, device: torch.device)
         selftest.try_kernel("noise", device)
     if statistics:
         selftest.try_kernel("statistics", device)
-    avoided = None
-    while avoided != current_choice().avoided:  # Once a kernel gives way, its neighbours get inputs of other types.
-        avoided = set(current_choice().avoided)
+    disabled = None
+    while disabled != current_choice().disabled:  # Once a kernel gives way, its neighbours get inputs of other types.
+        disabled = set(current_choice().disabled)
         for model in models:
             if hasattr(model, "try_kernels"):
                 model.try_kernels()
@@ -76,9 +76,9 @@ def try_kernels(models: Sequence[Model], statistics: bool, device: torch.device)
 def close_choice(choice: KernelChoice, communicator: Communicator) -> None:
     """Makes a kernel that has failed in any process give way in all. After this, no other may."""
     for failures in communicator.all_gather(choice.failures):
-        choice.avoided.update(failures)
+        choice.disabled.update(failures)
         choice.failures = failures | choice.failures
-    choice.open = False
+    choice.may_fall_back = False
 
 
 def log_failures(choice: KernelChoice) -> None:
@@ -90,9 +90,9 @@ def log_failures(choice: KernelChoice) -> None:
         choice.failures.clear()
 
 
-def describe_kernels(avoided: Iterable[str]) -> str:
-    """Returns words for the kernels in use, given those that are avoided."""
-    avoided = sorted(avoided)
-    if EVERY_KERNEL in avoided:
+def describe_kernels(disabled: Iterable[str]) -> str:
+    """Returns words for the kernels in use, given those that are disabled."""
+    disabled = sorted(disabled)
+    if EVERY_KERNEL in disabled:
         return "the reference kernels"
-    return "the tuned kernels" + (f" but for {', '.join(avoided)}" if avoided else "")
+    return "the tuned kernels" + (f" but for {', '.join(disabled)}" if disabled else "")

@@ -55,7 +55,7 @@ def _facts_of_run(case: Case) -> dict[str, Any]:
     facts = {
         "about": case.models.descriptions,
         "numerics": {name: asdict(numerics) for name, numerics in case.models.numerics.items()},
-        "reference_kernels": sorted(case.kernels.avoided),
+        "reference_kernels": sorted(case.kernels.disabled),
         "stream_rules": case.stream_rules,
         "weights": case.models.weights,
         "inputs": {path: known[path] for path in known if path in initial_paths} | case.inputs.every,
@@ -81,7 +81,7 @@ def _log_beginning(case: Case, start: str, changed_inputs: list[str]) -> None:
     stop = setup.calendar.text(setup.stop)
     log.info("Running %d members from %s to %s on %s.", case.ensemble.size, start, stop, where)
     log_failures(case.kernels)
-    log.debug("It uses %s.", describe_kernels(case.kernels.avoided))
+    log.debug("It uses %s.", describe_kernels(case.kernels.disabled))
     for name, description in case.models.descriptions.items():
         log.info("%s, in %s: %s", name, case.models.precisions[name], description)
     for line in (*_forcing_changes(case), *describe_effects(case.forcing.effects)):

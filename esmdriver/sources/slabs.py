@@ -107,7 +107,7 @@ class SlabReader:
 
     def _read_past_xarray(self, variable: xr.Variable, key: tuple[int | slice, ...]) -> np.ndarray | None:
         """Returns the values as they are stored, or None where there is no quicker way to them than xarray's."""
-        if self._file.hdf5 and _is_worth_all_cores(variable) and not current_choice().avoids("cpu.streams"):
+        if self._file.hdf5 and _is_worth_all_cores(variable) and not current_choice().is_disabled("cpu.streams"):
             from esmdriver.sources import chunks
 
             backwards = variable.get_axis_num(self._layout.space.backwards)

@@ -106,10 +106,12 @@ def _train_leg(settings: schema.TrainingSettings, communicator: Communicator, st
             if communicator.is_root:
                 stack.enter_context(directory.claimed())
                 _begin_leg(directory, settings, setup, processes=communicator.size, start=start, inputs=inputs)
-                log.info("Training on %s, in %s, with %s.", device, precision, describe_kernels(kernels.avoided))
+                log.info("Training on %s, in %s, with %s.", device, precision, describe_kernels(kernels.disabled))
                 stopper.mind_slurm()
 
-        with recording_the_end(directory, communicator.is_root, lambda: {"reference_kernels": sorted(kernels.avoided)}):
+        with recording_the_end(
+            directory, communicator.is_root, lambda: {"reference_kernels": sorted(kernels.disabled)}
+        ):
             _run_epochs(trainer, directory.path, stopper, communicator)
             with communicator.together(), trainer.optimiser.averaged():
                 if communicator.is_root:

@@ -38,7 +38,7 @@ class Axial(Layer):
             raise ValueError(f"the layer takes {len(self.bias)} channels on a grid, not the shape {tuple(x.shape)}")
         if not torch.is_grad_enabled():
             return self._dispatch([x.detach().float().contiguous()], skip=None)
-        if x.is_cuda or not self.weight.requires_grad or current_choice().avoids("cpu.axial"):
+        if x.is_cuda or not self.weight.requires_grad or current_choice().is_disabled("cpu.axial"):
             return self.reference(x)
         y = _Differentiable.apply(x.float().contiguous(), self.weight, self.bias, self.dilation)
         return capped_gelu(y) if self.activated else y

@@ -26,24 +26,24 @@ class KernelError(RuntimeError):
 class KernelChoice:
     """The kernels whose reference runs in their place.
 
-    While the choice is `open`, a kernel that fails joins them. Otherwise its failure is an error.
+    With `may_fall_back`, a kernel that fails joins them. Otherwise its failure is an error.
     """
 
-    avoided: set[str] = field(default_factory=set)
-    open: bool = False
+    disabled: set[str] = field(default_factory=set)
+    may_fall_back: bool = False
     failures: dict[str, str] = field(default_factory=dict)  # What went wrong with each kernel that failed.
 
-    def avoids(self, kernel: str) -> bool:
+    def is_disabled(self, kernel: str) -> bool:
         """Returns whether the reference runs in this kernel's place."""
-        return kernel in self.avoided or EVERY_KERNEL in self.avoided
+        return kernel in self.disabled or EVERY_KERNEL in self.disabled
 
-    def give_way(self, kernel: str, error: Exception) -> None:
-        """Replaces a failed kernel by its reference from now on, or raises `KernelError` if the choice is closed."""
+    def fall_back(self, kernel: str, error: Exception) -> None:
+        """Replaces a failed kernel by its reference from now on, or raises `KernelError` if that is not allowed."""
         lines = str(error).strip().splitlines() or [type(error).__name__]
         cause = lines[-1].strip().rstrip(".")[:200]  # A compiler quotes the source first.
-        if not self.open:
+        if not self.may_fall_back:
             raise KernelError(f"The kernel {kernel} failed: {cause}.") from error
-        self.avoided.add(kernel)
+        self.disabled.add(kernel)
         self.failures.setdefault(kernel, cause)
 
 
@@ -85,13 +85,13 @@ def dispatch(
     reference: Callable[[], T],
     self_test: Callable[[ModuleType], None] | None = None,
 ) -> T:
-    """Returns `tuned(module)` for the operation's module on that device, or `reference()` if that is avoided.
+    """Returns `tuned(module)` for the operation's module on that device, or `reference()` if that is disabled.
 
     A GPU kernel must first pass `self_test`, by default the operation's own in `esmkernels.selftest`.
     """
     kernel = kernel_name(operation, device)
     choice = current_choice()
-    if choice.avoids(kernel):
+    if choice.is_disabled(kernel):
         return reference()
     try:
         module = import_module(f"esmkernels.{kernel}")
@@ -104,5 +104,5 @@ def dispatch(
     except (MemoryError, torch.OutOfMemoryError, KernelError):
         raise
     except Exception as error:
-        choice.give_way(kernel, error)
+        choice.fall_back(kernel, error)
     return reference()

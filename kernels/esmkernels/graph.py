@@ -33,7 +33,7 @@ class Graphs:
         if self._bypassed or not first_tensor.is_cuda:
             return function(*inputs)
         shapes = tuple((label, tensor.shape) for label, tensor in tensors)
-        key = (name, shapes, frozenset(current_choice().avoided))
+        key = (name, shapes, frozenset(current_choice().disabled))
         if key in self._graphs:
             self._graphs[key].replay(inputs)
         else:

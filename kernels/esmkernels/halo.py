@@ -16,13 +16,13 @@ def pad(x: Tensor, width: int, scheme: healpix.Scheme = "isolatitude") -> Tensor
     """Returns `[batch, cell, channel]` as padded faces, `[batch, 12, row, column, channel]`. It is differentiable."""
     nside = nside_of(x)
     side = nside + 2 * width
-    return healpix.padding(nside, width, scheme).mix(x).view(len(x), 12, side, side, -1)
+    return healpix.padding(nside, width, scheme).apply_channels_last(x).view(len(x), 12, side, side, -1)
 
 
 def flatten(faces: Tensor) -> Tensor:
     """Returns faces without a halo as `[batch, cell, channel]`."""
     to_faces = healpix.padding(faces.shape[2], 0, "isolatitude")  # A permutation, so its transpose is its inverse.
-    return to_faces.transposed.mix(faces.flatten(1, 3))
+    return to_faces.transposed.apply_channels_last(faces.flatten(1, 3))
 
 
 def reference(x: Tensor, width: int, scheme: healpix.Scheme = "isolatitude") -> Tensor:

@@ -122,7 +122,7 @@ def set_precision(network: nn.Module, precision: str, device: torch.device) -> s
 
 
 def _cpu_multiplies_bfloat16() -> bool:
-    if current_choice().avoids("cpu.pointwise"):
+    if current_choice().is_disabled("cpu.pointwise"):
         return True  # The reference always can.
     return import_module("esmkernels.cpu.gemm").HAS_BFLOAT16
 

@@ -116,7 +116,7 @@ def _on(device: torch.device, *tensors: Tensor) -> list[Tensor]:
 def _test_sparse(module: ModuleType, device: torch.device) -> list[_Comparison]:
     banded = np.triu(np.tril(_random(77, 301).numpy(), 9))
     matrix = sparse.Sparse(scipy.sparse.csr_array(banded))
-    cases = [(module.mix, _random(7, 301, 12)), (module.apply, _random(7, 301))]
+    cases = [(module.apply_channels_last, _random(7, 301, 12)), (module.apply, _random(7, 301))]
     return [_Comparison(kernel(x.to(device), matrix), sparse.reference(x, matrix)) for kernel, x in cases]
 
 

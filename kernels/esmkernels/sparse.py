@@ -50,9 +50,9 @@ class Sparse:
         mapped = _multiply("apply", x.reshape(-1, x.shape[-1]), self)
         return mapped.view(*x.shape[:-1], self.rows)
 
-    def mix(self, x: Tensor) -> Tensor:
+    def apply_channels_last(self, x: Tensor) -> Tensor:
         """Maps the cells of a channels-last `[batch, cell, channel]`, summing in float32."""
-        return _multiply("mix", x, self)
+        return _multiply("apply_channels_last", x, self)
 
 
 def reference(x: Tensor, matrix: Sparse) -> Tensor:
@@ -72,7 +72,7 @@ def reference(x: Tensor, matrix: Sparse) -> Tensor:
 
 
 def _multiply(function: str, x: Tensor, matrix: Sparse) -> Tensor:
-    """Maps axis 1 of `x` with the kernel's function of that name, `apply` or `mix`."""
+    """Maps axis 1 of `x` with the kernel's function of that name, `apply` or `apply_channels_last`."""
     if x.shape[1] != matrix.columns:
         raise ValueError(f"the matrix takes {matrix.columns} cells, not {x.shape[1]}")
     if x.requires_grad and torch.is_grad_enabled():

@@ -29,7 +29,7 @@ from esmkernels import (
 from esmkernels.memory import empty
 from esmkernels.precision import torch_precision
 from helpers import ROOT
-from stand_in.interpreter import mend
+from stand_in.interpreter import patch_interpreter
 
 GPU = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CARD = torch.device("cuda")
@@ -44,7 +44,7 @@ def triton_device(monkeypatch):
     if GPU.type == "cpu":
         from triton.runtime import interpreter
 
-        mend(interpreter)
+        patch_interpreter(interpreter)
         monkeypatch.setattr(backends, "kernel_name", lambda operation, device: f"gpu.{operation}")
     return GPU
 

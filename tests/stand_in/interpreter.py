@@ -17,7 +17,7 @@ def _to_bfloat16(values):
     return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
-def mend(interpreter):
+def patch_interpreter(interpreter):
     """Patches Triton's interpreter module, once."""
     if not hasattr(interpreter, "is_mended"):
         _round_as_a_card(interpreter)

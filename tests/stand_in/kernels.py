@@ -17,7 +17,7 @@ from stand_in import card
 from stand_in.card import SETTINGS, buffer_of, card_of, fault, host
 from stand_in.cuda import AfterImport
 from stand_in.graphs import perform
-from stand_in.interpreter import mend
+from stand_in.interpreter import patch_interpreter
 from stand_in.tensors import require_current
 
 _logged = set()
@@ -52,7 +52,7 @@ def check_launches(interpreter):
         perform(work, *tensors)
 
     interpreter.InterpretedFunction.run = run
-    mend(interpreter)
+    patch_interpreter(interpreter)
 
 
 def rounded(tensor, precision):
@@ -124,7 +124,7 @@ LAUNCHERS = {
     "noise": ["normal"],
     "norm": ["noise_norm"],
     "pointwise": ["pointwise"],
-    "sparse": ["apply", "mix"],
+    "sparse": ["apply", "apply_channels_last"],
     "statistics": ["reduce"],
 }
 

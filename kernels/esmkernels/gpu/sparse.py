@@ -36,7 +36,7 @@ def apply(x: Tensor, matrix: Sparse) -> Tensor:
     return out
 
 
-def mix(x: Tensor, matrix: Sparse) -> Tensor:
+def apply_channels_last(x: Tensor, matrix: Sparse) -> Tensor:
     """Returns the matrix applied to the cells of `[batch, cell, channel]`, summing in float32."""
     batch, cells, channels = x.shape
     csr = matrix.on(x.device)

@@ -71,7 +71,7 @@ class Dlesym(EmulatedOcean):
         if self.device.type != "cuda":
             return None
         needed = [BATCHING, *(f"gpu.{operation}" for operation in (*self.KERNELS, "linear", "sparse"))]
-        if any(current_choice().avoids(kernel) for kernel in needed):
+        if any(current_choice().is_disabled(kernel) for kernel in needed):
             return None
         return max(1, min(MAX_JOINED_MEMBERS, MAX_JOINED_CELLS // self.emulator.grid.cells))
 
@@ -91,7 +91,7 @@ class Dlesym(EmulatedOcean):
         pairs = [(outputs[0], outputs[len(outputs) // 2])]
         pairs += [(alone[name][0], joined[name][0]) for name in alone]
         if not all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs):
-            current_choice().give_way(BATCHING, ArithmeticError("a member's bits depend on the size of its batch"))
+            current_choice().fall_back(BATCHING, ArithmeticError("a member's bits depend on the size of its batch"))
 
     def initialize(self, initial: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         """Returns the two initial frames with their land filled, and the later of them."""

@@ -113,12 +113,12 @@ class UNet(nn.Module):
         skips: list[Tensor] = []
         for level in self.encoder:
             if skips:
-                x = healpix.pooling(nside_of(x)).mix(x)
+                x = healpix.pooling(nside_of(x)).apply_channels_last(x)
             x = level([x], z)
             skips.append(x)
         x = self.decoder[-1]([skips.pop()], z)
         for k in reversed(range(len(self.rise))):
-            x = healpix.upsampling(nside_of(x), self.halo).mix(x)
+            x = healpix.upsampling(nside_of(x), self.halo).apply_channels_last(x)
             x = self.rise[k](x)
             x = self.decoder[k]([x, skips.pop()], z)
         return self.head(x)

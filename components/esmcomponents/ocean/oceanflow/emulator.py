@@ -94,7 +94,7 @@ class Emulator(LatLonChannels):
 
     def smooth(self, x: Tensor) -> Tensor:
         """Smooths over each cell's nearest neighbours."""
-        return self._smoothing.mix(x.flatten(1, 2)).view(x.shape)
+        return self._smoothing.apply_channels_last(x.flatten(1, 2)).view(x.shape)
 
     def pattern(self, normal: Tensor) -> Tensor:
         """Turns standard normal values into Perlin noise with an RMS of one over the sea."""

@@ -30,7 +30,7 @@ class Perlin:
         vectors = normal.unflatten(1, (-1, 2))
         east, north = vectors.unbind(2)
         gradients = vectors * (east * east + north * north + 1e-12).rsqrt()[:, :, None]
-        field = self._matrix.mix(gradients.flatten(1, 2)).unflatten(1, self._shape) * sea
+        field = self._matrix.apply_channels_last(gradients.flatten(1, 2)).unflatten(1, self._shape) * sea
         wet_cells = grid_sum(sea)
         field = field - sea * (grid_sum(field) / wet_cells)
         return field * (grid_sum(field * field) / wet_cells + 1e-12).rsqrt()

@@ -61,10 +61,10 @@ class MeshAttention(nn.Module):
         def by_tile_and_head(x: Tensor) -> Tensor:
             return x.unflatten(2, (heads, -1)).unflatten(1, (len(self.mask), -1)).transpose(2, 3)
 
-        queries = by_tile_and_head(self._gather_queries.mix(queries))
-        keys, values = map(by_tile_and_head, self._gather_keys.mix(keys_and_values).chunk(2, 2))
+        queries = by_tile_and_head(self._gather_queries.apply_channels_last(queries))
+        keys, values = map(by_tile_and_head, self._gather_keys.apply_channels_last(keys_and_values).chunk(2, 2))
         attended = torch.stack([attend(q, k, v, self.mask).transpose(1, 2) for q, k, v in zip(queries, keys, values)])
-        return self._gather_nodes.mix(attended.flatten(1, 2).flatten(2))
+        return self._gather_nodes.apply_channels_last(attended.flatten(1, 2).flatten(2))
 
 
 def _gather(indices: np.ndarray, count: int) -> Sparse:
@@ -122,11 +122,13 @@ class GraphModule(nn.Module):
         by_frame = (encoder(x).float().unflatten(0, (-1, 2)) for encoder, x in zip(self.encoders, variables))
         encoded = torch.cat([x[:, 0] + x[:, 1] + position for x in by_frame], -1)
 
-        nodes = self.enter_features(self._to_mesh.mix(features.flatten(1, 2)))
-        nodes = self.enter(self._to_mesh.mix(encoded.flatten(1, 2)), skip=nodes).float()
+        nodes = self.enter_features(self._to_mesh.apply_channels_last(features.flatten(1, 2)))
+        nodes = self.enter(self._to_mesh.apply_channels_last(encoded.flatten(1, 2)), skip=nodes).float()
         for layer in self.layers:
             nodes = layer(nodes, self.attention)
-        return self.direct(encoded, skip=features) + self._to_grid.mix(self.leave(nodes)).view(features.shape)
+        return self.direct(encoded, skip=features) + self._to_grid.apply_channels_last(self.leave(nodes)).view(
+            features.shape
+        )
 
 
 def _position_encoding(grid: Grid, width: int) -> Tensor:

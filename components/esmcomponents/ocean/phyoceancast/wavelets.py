@@ -43,13 +43,15 @@ class Wavelet:
     def split(self, x: Tensor) -> Tensor:
         """Turns `(batch, row, column, channel)` into half the rows and columns, with four bands of channels."""
         batch, rows, columns, _ = x.shape
-        return self._north.mix(self._east.mix(x.flatten(1, 2))).view(batch, rows // 2, columns // 2, -1)
+        return self._north.apply_channels_last(self._east.apply_channels_last(x.flatten(1, 2))).view(
+            batch, rows // 2, columns // 2, -1
+        )
 
     def merge(self, bands: Tensor) -> Tensor:
         """Reverses `split`."""
         batch, rows, columns, _ = bands.shape
-        merged = self._north.transposed.mix(bands.view(batch, 4 * rows * columns, -1))
-        merged = self._east.transposed.mix(merged)
+        merged = self._north.transposed.apply_channels_last(bands.view(batch, 4 * rows * columns, -1))
+        merged = self._east.transposed.apply_channels_last(merged)
         return merged.view(batch, 2 * rows, 2 * columns, -1)
 
 
