@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from esmdriver.analysis.score.scoring import score
     from esmdriver.commands.check import check
     from esmdriver.commands.run import run
-    from esmdriver.commands.status import status
+    from esmdriver.commands.status.facts import status
     from esmdriver.preparation.builder import prepare
     from esmdriver.rundir.results import Campaign, Run, open_run
     from esmdriver.training.loop import train
@@ -47,7 +47,7 @@ _HOMES = {
     "report": "analysis.report.reporting",
     "check": "commands.check",
     "prepare": "preparation.builder",
-    "status": "commands.status",
+    "status": "commands.status.facts",
     "train": "training.loop",
 }
 

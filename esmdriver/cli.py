@@ -108,13 +108,15 @@ def status(
     """Shows the model, the edits, progress, time left, restarts, and why the last leg ended."""
     import json
 
-    from esmdriver.commands.status import TABLE_HEADS, lines, table_rows
+    from esmdriver.commands.status.text import TABLE_HEADS, lines, problems, table_rows
 
     facts = esmdriver.status(directory)
     if as_json:
         print(json.dumps(facts, indent=1))
     elif facts["kind"] == "folder":
         _table(TABLE_HEADS, table_rows(facts))
+        for line in problems(facts):
+            print(line)
     else:
         print(*lines(facts), sep="\n")
 

@@ -87,6 +87,18 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
+def inspect(path: Path) -> dict[str, Any]:
+    """Returns a restart's manifest, once each file has its header and its length. Only `load` checks the values."""
+    manifest = read_manifest(path)
+    for name in manifest["files"]:
+        try:
+            with _reading(path), safe_open(path / name, "numpy"):
+                pass
+        except SafetensorError as error:
+            raise Damaged(str(error)) from error
+    return manifest
+
+
 def latest_facts(folder: Path) -> dict[str, Any]:
     """Returns the facts of the latest restart whose manifest is whole. They are empty if there is none."""
     for path in reversed(listed(folder)):

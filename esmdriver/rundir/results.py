@@ -41,7 +41,7 @@ class Results(Mapping[str, xr.Dataset]):
 
     @property
     def finished(self) -> bool:
-        """Whether its last leg reached the stop."""
+        """Whether it has run to its end: a run to its stop, and a campaign through all its starts."""
         return self.provenance["legs"][-1]["outcome"] == "finished"
 
     @property
@@ -50,7 +50,7 @@ class Results(Mapping[str, xr.Dataset]):
         raise NotImplementedError
 
     def require_every_start(self) -> None:
-        """Refuses a finished campaign that has since lost a start."""
+        """Refuses a finished campaign that has since lost a start. For a single run it does nothing."""
 
     def settings(self, stream: str) -> dict[str, Any]:
         """Returns a stream's section of the namelist."""
@@ -73,7 +73,7 @@ class Run(Results):
 
     @property
     def runs(self) -> dict[str, "Run"]:
-        """This run alone, under its start."""
+        """A mapping from the run's start date to the run itself, so that one loop serves runs and campaigns."""
         return {self.namelist["run"]["start"]: self}
 
     def location(self, stream: str) -> str:
@@ -148,11 +148,18 @@ class Campaign(Results):
     @property
     def runs(self) -> dict[str, Run]:
         """The runs that have begun, by their starts."""
-        folders = {start: folder_of(self.directory, start) for start in self.starts}
-        runs = {start: Run(folder) for start, folder in folders.items() if (folder / "provenance.json").exists()}
-        for start, run in runs.items():
-            self._require_own_start(start, run)
-        return runs
+        return {start: self.run_from(start) for start in self.begun}
+
+    @property
+    def begun(self) -> list[str]:
+        """The dates of the starts that have begun."""
+        return [start for start in self.starts if (folder_of(self.directory, start) / "provenance.json").exists()]
+
+    def run_from(self, start: str) -> Run:
+        """Returns the run of one start. A run that belongs to another experiment is refused."""
+        run = Run(folder_of(self.directory, start))
+        self._require_own_start(start, run)
+        return run
 
     def _require_own_start(self, start: str, run: Run) -> None:
         edits = [edit for edit in self.namelist["edits"] if not edit.get("until") or edit["until"] > start]

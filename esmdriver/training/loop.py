@@ -105,7 +105,15 @@ def _train_leg(settings: schema.TrainingSettings, communicator: Communicator, st
         with communicator.together():
             if communicator.is_root:
                 stack.enter_context(directory.claimed())
-                _begin_leg(directory, settings, setup, processes=communicator.size, start=start, inputs=inputs)
+                _begin_leg(
+                    directory,
+                    settings,
+                    setup,
+                    processes=communicator.size,
+                    epochs_before=len(trainer.curve),
+                    start=start,
+                    inputs=inputs,
+                )
                 log.info("Training on %s, in %s, with %s.", device, precision, describe_kernels(kernels.disabled))
                 stopper.mind_slurm()
 
@@ -169,6 +177,7 @@ def _begin_leg(
     setup: Setup,
     *,
     processes: int,
+    epochs_before: int,
     start: weights.Weights | None,
     inputs: Mapping[str, Any],
 ) -> None:
@@ -177,7 +186,7 @@ def _begin_leg(
     directory.begin_leg(
         settings.resolved(),
         setup.device,
-        {"processes": processes},
+        {"processes": processes, "epochs_before": epochs_before},
         precision=setup.precision,
         weights={start.location: start.checksum} if start else {},
         inputs=inputs,

@@ -1,5 +1,6 @@
 """One training's state, and its steps. A step depends only on the state and on its number."""
 
+import logging
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,6 +26,8 @@ from esmdriver.training.optimiser import Optimiser
 from esmdriver.training.rollout import Rollouts
 from esmkernels import noise
 from esmkernels.threads import parallel
+
+log = logging.getLogger("esmdriver")
 
 BALANCED_LOSS = 0.001  # What each term of the loss is scaled to, at `balance_after`.
 VALIDATION_STEP = -1  # The step whose noise every validation uses, so that their losses can be compared.
@@ -170,6 +173,8 @@ class Trainer:
         self._loss_sum = 0.0
         if len(self.curve) == self._settings.balance_after:
             self._balance(terms)
+            if self._communicator.is_root:
+                log.info("After epoch %d, `balance_after` rescales the loss to %g.", len(self.curve), BALANCED_LOSS)
         return entry
 
     def _balance(self, terms: dict[str, Tensor]) -> None:

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -13,7 +14,8 @@ import esmdriver
 from emulators import slab_data, training
 from esmdriver.commands import init as catalogue
 from esmdriver.commands import listing
-from esmdriver.commands.status import lines, table_rows
+from esmdriver.commands.status import time_left
+from esmdriver.commands.status.text import lines, problems, table_rows
 from helpers import ROOT, case, cli, save
 
 
@@ -105,3 +107,43 @@ def test_the_status_of_a_folder_of_runs_and_trainings():
         ["a", "run", "slab", "1", "stopped", "12%"],
         ["more/t", "training", "phyoceancast", "", "finished", "100%"],
     ]
+
+    provenance = json.loads(Path("runs/a/provenance.json").read_text())
+    provenance["legs"].append({key: provenance["legs"][0][key] for key in ("id", "began", "start", "platform")})
+    provenance["legs"][-1]["outcome"] = None
+    Path("runs/a/provenance.json").write_text(json.dumps(provenance))
+    killed = esmdriver.status("runs/a")
+    assert (killed["state"], killed["seconds_left"]) == ("killed", run["seconds_left"])
+
+    Path("runs/more/t/losses.json").write_text("[{")
+    shutil.copytree("runs/a", "runs/b", ignore=shutil.ignore_patterns("provenance.json"))
+    folder = esmdriver.status("runs")
+    assert [row[4] for row in table_rows(folder)] == ["killed", "unreadable", "unreadable"]
+    assert "no provenance.json" in problems(folder)[0] and "losses.json cannot be read" in problems(folder)[1]
+    with pytest.raises(esmdriver.InputError, match="does not exist"):
+        esmdriver.status("rnus")
+
+
+def test_status_notices_lost_output_and_damaged_restarts():
+    history = {"out": {"variables": ["sst"], "every": "1d"}}
+    esmdriver.run(case({"type": "slab", "grid": "hpx1"}, "climatology", history=history))
+    assert esmdriver.status("run")["state"] == "finished"
+    last = max(Path("run/restart").glob("*/*.safetensors"))
+    last.write_bytes(last.read_bytes()[:-1])
+    shutil.rmtree("run/history")
+    facts = esmdriver.status("run")
+    assert facts["state"] == "incomplete" and "is gone" in facts["outcome"]
+    assert facts["damaged_restarts"] == [last.parent.name] and len(facts["restarts"]) == 1
+
+
+def test_the_time_left_counts_calls_and_survives_kills(tmp_path):
+    def leg(began, ended=None, **facts):
+        end = {"ended": f"2027-01-01T00:{ended:02}:00+00:00"} if ended else {}
+        return {"began": f"2027-01-01T00:{began:02}:00+00:00", **end, **facts}
+
+    shares = time_left.shares_of_work({"stages": [{"epochs": 4, "calls": 1}, {"epochs": 4, "calls": 10}]})
+    legs = [leg(0), leg(10, 12, epochs_before=2)]  # The first was killed, and the second took a minute for each call.
+    assert time_left.of_training(legs, shares, 4, tmp_path) == pytest.approx(40 * 60)
+
+    starts = [{"state": "finished", "legs": legs} for legs in ([leg(0, 2)], [leg(1, 3)], [leg(4), leg(30, 31)])]
+    assert time_left.of_campaign(starts, 0.25) == pytest.approx(3 * 4 * 60)

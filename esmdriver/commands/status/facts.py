@@ -1,38 +1,38 @@
-"""`status`: where a run, a campaign or a training stands, or each of those in a folder."""
+"""Gathers the facts that `status` shows. They are plain dictionaries, as in its JSON."""
 
 import json
 import os
-from collections import Counter
-from datetime import datetime, timedelta
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from esmdriver.clock import DAY, YEAR
+from esmdriver.commands.status import time_left
 from esmdriver.errors import InputError
+from esmdriver.namelist.period import folder_of
 from esmdriver.rundir import lock, restart
 from esmdriver.rundir.directory import RunDirectory
 from esmdriver.rundir.lifecycle import kind_of
-from esmdriver.rundir.results import Campaign, Run
-from esmdriver.runtime.forcing_notes import describe_changes
-from esmdriver.runtime.kernels import describe_kernels
+from esmdriver.rundir.results import Campaign, NotWritten, Run
 
 Facts = dict[str, Any]
-TABLE_HEADS = ("directory", "kind", "model", "edits", "state", "done", "time left")
 
 
-def status(directory: str | os.PathLike[str]) -> Facts:
+def status(directory: str | os.PathLike[str]) -> dict[str, Any]:
     """Returns the facts about the work in a directory, as `esmdriver status --json` prints them. It writes nothing.
 
     For a run, a campaign or a training they include:
 
     - `kind`: `run`, `campaign` or `training`.
-    - `state`: `running`, `finished`, `stopped`, `failed` or `killed`, or `incomplete` if a campaign has lost a start.
+    - `state`: `running`, `finished`, `stopped`, `failed` or `killed`. It is `incomplete` if a campaign has lost a
+      start, or a store on a local disk has lost records. `outcome` gives the reason.
     - `progress`: the share that is done, from 0 to 1.
     - `seconds_left`: an estimate of the computing time that remains, or None.
     - `models`: each model's type, by its name. `edits`: those of the namelist.
 
-    A run also has `reached`, the date at which a new leg would begin. A campaign has `starts`, with the state of each.
-    For a folder that holds several directories of work, `kind` is `folder`, and `work` has the facts of each.
+    A run also has `reached`: the date that it is at while it runs, and otherwise the date from which it would go on.
+    A campaign has `starts`, with the state of each. For a folder that holds several directories of work, `kind` is
+    `folder`, and `work` has the facts of each. There, and among starts, a damaged one has the state `unreadable`.
     """
     found = RunDirectory(os.path.abspath(directory))
     if not found.provenance:
@@ -45,8 +45,12 @@ def status(directory: str | os.PathLike[str]) -> Facts:
 
 def _of_folder(folder: Path) -> Facts:
     """Looks one level down, and two where the first holds no work."""
-    found = sorted(path.parent for path in folder.glob("*/provenance.json"))
-    found += sorted(path.parent for path in folder.glob("*/*/provenance.json") if path.parents[1] not in found)
+    if not folder.exists():
+        raise InputError(f"{folder} does not exist.")
+    found = _work_in(folder)
+    for inner in sorted(folder.glob("*/")):
+        if inner not in found:
+            found += _work_in(inner)
     if not found:
         raise InputError(
             f"{folder} is not the directory of a run: it has no provenance.json, nor has any folder in it."
@@ -54,20 +58,39 @@ def _of_folder(folder: Path) -> Facts:
     return {"directory": str(folder), "kind": "folder", "work": [_listed(path) for path in found]}
 
 
+def _work_in(folder: Path) -> list[Path]:
+    """Returns the directories of work directly in a folder. One that has lost its provenance still has its log."""
+    return sorted({path.parent for name in ("provenance.json", "run.log") for path in folder.glob(f"*/{name}")})
+
+
 def _listed(directory: Path) -> Facts:
     """One directory that cannot be read does not hide the others."""
     try:
+        if not (directory / "provenance.json").exists():
+            raise InputError("it has no provenance.json.")
         return status(directory)
     except InputError as error:
-        unknown = {"kind": "", "progress": 0, "seconds_left": None, "models": {}, "edits": []}
-        return {"directory": str(directory), "state": "unreadable", "outcome": str(error), **unknown}
+        return _unreadable(directory, error)
+
+
+def _of_start(campaign: Campaign, start: str) -> Facts:
+    try:
+        return _of_run(campaign.run_from(start))
+    except InputError as error:
+        return _unreadable(folder_of(campaign.directory, start), error)
+
+
+def _unreadable(directory: Path, error: InputError) -> Facts:
+    unknown: Facts = {"progress": None, "seconds_left": None, "models": {}, "edits": []}
+    return _common(directory, "", f"unreadable: {error}", legs=[]) | unknown
 
 
 def _of_run(run: Run) -> Facts:
     period = run.namelist["run"]
     legs = run.provenance["legs"]
     parse = run.calendar.parse
-    restarts, damaged = _restart_dates(run.directory)
+    whole, damaged = _restarts(run.directory)
+    restarts = list(whole.values())
 
     holder = lock.holder(run.directory)
     last_leg = legs[-1] | (holder["news"] or {}) if holder else legs[-1]
@@ -78,9 +101,11 @@ def _of_run(run: Run) -> Facts:
         reached = last_leg.get("end", saved)
     elif outcome == "finished":  # Its restarts may have been deleted since.
         reached = period["stop"]
+    if outcome != "running" and (loss := _lost_output(run)):
+        outcome = f"incomplete: {loss}"
 
     remaining = parse(period["stop"]) - parse(reached)
-    speed = last_leg.get("years_per_day")
+    speed = time_left.years_per_day(run, [*legs[:-1], last_leg], latest_restart=max(whole, default=None))
     return {
         **_common(run.directory, "run", outcome, legs),
         "progress": 1 - remaining / (parse(period["stop"]) - parse(period["start"])),
@@ -104,12 +129,27 @@ def _of_run(run: Run) -> Facts:
     }
 
 
+def _lost_output(run: Run) -> str | None:
+    """Returns why one of a run's stores cannot be read, if so. Remote stores are not asked."""
+    try:
+        for stream in run:
+            if "://" not in run.location(stream):
+                with suppress(NotWritten):
+                    run.group(stream)
+    except InputError as error:
+        return str(error)
+    return None
+
+
 def _of_campaign(campaign: Campaign) -> Facts:
     legs = campaign.provenance["legs"]
     outcome = _outcome(campaign.directory, legs)
-    if lost := campaign.lost_starts:
+    found = {start: _of_start(campaign, start) for start in campaign.begun}
+    states = {start: found[start]["state"] if start in found else "waiting" for start in campaign.starts}
+    lost = [start for start, state in states.items() if state != "finished"]
+    if outcome == "finished" and lost:
         outcome = f"incomplete: it had finished, and has since lost {len(lost)} of its starts"
-    begun = {start: _of_run(run) for start, run in campaign.runs.items()}
+    begun = {start: facts for start, facts in found.items() if facts["kind"] == "run"}
     progress = sum(facts["progress"] for facts in begun.values()) / len(campaign.starts)
     precisions: dict[str, set[str]] = {}
     for facts in begun.values():
@@ -119,12 +159,15 @@ def _of_campaign(campaign: Campaign) -> Facts:
     return {
         **_common(campaign.directory, "campaign", outcome, legs),
         "progress": progress,
-        "seconds_left": _seconds_left(legs, outcome, progress),
+        "seconds_left": time_left.of_campaign(begun.values(), progress),
         "models": {name: campaign.namelist["components"][name]["type"] for name in about},
         "about": about,
         "edits": campaign.namelist["edits"],
         "members": campaign.namelist["ensemble"]["members"],
-        "starts": {start: begun[start]["state"] if start in begun else "waiting" for start in campaign.starts},
+        "starts": states,
+        "problems": {
+            start: found[start]["outcome"] for start in found if states[start] in ("unreadable", "incomplete")
+        },
         "precision": {name: sorted(used) for name, used in precisions.items()},
         "reference_kernels": sorted({kernel for facts in begun.values() for kernel in facts["reference_kernels"]}),
     }
@@ -135,21 +178,31 @@ def _of_training(directory: RunDirectory) -> Facts:
     legs = directory.provenance["legs"]
     outcome = _outcome(directory.path, legs)
     losses = directory.path / "losses.json"
-    curve = json.loads(losses.read_bytes()) if losses.exists() else []
-    epochs = sum(stage["epochs"] for stage in namelist["train"]["stages"])
-    progress = 1 if outcome == "finished" else len(curve) / epochs
+    curve = _read_losses(losses)
+    shares = time_left.shares_of_work(namelist["train"])
+    epochs = len(shares) - 1
+    epochs_done = epochs if outcome == "finished" else min(len(curve), epochs)
     return {
         **_common(directory.path, "training", outcome, legs),
-        "progress": progress,
-        "seconds_left": _seconds_left(legs, outcome, progress),
+        "progress": shares[epochs_done],
+        "seconds_left": 0 if outcome == "finished" else time_left.of_training(legs, shares, epochs_done, losses),
         "models": {"model": namelist["model"]["type"]},
         "edits": [],
         "epochs": epochs,
-        "epochs_done": len(curve),
+        "epochs_done": epochs_done,
         "last_epoch": curve[-1] if curve else None,
         "precision": {"model": [directory.provenance.get("precision", "float32")]},
         "reference_kernels": legs[-1].get("reference_kernels", []),
     }
+
+
+def _read_losses(path: Path) -> list[Facts]:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError):
+        raise InputError(f"{path} cannot be read. Run the training's command, which writes it again.") from None
 
 
 def _common(directory: Path, kind: str, outcome: str, legs: list[Facts]) -> Facts:
@@ -161,15 +214,16 @@ def _outcome(directory: Path, legs: list[Facts]) -> str:
     return legs[-1]["outcome"] or ("running" if lock.holder(directory) else "killed")
 
 
-def _restart_dates(directory: Path) -> tuple[list[str], list[str]]:
-    """Returns the dates of a run's whole restarts, and the names of its damaged ones."""
-    dates = []
+def _restarts(directory: Path) -> tuple[dict[Path, str], list[str]]:
+    """Returns the date of each of a run's whole restarts, and the names of its damaged ones."""
+    dates = {}
     damaged = []
     for path in restart.listed(directory / "restart"):
         try:
-            dates.append(restart.read_manifest(path)["time"])
+            dates[path] = restart.inspect(path)["time"]
         except restart.Damaged:
-            damaged.append(path.name)
+            if (path / restart.MANIFEST).exists():  # Otherwise a running leg has just pruned it.
+                damaged.append(path.name)
     return dates, damaged
 
 
@@ -177,83 +231,3 @@ def _precisions(model: str, provenance: Facts) -> list[str]:
     """Returns the precisions that a model's legs ran in. A CPU lacks some that a run may have begun with."""
     first = provenance["numerics"][model]["precision"]
     return list(dict.fromkeys(leg.get("precision", {}).get(model, first) for leg in provenance["legs"]))
-
-
-def _seconds_left(legs: list[Facts], outcome: str, progress: float) -> float | None:
-    """Estimates the time that remains from the time that all legs have taken. A killed leg's is not known."""
-    ends = [leg.get("ended") for leg in legs]
-    if outcome == "running":
-        ends[-1] = datetime.now().astimezone().isoformat()
-    if not progress or None in ends:
-        return None
-    spans = (datetime.fromisoformat(str(end)) - datetime.fromisoformat(leg["began"]) for leg, end in zip(legs, ends))
-    return sum(spans, timedelta()).total_seconds() * (1 - progress) / progress
-
-
-def table_rows(folder: Facts) -> list[list[str]]:
-    """Returns a row under `TABLE_HEADS` for each piece of work in a folder."""
-    return [
-        [
-            os.path.relpath(facts["directory"], folder["directory"]),
-            facts["kind"],
-            ", ".join(facts["models"].values()),
-            str(len(facts["edits"]) or ""),
-            facts["state"],
-            f"{facts['progress']:.0%}",
-            _time_left(facts),
-        ]
-        for facts in folder["work"]
-    ]
-
-
-def lines(facts: Facts) -> list[str]:
-    """Returns the facts of a run, a campaign or a training as lines for a terminal."""
-    headings = {"run": _heading_of_run, "campaign": _heading_of_campaign, "training": _heading_of_training}
-    what, how_far = headings[facts["kind"]](facts)
-    out = [
-        f"{facts['directory']}: {what}",
-        f"{how_far} ({facts['progress']:.0%}). Leg {len(facts['legs'])}: {facts['outcome']}",
-    ]
-    if time_left := _time_left(facts):
-        out.append(f"Time left: about {time_left} of computing")
-    out += [f"{name} is {facts['models'][name]}: {about}" for name, about in facts.get("about", {}).items()]
-    precisions = ", ".join(f"{name} in {' and '.join(used)}" for name, used in facts["precision"].items())
-    out.append(f"Precision: {precisions or 'not yet chosen'}, with {describe_kernels(facts['reference_kernels'])}")
-    out += describe_changes(facts.get("fallbacks", {}), facts["edits"])
-    if facts["kind"] == "run":
-        out += _details_of_run(facts)
-    if facts.get("last_epoch"):
-        out.append("Loss: {train:.4g} in training, {validate:.4g} in validation".format(**facts["last_epoch"]))
-    return out
-
-
-def _heading_of_run(facts: Facts) -> tuple[str, str]:
-    return f"{facts['members']} members, {facts['start']} to {facts['stop']}", f"Reached {facts['reached']}"
-
-
-def _heading_of_campaign(facts: Facts) -> tuple[str, str]:
-    counts = ", ".join(f"{count} {state}" for state, count in Counter(facts["starts"].values()).items())
-    return f"a campaign of {len(facts['starts'])} starts, with {facts['members']} members each", counts
-
-
-def _heading_of_training(facts: Facts) -> tuple[str, str]:
-    return f"a training of {facts['models']['model']}", f"Epoch {facts['epochs_done']} of {facts['epochs']}"
-
-
-def _details_of_run(facts: Facts) -> list[str]:
-    out = [f"Restarts: {', '.join(facts['restarts']) or 'none'}"]
-    if facts["years_per_day"] is not None:
-        out.append(f"Speed: {facts['years_per_day']:,.0f} simulated years a day")
-    if facts["damaged_restarts"]:
-        out.append(f"Damaged restarts: {', '.join(facts['damaged_restarts'])}")
-    if not facts["same_platform"]:
-        out.append("The legs ran on different hardware or software, so the run is not bit for bit an unbroken one.")
-    if facts["changed_inputs"]:
-        out.append(f"Inputs that changed between legs: {', '.join(facts['changed_inputs'])}")
-    return [*out, "", *(f"{part:<32}{seconds:>11.2f} s" for part, seconds in facts["seconds"].items())]
-
-
-def _time_left(facts: Facts) -> str:
-    if facts["seconds_left"] is None or facts["state"] == "finished":
-        return ""
-    return str(timedelta(seconds=round(facts["seconds_left"])))
