@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +14,7 @@ import typer
 
 import esmdriver
 from esmdriver.errors import GoingBackWarning
+from esmdriver.utils.terminal import print_table
 
 BEGAN = time.monotonic()
 
@@ -57,14 +57,9 @@ def demo(
     directory: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("demo"), overrides: Overrides = None
 ) -> None:
     """Runs the embedded 50-member case, from nothing to a report."""
-    import json
+    from esmdriver.commands.demo import run_demo
 
-    from esmdriver.commands.init import example_path
-    from esmdriver.rundir.ownership import require_ours
-
-    require_ours(directory / "report.html", "report", "Move it away, or name another directory.")
-    where = f"run.directory={json.dumps(str(directory), ensure_ascii=False)}"
-    report(esmdriver.run(example_path("demo"), [where, *(overrides or [])]).directory)
+    print(f"Wrote {run_demo(directory, overrides or [])}")
 
 
 @app.command()
@@ -76,7 +71,7 @@ def init(
     from esmdriver.commands.init import copy_example, examples
 
     if example is None:
-        _table(("example", "what it is"), examples().items())
+        print_table(("example", "what it is"), examples().items())
     else:
         print(*(f"Wrote {path}" for path in copy_example(example, directory)), sep="\n")
 
@@ -84,14 +79,9 @@ def init(
 @app.command()
 def check(namelist: Namelist, overrides: Overrides = None) -> None:
     """Does everything but step: wiring, units, forcing coverage, memory, output size."""
-    from rich.filesize import decimal
+    from esmdriver.commands.check import print_summary
 
-    summary = esmdriver.check(namelist, overrides or [])
-    print(*summary.notes, sep="\n")
-    _table(("import", "from", "conversions"), summary.wiring)
-    _table(("stream", "records", "arrays", "size"), summary.streams)
-    print(f"Memory: about {decimal(summary.memory_bytes)} of tensors.")
-    print(f"Output: {decimal(summary.output_bytes)} before compression.\nThe namelist is ready to run.")
+    print_summary(esmdriver.check(namelist, overrides or []))
 
 
 @app.command()
@@ -114,7 +104,7 @@ def status(
     if as_json:
         print(json.dumps(facts, indent=1))
     elif facts["kind"] == "folder":
-        _table(TABLE_HEADS, table_rows(facts))
+        print_table(TABLE_HEADS, table_rows(facts))
     else:
         print(*lines(facts), sep="\n")
 
@@ -129,7 +119,7 @@ def list_names(
     from esmdriver.commands.listing import tables
 
     for heads, rows in tables(topic):
-        _table(heads, rows, piped_width=120)
+        print_table(heads, rows, piped_width=120)
 
 
 @app.command()
@@ -196,8 +186,8 @@ def score(
     tables.require_output(path, "score")
     scores = esmdriver.score(runs, truth, stream, climatology, regions or (), variables, measures, compute)
     tables.save(scores, path)  # First, since whatever reads the table may stop reading.
-    _table(*tables.of_score(scores))
-    print(f"The climatology is made from {scores.climatology}.")
+    print_table(*tables.of_score(scores))
+    print(tables.of_climatology(scores))
     print(f"Wrote {path}, which `esmdriver report` draws.")
 
 
@@ -224,7 +214,8 @@ def compare(
     tables.require_output(path, "comparison")
     require_ours(path.with_suffix(".html"), "report", "Name another --output.")
     page = esmdriver.report(tables.save(tree, path))
-    _table(*tables.of_comparison(tree))
+    print_table(*tables.of_comparison(tree))
+    print(tables.GAIN_EXPLAINED)
     differences = tree.attrs["changes"].splitlines() or ["nothing"]
     print("The runs differ in:", *(f"  {line}" for line in differences), sep="\n")
     print(*filter(None, [tables.of_event(tree), tree.attrs["notes"]]), sep="\n")
@@ -259,20 +250,6 @@ def schema() -> None:
     from esmdriver.namelist.editors import json_schema
 
     print(json.dumps(json_schema(), indent=1))
-
-
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]], piped_width: int = 400) -> None:
-    """Prints a table. In a pipe it is wide by default, so that a row stays on one line."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    table = Table(*(Column(head, overflow="fold") for head in heads), box=box.SIMPLE_HEAD, pad_edge=False)
-    for row in rows:
-        table.add_row(*row)
-    if table.rows:
-        width = None if sys.stdout.isatty() else piped_width
-        Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
 
 class _Stderr(logging.Handler):

@@ -26,7 +26,7 @@ Depth = tuple[float, ...] | None
 
 @dataclass(frozen=True)
 class Setup:
-    """What a component is told of its run when it is built. Times are whole seconds on the calendar."""
+    """What a component is told of its run when it is built. Times are whole seconds since 1970 on the calendar."""
 
     calendar: Calendar
     start: int
@@ -75,7 +75,8 @@ class Source(Protocol):
 class Import:
     """A field that a model reads, as `(member or 1, when, [depth,] cell)`.
 
-    Each of `when` is an interval to average over, or an instant given twice, in steps from the step's start.
+    Each of `when` is an interval to average over, or an instant given twice, in steps from the step's start. So
+    `(0, 1)` is the mean over the step, and `(0, 0)` is the value at its start.
     """
 
     name: str
@@ -97,7 +98,7 @@ class Export:
 
     name: str
     units: str
-    mean: bool = False
+    mean: bool = False  # True if the frames are means, and False if they are instants.
     depth: Depth = None
     wet: np.ndarray | None = None  # `([depth,] cell)`, where it differs from the model's.
 
@@ -111,9 +112,9 @@ class Spec:
     step: Duration
     imports: Sequence[Import]
     exports: Sequence[Export]
-    frames: int = 1  # In each step.
-    initial: Sequence[Import] = ()  # What `initialize` gets. Its intervals end at 0 or before.
-    initial_sources: Sequence[SourceSettings] = ()  # For each field, the first that has it.
+    frames: int = 1  # How many times each export is given in a step.
+    initial: Sequence[Import] = ()  # The fields that `initialize` gets. Their `when` ends at 0 or before.
+    initial_sources: Sequence[SourceSettings] = ()  # Each field of `initial` comes from the first that has it.
     batch: int = 1  # Members in a micro-batch. It may depend on the model, grid and device kind, and nothing else.
     precision: str | None = None  # The one in use, if the model sets it. By default, `Setup.plain_precision`.
     about: str = ""  # What the model is and is good for. Every output carries this.
@@ -123,7 +124,7 @@ class Spec:
 
 
 class Model(Protocol):
-    """Steps all of a process's members at once.
+    """A component that has a state and steps it forward in time, for all of a process's members at once.
 
     The state is a flat mapping of finite tensors with the member first. The driver owns it: a model keeps nothing else
     that changes, and changes no tensor that it was given or has returned.

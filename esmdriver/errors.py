@@ -5,7 +5,10 @@ from difflib import get_close_matches
 
 
 class RunError(Exception):
-    """The work failed: a state blew up, or a write did. It is the base of the other errors. The exit code is 1."""
+    """The work failed, as when a model blows up or a disk is full. The exit code is 1.
+
+    `InputError` and `Stopped` derive from it, so `except RunError` catches all three.
+    """
 
     exit_code = 1
 

@@ -22,11 +22,11 @@ class Step:
     calendar: Calendar
     start: int
     end: int  # The same as `start` in `initialize`.
-    wanted: frozenset[str]  # The exports that anyone reads of this step.
-    ensemble: Ensemble
-    batch: int
+    wanted: frozenset[str]  # The exports that are needed from this step. A model may skip the others.
+    ensemble: Ensemble  # How the members are shared among processes.
+    batch: int  # The members in a micro-batch.
     device: torch.device
-    key: tuple[str | int, ...]  # The seed, the run's start and the component.
+    key: tuple[str | int, ...]  # What `noise` is drawn from: the seed, the run's start and the component.
 
     @property
     def members(self) -> range:

@@ -47,13 +47,15 @@ API_INTRODUCTION = """\
 # Python API
 
 These are the functions and classes for use in scripts, notebooks and your own components.
-[Commands](commands.md#from-python) has a short example, and [Write a component](plugins.md) has a longer one.
+[Commands](commands.md#from-python) has a short example, and [Write a component](plugins.md) has a longer one. The
+names of types in the signatures are explained [at the end](#types).
 
 <!-- Generated from the docstrings by run/build_reference.py. Do not edit. -->
 """
 API_SECTIONS = {
     "Running": [
         "esmdriver.check",
+        "esmdriver.commands.check.Summary",
         "esmdriver.run",
         "esmdriver.status",
         "esmdriver.prepare",
@@ -97,6 +99,22 @@ API_SECTIONS = {
         "esmcomponents.geography.sea",
     ],
 }
+API_TYPES = """\
+## Types
+
+| Name | What it is |
+| --- | --- |
+| `Namelist` | the path of a YAML file, or a dictionary with the same sections |
+| `AnyPath` | a path, as a text or a `pathlib.Path` |
+| `Regions` | one [region](namelist.md#regions) as a text, a list of them, or a dictionary from labels to regions |
+| `Facts` | a dictionary that can be written as JSON |
+| `Component` | a component as a namelist gives it: the name of a type, or a dictionary of its keys |
+| `Tensor`, `Tensors` | a `torch.Tensor`, and a dictionary from names to tensors |
+| `Depth` | the depths of the levels in metres, as a tuple, or None for a field that has no levels |
+| `Grid` | a flat axis of `cells` cells, each with a centre and an area. `named_grid` makes one |
+| `Field` | one of [the fields](namelist.md#fields), with its `name` and `units`. In settings, it is pydantic's |
+| `Several[T]` | a list of `T`, which a namelist may write as its only item |
+| `AnySource` | the settings of [any source](reference.md#any-source) |"""
 SIGNATURE_WIDTH = 88
 
 
@@ -221,6 +239,7 @@ def api_page() -> str:
                 blocks += class_blocks(documented)
             else:
                 blocks += [code_block(signature(documented)), docstring(documented)]
+    blocks.append(API_TYPES)
     return "\n\n".join(block for block in blocks if block) + "\n"
 
 
@@ -264,6 +283,7 @@ def signature(function: object) -> str:
     parameters = ast.unparse(node.args)
     returns = f" -> {ast.unparse(node.returns)}" if node.returns else ""
     parameters = re.sub(r"(?<=\S)=", " = ", parameters)
+    parameters = re.sub(r"\b(arguments|schema)\.", "", parameters)  # The table of types gives the bare names.
     one_line = f"{node.name}({parameters}){returns}"
     if len(one_line) <= SIGNATURE_WIDTH:
         return one_line

@@ -14,6 +14,7 @@ from esmdriver.rundir import ownership, seals
 Table = tuple[list[str], list[list[str]]]  # The headings and the rows.
 
 MOST_LEADS = 7
+GAIN_EXPLAINED = "The gain from pairing is how many times more members two runs with different seeds would need."
 
 _HEADINGS = {"rmse": "RMSE", "crps": "CRPS", "acc": "ACC", "spread_skill": "spread/skill"}
 _BASELINES = {"persistence": "persistence", "damped_persistence": "damped", "climatology": "climatology"}
@@ -37,6 +38,16 @@ def of_score(scores: xr.Dataset) -> Table:
     return [*headings, "lead (d)", "starts", *columns.values()], rows
 
 
+def of_climatology(scores: xr.Dataset) -> str:
+    """Returns a sentence on where a score's climatology comes from, or on why it has none."""
+    if scores.available_starts.sel(forecast="climatology").any():
+        return f"The climatology is made from {scores.climatology}."
+    return (
+        "Climatology, damped persistence and measures of anomalies such as ACC are left out: "
+        "they need a truth that also covers the same dates in other years."
+    )
+
+
 def some_fields(scores: xr.Dataset) -> list[str]:
     """Returns the top, middle and bottom level of each quantity."""
     fields = []
@@ -58,11 +69,11 @@ def of_comparison(tree: xr.DataTree) -> Table:
                 f"{statistics['second']:.6g}",
                 _number(statistics["difference"], "+"),
                 "-" if np.isnan(statistics["low"]) else interval,
-                _number(statistics["pairing"]),
+                _gain(statistics["pairing"]),
             ]
             rows.append([stream, name, mean.units, node.attrs["period"], *numbers])
     headings = ["stream", "mean of", "units", "period", tree.attrs["first"], tree.attrs["second"], "difference"]
-    return [*headings, f"{100 * tree.attrs['level']:g}% interval", "a pair is worth"], rows
+    return [*headings, f"{100 * tree.attrs['level']:g}% interval", "gain from pairing"], rows
 
 
 def of_event(tree: xr.DataTree) -> str | None:
@@ -106,6 +117,13 @@ def save(result: xr.Dataset | xr.DataTree, path: Path) -> Path:
 
 def _number(value: float | xr.DataArray, sign: str = "") -> str:
     return "-" if np.isnan(value) else f"{float(value):{sign}.3g}"
+
+
+def _gain(value: float) -> str:
+    """Returns a factor to three digits, with no exponent."""
+    if not np.isfinite(value):
+        return "-"
+    return np.format_float_positional(value, precision=3, fractional=False, trim="-") + "x"
 
 
 def _ratio(value: xr.DataArray) -> str:

@@ -16,6 +16,7 @@ from esmdriver.runtime.input_checks import changes_ahead
 from esmdriver.runtime.kernels import describe_kernels
 from esmdriver.runtime.model_cache import ModelCache
 from esmdriver.sources.archive import releasing_files
+from esmdriver.utils.terminal import print_table
 from esmkernels.threads import single_threaded
 
 
@@ -26,15 +27,15 @@ class Summary:
     notes: list[str]  # Sentences on the run, its models and its edits.
     wiring: list[tuple[str, str, str]]  # Each import, its provider and its conversions.
     streams: list[tuple[str, str, str, str]]  # Each stream, its records, its arrays and its size before compression.
-    memory_bytes: int
-    output_bytes: int
+    memory_bytes: int  # An estimate, for the tensors alone.
+    output_bytes: int  # Of all streams, before compression.
 
 
 def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
-    """Does everything that `run` does before its first step, and writes nothing.
+    """Checks a namelist and its inputs, as `run` does before its first step, and writes nothing.
 
     `namelist` and `overrides` are as for `run`. Raises `InputError` for whatever would keep the run from starting.
-    The result has `notes`, the rows of the tables `wiring` and `streams`, `memory_bytes` and `output_bytes`.
+    Otherwise it returns what the command `esmdriver check` prints, as a `Summary`.
     """
     overrides = list(overrides)
     settings = load(namelist, overrides)
@@ -62,6 +63,16 @@ def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
         streams.append((stream.name, records, ", ".join(arrays), decimal(size)))
         output_bytes += size
     return Summary(notes + _notes(case), _wiring(case), streams, case.tensor_bytes, output_bytes)
+
+
+def print_summary(summary: Summary) -> None:
+    """Prints what `check` has found."""
+    print(*summary.notes, sep="\n")
+    print_table(("import", "from", "conversions"), summary.wiring)
+    print_table(("stream", "records", "arrays", "size"), summary.streams)
+    print(f"Memory: about {decimal(summary.memory_bytes)} of tensors.")
+    print(f"Output: {decimal(summary.output_bytes)} before compression.")
+    print("The namelist is ready to run.")
 
 
 def _notes(case: Case) -> list[str]:

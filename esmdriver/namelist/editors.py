@@ -1,5 +1,6 @@
 """The namelist's schema as JSON Schema, with every installed component's keys, for editors."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,13 +16,15 @@ Schema = dict[str, Any]
 
 _NAMELISTS = (CaseSettings, CampaignSettings, TrainingSettings)
 
+log = logging.getLogger("esmdriver")
+
 
 def definitions(*others: type[BaseModel]) -> tuple[dict[Any, str], Schema]:
     """Returns the name of each section's definition, and the definitions.
 
     `component`, `source` and `recipe` are among them. Each of those chooses a section by its `type`.
     """
-    classes = {name: registry.component_class(name) for name in registry.component_types()}
+    classes = _loadable_components()
     components = {name: component.Settings for name, component in classes.items()}
     sources = {name: settings for name, settings in components.items() if issubclass(settings, SourceSettings)}
     recipes = {name: component.Recipe for name, component in classes.items() if hasattr(component, "Recipe")}
@@ -33,6 +36,17 @@ def definitions(*others: type[BaseModel]) -> tuple[dict[Any, str], Schema]:
     for kind, types in (("component", components), ("source", sources), ("recipe", recipes)):
         found[kind] = _chosen_by_type({type_name: names[model] for type_name, model in types.items()})
     return names, found
+
+
+def _loadable_components() -> dict[str, Any]:
+    """Returns each type's class, and warns of those that cannot be loaded."""
+    classes = {}
+    for name in registry.component_types():
+        try:
+            classes[name] = registry.component_class(name)
+        except ValueError as error:
+            log.warning("The schema leaves out '%s': %s", name, error)
+    return classes
 
 
 def _chosen_by_type(definition_names: dict[str, str]) -> Schema:

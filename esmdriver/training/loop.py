@@ -44,7 +44,10 @@ log = logging.getLogger("esmdriver")
 
 
 def train(namelist: Namelist, overrides: Iterable[str] = ()) -> Path:
-    """Trains the namelist's model, or continues to, and returns the path of its weights."""
+    """Trains the emulator that a namelist's sections `model` and `train` describe, and returns the path of its weights.
+
+    `namelist` and `overrides` are as for `run`. After an interruption the same call continues the training.
+    """
     began = time.monotonic()
     settings = schema.load(namelist, overrides)
     if settings.model is None or settings.train is None:

@@ -86,8 +86,15 @@ def test_list_names_all_that_a_namelist_can_use():
     said = cli("list").stdout
     for words in ("dlesym", "trainable model", "sea_surface_temperature", "nino34", "builtin:winds", "Weights for"):
         assert words in said
+    assert "120E to 80W" in said and "winds.nc" not in said
+    ((_, rows),) = listing.tables("data")
+    assert ["builtin:winds", "2.5 deg", "monthly, 1982-01-01 to 1993-01-01"] in [row[:3] for row in rows]
     with pytest.raises(esmdriver.InputError, match="Did you mean 'fields'"):
         listing.tables("field")
+
+
+def test_dir_gives_the_public_names():
+    assert set(dir(esmdriver)) == {*esmdriver.__all__, "__version__"}
 
 
 def test_the_status_of_a_folder_of_runs_and_trainings():

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import EntryPoint, EntryPoints
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,11 @@ import xarray as xr
 from safetensors.torch import save_file
 
 import toys
-from esmdriver import registry
+from esmdriver import InputError, registry
+from esmdriver.commands import listing
+from esmdriver.namelist import editors, schema
 from esmdriver.testing import check_component
-from helpers import cli, dataset, days
+from helpers import case, cli, dataset, days
 from manual.test_docs import blocks
 
 BUILT_IN = {
@@ -58,6 +61,18 @@ def test_the_built_in_components_pass(name):
 def test_no_built_in_component_is_left_out():
     ours = {name for name in registry.component_types() if registry.component_class(name).__module__ != "toys"}
     assert ours == {*BUILT_IN, "exported", "ace"}
+
+
+@pytest.mark.parametrize(("target", "why"), [("nothere:Ocean", "No module named 'nothere'"), ("os:getcwd", "Settings")])
+def test_a_broken_plug_in_spoils_only_the_namelists_that_use_it(target, why, monkeypatch, caplog):
+    installed = EntryPoints([*registry._group("components"), EntryPoint("broken", target, "esmdriver.components")])
+    monkeypatch.setattr(registry, "_group", lambda name: installed)
+    ((_, rows),) = listing.tables("components")
+    assert any(row[0] == "broken" and "cannot be loaded" in row[2] and why in row[2] for row in rows)
+    types = editors.json_schema()["$defs"]["component"]["anyOf"][0]["enum"]
+    assert "slab" in types and "broken" not in types and why in caplog.text
+    with pytest.raises(InputError, match=f"'broken' cannot be loaded.*{why}"):
+        schema.load(case({"type": "broken"}, "climatology"))
 
 
 def faulty(fault):

@@ -68,7 +68,7 @@ def test_the_tutorial(capsys):
     assert "restart of 1983-01-01" in Path("runs/heatwave-twin/run.log").read_text()
     told, found = (
         re.search(r"warmth.*? \+(0\.\d+)", words, re.DOTALL)[1]
-        for words in (text.partition("April to June")[2], printed.partition("a pair is worth")[2])
+        for words in (text.partition("April to June")[2], printed.partition("gain from pairing")[2])
     )
     assert float(found) == pytest.approx(float(told), abs=0.01)
     exec(blocks("docs/tutorial.md", "python")[0], {})
@@ -95,6 +95,8 @@ def test_the_recipes(capsys):
     (code,) = blocks("docs/recipes.md", "python")
     exec(code, {})
     assert f"# {capsys.readouterr().out}" in code
+    assert "score runs/weekly --truth climatology" in blocks("docs/recipes.md", "sh")[-1]
+    assert esmdriver.score("runs/weekly", "climatology", measures=["rmse"]).rmse.sel(forecast="model").notnull().any()
 
 
 def test_troubleshooting_quotes_real_messages():

@@ -22,7 +22,7 @@ CALENDARS = {360: "360_day", 365: "noleap", 366: "all_leap"}  # By the number of
 
 
 class Climatology:
-    """A source that gives the same year of data in every year of a run."""
+    """One year of data, repeated in every year of a run. By default it is the embedded climatology."""
 
     class Settings(FileSettings):
         path: Several[Location] = Key(EMBEDDED, min_length=1, description="by default the embedded climatology")

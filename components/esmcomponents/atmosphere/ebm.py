@@ -40,7 +40,10 @@ ABOUT = (
 
 
 class Ebm:
-    """An energy-balance atmosphere, as a component. Its state is each column's warmth above the climatology."""
+    """A simple energy-balance atmosphere that responds to the ocean. It needs no weights.
+
+    Its state is each column's warmth above the climatology.
+    """
 
     class Settings(ComponentSettings):
         grid: GridName = Field("3deg", description="no coarser than the ocean's, or its air will be blocky there")

@@ -86,7 +86,10 @@ class Issue:
 
 
 class Forecast:
-    """A source that gives the latest forecast that was issued by the run's start and covers its first need."""
+    """Data from an archive of weather forecasts. Each run takes the latest one issued by its start.
+
+    That forecast must also cover the first time that a model reads.
+    """
 
     class Settings(FileSettings):
         starts: Annotated[Starts, BeforeValidator(_starts)] | None = Key(

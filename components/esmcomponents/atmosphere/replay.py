@@ -16,7 +16,7 @@ from esmdriver.sources.timeline import Timeline, align
 
 
 class Replay:
-    """A source that gives the records of files at their dates, which `cycle` and `shift` can move."""
+    """Data from your files, such as a reanalysis, at their own dates or moved by `cycle` or `shift`."""
 
     class Settings(FileSettings):
         cycle: tuple[int, int] | None = Key(None, description="repeats these years. One within them keeps its own data")

@@ -79,7 +79,10 @@ def _realms(stepper: Any) -> list[_Realm]:
 
 
 class Ace:
-    """An fme checkpoint as a component. fme's own code steps it, one member at a time."""
+    """A model from a checkpoint of Ai2's fme package, such as ACE. It needs the extra `esmdriver[ace]`.
+
+    fme's own code steps it, one member at a time.
+    """
 
     class Settings(ComponentSettings):
         checkpoint: LocalPath = Field(description="as fme's training wrote it")

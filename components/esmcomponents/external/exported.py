@@ -23,7 +23,10 @@ from esmdriver.step import Step
 
 
 class Exported:
-    """An ONNX model as a component. Its state is the latest frames of the card's `fields`."""
+    """Your own model, exported to ONNX and described by a `card`. It needs the extra `esmdriver[onnx]`.
+
+    Its state is the latest frames of the card's `fields`.
+    """
 
     class Settings(ComponentSettings):
         card: LocalPath = Field(description="the YAML file that describes the model")

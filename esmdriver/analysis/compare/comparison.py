@@ -27,25 +27,31 @@ def compare(
     event: str | None = None,
     level: float = 0.95,
 ) -> xr.DataTree:
-    """Compares twin runs, member by member: the second minus the first, with confidence intervals.
+    """Measures the effect of a change: the second run minus the first, with confidence intervals.
 
-    Nothing is written to disk: only the command `esmdriver compare` saves the result and draws its page.
+    The runs are usually a control and its twin, which has the same seed and some `edits`. Each member is compared with
+    the same member of the other run, so that their shared noise cancels. Nothing is written to disk: only the command
+    `esmdriver compare` saves the result and draws its page.
 
     Args:
-        *runs: The directories of two runs. Further pairs, with other seeds, are pooled as replicates.
-        begin: The date from which maps and means are taken. By default, that of the first edit that the two do not
-            share.
-        until: The date up to which they are taken. By default, the end of the records that all runs have.
-        regions: Names of regions, mask files or `"LABEL=REGION"`, or a mapping from labels to regions. Each variable is
-            averaged over the sea in each. By default it is averaged over all of the sea.
-        event: A condition on each member's mean over the period, such as `"nino34 > 301"`.
-        level: The confidence level of the intervals.
+        *runs: The directories of two runs. Further pairs, with other seeds, add to the samples.
+        begin: The date at which the period of the maps and means begins. By default, that of the first edit that the
+            two runs do not share.
+        until: The date at which it ends. By default, the end of the records that all runs have.
+        regions: A list of regions over whose sea each variable is averaged, for its series and its mean. By default,
+            all of the sea. Maps and indices do not depend on it.
+            Each is a name such as `"nino34"`, the path of a mask file, or a text such as
+            `"gulf={lat: [18, 30], lon: [-98, -81]}"`. A dictionary from labels to regions also works.
+        event: A condition on each member's mean over the period, such as `"nino34 > 301"`. The result then says how
+            much likelier it is in the second run.
+        level: The confidence level of the intervals, from 0.5 to below 1. The default, 0.95, gives 95% intervals.
 
     Returns:
         A tree with a group for each stream. A group holds `NAME_map` for each variable, and `NAME_series` and
-        `NAME_mean` for each variable and index, along the axis `statistic`. With an `event`, the root holds its
-        `probability` in each run and the `probability_ratio`. The root's attribute `changes` lists all that differs
-        between the runs, and `notes` says what the intervals cover.
+        `NAME_mean` for each variable and index. Their axis `statistic` has each run's value (`first`, `second`), the
+        `difference`, the ends of its interval (`low`, `high`), `p`, `significant` and `pairing`. With an `event`, the
+        root holds its `probability` in each run and the `probability_ratio`. The root's attribute `changes` lists all
+        that differs between the runs, and `notes` says what the intervals cover.
 
     Raises:
         InputError: If the runs share no stream or no record, or reduce a stream in different ways.

@@ -42,7 +42,7 @@ def page(scores: xr.Dataset) -> Page:
     return Page(
         name=f"Skill of {scores.title}",
         subtitle=f"{scores.runs} {starts} of {scores.members} members, stream {scores.stream}",
-        notes=[scores.comment, f"The truth is {scores.truth}. The climatology is made from {scores.climatology}."],
+        notes=[scores.comment, f"The truth is {scores.truth}. {tables.of_climatology(scores)}"],
         table=tables.of_score(scores),
         sections={heading: pictures for heading, pictures in sections.items() if pictures},
     )

@@ -30,12 +30,12 @@ WORTH_WORKERS = 1 << 31  # Bytes of forecasts, below which other processes would
 
 log = logging.getLogger("esmdriver")
 
-Path = str | os.PathLike[str]
+AnyPath = str | os.PathLike[str]
 
 
 def score(
-    runs: Path | Sequence[Path],
-    truth: Path | Mapping[str, Any],
+    runs: AnyPath | Sequence[AnyPath],
+    truth: AnyPath | Mapping[str, Any],
     stream: str | None = None,
     climatology: tuple[int, int] | None = None,
     regions: arguments.Regions = (),
@@ -43,27 +43,31 @@ def score(
     measures: Sequence[str] | None = None,
     compute: str | Mapping[str, Any] | None = None,
 ) -> xr.Dataset:
-    """Scores forecasts against a truth, beside persistence, damped persistence and climatology.
+    """Measures the skill of forecasts: how close they come to a data set that you take as the truth.
 
-    The starts are pooled by lead, and at each lead every forecast is scored on the same starts and cells. Nothing is
+    It computes RMSE, CRPS and other measures for each lead, over all the starts. Three simple forecasts are scored too,
+    on the same starts and cells, as baselines to beat: persistence, damped persistence and climatology. Nothing is
     written to disk: only the command `esmdriver score` saves the result, as `score.nc`.
 
     Args:
         runs: The directory of a run or a campaign, or a list of several that differ only in their starts and seeds.
         truth: A path, `"climatology"`, or any source as a namelist gives it, such as
             `{"path": "truth.zarr", "member": 0}`. It is regridded to the stream.
-        stream: The name of a stream of means or instants. By default, the first that has members.
+        stream: The name of the history stream to score. It must hold means or instants. By default, the first
+            that has members.
         climatology: The first and the last of the truth's years to make the baselines and anomalies from. By default,
             all that the truth holds outside each run.
-        regions: Names of regions, mask files or `"LABEL=REGION"`, or a mapping from labels to regions. They add the
-            axis `region`. By default the scores are global.
+        regions: A list of regions to score separately, along an axis `region`. By default the scores are global.
+            Each is a name such as `"nino34"`, the path of a mask file, or a text such as
+            `"gulf={lat: [18, 30], lon: [-98, -81]}"`. A dictionary from labels to regions also works.
         variables: The variables to score. By default, all of the stream's that the truth has.
         measures: The measures to compute, such as `["rmse", "crps"]`. By default, all.
         compute: The section `compute` of a namelist, which says on how many processes or on which cluster to work.
 
     Returns:
-        A dataset with a variable for each measure, along the axes `field`, `lead` and `forecast`. `starts` counts the
-        starts that were pooled, and `available_starts` those for which each forecast exists.
+        A dataset with a variable for each measure, along the axes `field`, `lead` and `forecast`. `lead` numbers the
+        records after the start, and `forecast` is the model or a baseline. `starts` counts the starts that were scored,
+        and `available_starts` those for which each forecast exists.
 
     Raises:
         InputError: If the runs are different experiments, or the truth does not cover them or is too coarse in time.
@@ -102,7 +106,7 @@ def score(
     return _labelled(pool.measures(request.measures, _block_length(streams)), scorer, streams)
 
 
-def _open_starts(paths: Sequence[Path], name: str | None) -> list[StoredStream]:
+def _open_starts(paths: Sequence[AnyPath], name: str | None) -> list[StoredStream]:
     """Returns the stream of each start that has a record, in the order of time."""
     opened = [open_run(path) for path in paths]
     name = _stream_to_score(opened[0], name)

@@ -27,7 +27,10 @@ _SHAPES_RANDOM = "shapes random weights, as in a training's `model`"
 
 
 class Dlesym(EmulatedOcean):
-    """DLESyM-Ocean as a component. Its state is each field's last two frames, and a step makes two more."""
+    """DLESyM-Ocean, a U-Net emulator of the ocean and sea ice on a HEALPix grid. It needs `weights`.
+
+    Its state is each field's last two frames, and a step makes two more.
+    """
 
     Recipe = Recipe
     Learner = Learner

@@ -43,7 +43,10 @@ class ShardedMembers:
 
 
 class OceanFlow(EmulatedOcean):
-    """OceanFlow as a component. Its state is the normalised reference members, and the flow never feeds back."""
+    """OceanFlow, an ocean emulator whose members are shaped by flow matching. It needs `weights`.
+
+    Its state is the normalised reference members, and the flow never feeds back.
+    """
 
     Recipe = Recipe
     Learner = Learner

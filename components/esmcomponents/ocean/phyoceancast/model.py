@@ -13,7 +13,7 @@ from esmdriver.step import Step
 
 
 class PhyOceanCast(EmulatedOcean):
-    """PhyOceanCast as a component. A step draws one frame from the diffusion model."""
+    """PhyOceanCast, an ocean emulator that draws each step from a diffusion model. It needs `weights`."""
 
     Recipe = Recipe
     Learner = Learner

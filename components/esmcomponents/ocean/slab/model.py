@@ -28,7 +28,7 @@ ABOUT = (
 
 
 class Slab:
-    """A slab ocean with sea ice, as a component. It needs no weights, and conserves heat."""
+    """A simple ocean with sea ice and no currents. It needs no weights, and conserves heat."""
 
     class Settings(ComponentSettings):
         grid: GridName = Field("hpx16", description="cells that are at least half sea are wet")
