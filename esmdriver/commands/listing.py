@@ -90,7 +90,8 @@ def _describe_weights(path: Path) -> list[str]:
     from esmdriver import weights
 
     _, card, _ = weights.read(str(path))
-    return [str(card.get("grid", "-")), "-", f"Weights for {card['type']}. {card['about']}"]
+    recipe = card.get("model", {}).get("recipe", {})
+    return [str(recipe.get("grid", "-")), "-", f"Weights for {card['type']}. {card['about']}"]
 
 
 def _describe_data(path: Path) -> list[str]:
@@ -110,7 +111,7 @@ def _grid_of(file: "netCDF4.Dataset") -> str:
     longitudes = file.variables.get("lon")
     if longitudes is None or longitudes.ndim != 1 or len(longitudes) < 2:
         return "-"
-    return f"{abs(longitudes[1] - longitudes[0]):g} deg"
+    return f"{abs(longitudes[1] - longitudes[0]):g}deg"
 
 
 def _records_of(file: "netCDF4.Dataset") -> str:

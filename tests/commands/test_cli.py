@@ -88,7 +88,7 @@ def test_list_names_all_that_a_namelist_can_use():
         assert words in said
     assert "120E to 80W" in said and "winds.nc" not in said
     ((_, rows),) = listing.tables("data")
-    assert ["builtin:winds", "2.5 deg", "monthly, 1982-01-01 to 1993-01-01"] in [row[:3] for row in rows]
+    assert ["builtin:winds", "2.5deg", "monthly, 1982-01-01 to 1993-01-01"] in [row[:3] for row in rows]
     with pytest.raises(esmdriver.InputError, match="Did you mean 'fields'"):
         listing.tables("field")
 
