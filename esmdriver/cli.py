@@ -33,7 +33,11 @@ Overrides = Annotated[
 ]
 Regions = Annotated[
     list[str] | None,
-    typer.Option("--region", metavar="REGION", help="A name, a mask file, or LABEL='{lat: [S, N], lon: [W, E]}'."),
+    typer.Option(
+        "--region",
+        metavar="REGION",
+        help="A name, a mask file, LABEL='{lat: [S, N], lon: [W, E]}', or for a point LABEL='{lat: Y, lon: X}'.",
+    ),
 ]
 
 
@@ -243,7 +247,9 @@ def report(
 def export(
     run: RunPath,
     streams: Annotated[list[str] | None, typer.Option("--stream", metavar="NAME", help="By default, all.")] = None,
-    output: Annotated[Path | None, typer.Option(metavar="DIR", help="By default, export in the run.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="By default, export or export/GRID in the run.")
+    ] = None,
     grid: Annotated[str | None, typer.Option(metavar="NAME", help="Regrids the maps, to 1deg or hpx32, say.")] = None,
 ) -> None:
     """Writes streams as NetCDF."""

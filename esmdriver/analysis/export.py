@@ -35,7 +35,7 @@ def export(
 
     Args:
         run: The directory of a run or a campaign.
-        output: The folder to write into. By default, `export` in the run's directory.
+        output: The folder to write into. By default, `export` in the run's directory, or `export/GRID` with a `grid`.
         streams: The names of the streams to write. By default, all.
         grid: A grid to put the maps on, such as `"1deg"` or `"hpx32"`. Regridding is conservative over the sea, turns
             vectors, and gives the new cells' `wet_area`. Indices, zonal means and sections stay as they are. By default
@@ -52,7 +52,10 @@ def export(
     except ValueError as error:
         raise InputError(f"--grid: {error}.") from None
     results = open_run(run)
-    root = Path(output or results.directory / "export")
+    default_root = results.directory / "export"
+    if grid and target:
+        default_root /= grid
+    root = Path(output or default_root)
     paths = []
     for name in streams or results:
         results.settings(name)  # It refuses a name that the run does not have.
@@ -68,6 +71,7 @@ def export(
 
 def _open(stream: StoredStream, target: Grid | None) -> xr.Dataset:
     dataset = stream.run.open(stream.name, decode_times=False, chunks=None)
+    dataset.attrs["history"] = f"Exported by esmdriver {version('esmdriver')} from {stream.run.directory.name}."
     if target is None or not stream.settings["variables"] or stream.settings.get("average"):
         return dataset
     from esmdriver.analysis.regridded import on_grid
@@ -86,16 +90,15 @@ def _damaged(what: str, error: ValueError) -> InputError:
 def _conventional(stored: xr.Dataset, run: Run) -> xr.Dataset:
     """Returns a stream as version 1.11 of CF describes it, which is what most tools know."""
     dataset = stored.reset_coords("wet_area").copy() if "wet_area" in stored.coords else stored.copy()
-    dataset.attrs |= {
-        "Conventions": "CF-1.11",
-        "history": f"Exported by esmdriver {version('esmdriver')} from {run.directory.name}.",
-    }
+    dataset.attrs["Conventions"] = "CF-1.11"
     if "crs" in dataset:
         dataset = _healpix_as_unstructured(dataset)
     for name, array in dataset.variables.items():
         array.attrs.pop("grid_mapping", None)
         if "cell" in array.dims and name not in ("lat", "lon", "lat_bnds", "lon_bnds"):
             array.attrs["coordinates"] = "lat lon"
+        if "time" in array.dims and not {"lat", "cell"}.isdisjoint(array.dims):
+            array.attrs["cell_measures"] = "area: wet_area"  # On every map, since cdo has one area for a whole file.
         methods = array.attrs.get("cell_methods", "")
         if "realization: " in methods:
             array.attrs["cell_methods"] = methods.replace(" realization: ", " (then over members, ") + ")"

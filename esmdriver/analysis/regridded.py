@@ -1,6 +1,8 @@
 """A stored stream on another grid, for `export`. Its maps are regridded as they are read."""
 
+import math
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,14 +12,15 @@ from xarray.core import indexing
 
 from esmdriver.fields import VECTORS
 from esmdriver.grids import cf
+from esmdriver.grids.overlap import overlap
 from esmdriver.grids.regrid import Regridder
-from esmdriver.grids.shapes import EARTH_RADIUS, Grid
+from esmdriver.grids.shapes import EARTH_RADIUS, Grid, cropped
 
 _SPACE_AXES = ("lat", "lon", "cell")
 
 
 def on_grid(stream: xr.Dataset, target: Grid, is_linear_in_time: bool) -> xr.Dataset:
-    """Returns a stream with its maps and its `wet_area` on another grid.
+    """Returns a stream with its maps and its `wet_area` on the part of another grid that its cells overlap.
 
     Two components are regridded as a vector where they are still one: in members and their mean, if the records are
     `is_linear_in_time`, as means and instants are.
@@ -25,22 +28,25 @@ def on_grid(stream: xr.Dataset, target: Grid, is_linear_in_time: bool) -> xr.Dat
     source = _Source(stream)
     if source.grid == target:
         return stream
-    space = cf.space_axes(target)
+    window = _window(source, target)
+    space = cf.space_axes(window.grid)
     out = stream.drop_dims(source.axes).drop_vars("crs", errors="ignore")
-    for name, array in cf.space_arrays(target).items():
+    for name, array in cf.space_arrays(window.grid).items():
         out[name] = array.dims, array.values, dict(array.attrs)
     sea = _Mean(source.grid, source.sea_share > 0, source.sea_share, target)
-    out["wet_area"] = tuple(space), sea.area.reshape(target.shape) * EARTH_RADIUS**2, stream.wet_area.attrs
+    out["wet_area"] = tuple(space), window.cut(sea.area) * EARTH_RADIUS**2, stream.wet_area.attrs
 
     for key, stored in stream.data_vars.items():
         if "time" not in stored.dims or source.axes[0] not in stored.dims:
             continue
         parts = _vector_of(str(key), stream) if is_linear_in_time else [str(key)]
         component = parts.index(str(key)) if len(parts) > 1 else None
-        regridded = _RegriddedArray([stream[part].variable for part in parts], component, source, target)
+        regridded = _RegriddedArray([stream[part].variable for part in parts], component, source, window)
         dims = (*stored.dims[: -len(source.axes)], *space)
         attrs = stored.attrs | {"comment": f"Each value is the mean of the values on {source.grid} in its cell."}
         out[key] = xr.Variable(dims, indexing.LazilyIndexedArray(regridded), attrs)
+    regridding = f"Regridded conservatively over the sea from {source.grid} to {target}."
+    out.attrs = stream.attrs | {"history": f"{stream.attrs['history']} {regridding}"}
     return out.set_coords(["lat", "lon", "wet_area"])
 
 
@@ -58,17 +64,38 @@ class _Source:
     def __init__(self, stream: xr.Dataset) -> None:
         self.grid = cf.grid_from(stream.crs.attrs if "crs" in stream else None, lambda name: stream[name].values)
         self.axes: list[Hashable] = [axis for axis in _SPACE_AXES if axis in stream.dims]
-        self._cells = stream.cell.values if "crs" in stream else np.arange(self.grid.cells)
+        self.cells = stream.cell.values if "crs" in stream else np.arange(self.grid.cells)
         self.sea_share = np.nan_to_num(self.flat(stream.wet_area.values)) / EARTH_RADIUS**2 / self.grid.area
 
     def flat(self, values: np.ndarray) -> np.ndarray:
         """Returns maps as `(..., cell)`."""
         values = values.reshape(*values.shape[: -len(self.axes)], -1)
-        if len(self._cells) == self.grid.cells:
+        if len(self.cells) == self.grid.cells:
             return values
         whole = np.full((*values.shape[:-1], self.grid.cells), np.nan, values.dtype)
-        whole[..., self._cells] = values
+        whole[..., self.cells] = values
         return whole
+
+
+@dataclass(frozen=True)
+class _Window:
+    """The part of the target grid that is written."""
+
+    whole: Grid
+    grid: Grid
+    cells: np.ndarray | slice  # Those of the whole grid.
+
+    def cut(self, values: np.ndarray) -> np.ndarray:
+        """Returns values on the whole grid, `(..., cell)`, as maps of the part."""
+        return values[..., self.cells].reshape(*values.shape[:-1], *self.grid.shape)
+
+
+def _window(source: _Source, target: Grid) -> _Window:
+    """Returns the part of the target grid that a stream's cells overlap."""
+    if math.isclose(source.grid.area[source.cells].sum(), 4 * math.pi):
+        return _Window(target, target, slice(None))
+    overlapped = overlap(target, source.grid)[:, source.cells].sum(1) > 0
+    return _Window(target, *cropped(target, overlapped))
 
 
 class _Mean:
@@ -92,21 +119,21 @@ class _Mean:
 class _RegriddedArray(BackendArray):
     """One array on the target grid, from itself or from both `parts` of its vector. It reads a record at a time."""
 
-    def __init__(self, parts: list[xr.Variable], component: int | None, source: _Source, target: Grid) -> None:
+    def __init__(self, parts: list[xr.Variable], component: int | None, source: _Source, window: _Window) -> None:
         self._parts = parts
         self._source = source
-        self._target = target
+        self._window = window
         self._leading = 2 if "member" in parts[0].dims else 1  # The axes before depth and space.
-        self.shape = (*parts[0].shape[: -len(source.axes)], *target.shape)
+        self.shape = (*parts[0].shape[: -len(source.axes)], *window.grid.shape)
         self.dtype = np.dtype(np.float32)
 
         first = (0,) * self._leading
         defined = np.all([np.isfinite(source.flat(part[first].values)) for part in parts], 0)
         at_sea = defined & (source.sea_share > 0)
-        self._over_sea = _Mean(source.grid, at_sea, source.sea_share, target, component)
+        self._over_sea = _Mean(source.grid, at_sea, source.sea_share, window.whole, component)
         self._over_all = None  # An atmospheric field keeps its values in the cells that have no sea, as in a stream.
         if not np.array_equal(at_sea, defined):
-            self._over_all = _Mean(source.grid, defined, np.ones(source.grid.cells), target, component)
+            self._over_all = _Mean(source.grid, defined, np.ones(source.grid.cells), window.whole, component)
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.BASIC, self._read)
@@ -125,4 +152,4 @@ class _RegriddedArray(BackendArray):
         means = self._over_sea(values)
         if self._over_all:
             means = np.where(self._over_sea.area > 0, means, self._over_all(values))
-        return means.reshape(*means.shape[:-1], *self._target.shape)
+        return self._window.cut(means)

@@ -18,7 +18,6 @@ from esmdriver.errors import InputError
 from esmdriver.fields import ANY, Field, field_of
 from esmdriver.grids.shapes import Grid
 from esmdriver.namelist.schema import OtherYear
-from esmdriver.sources.regions import nearest_sea_hint
 
 HUGE = 1e30  # The limit for a field with no physical range. Sums of larger values overflow float32.
 SURFACE = 50.0  # Metres. A source whose first level is deeper holds no part of the sea's surface.
@@ -182,13 +181,6 @@ class Editor:
             )
         if not self._inside(change).any():
             raise InputError(f"{change.label}: the region holds no cell of {source.origin}. Widen it.")
-        region = change.edit.region
-        if region and region.point and source.field.marine:
-            first = int(np.clip(self._setup.start, source.series.bounds[0, 0], source.end))
-            sea = self._has_values(first)
-            if not sea[self._inside(change)].any():
-                hint = nearest_sea_hint(region, self._grid, sea)
-                raise InputError(f"{change.label} would change nothing: its point is land in {source.origin}.{hint}")
 
     def _inside(self, change: Change) -> np.ndarray:
         """Returns the source's cells that lie in an edit's region."""

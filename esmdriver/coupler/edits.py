@@ -29,6 +29,12 @@ class Change:
         self.label = f"edits.{number}"
         self.edit = edit
         quantities.require_meaning(edit, self.label)
+        if edit.region and edit.region.point:
+            raise InputError(
+                f"{self.label}: an edit's region cannot be a point, since one cell of the source would give the model "
+                "only part of the amount. Give a box, {lat: [S, N], lon: [W, E]}, that covers the model's cell and "
+                "the source's cells that overlap it. `esmdriver check` prints what the model then gets."
+            )
         self.direct = quantities.direct_fields(edit)
         self.following = quantities.following_fields(edit)
         self.footprint = cache(self._footprint)
@@ -52,8 +58,7 @@ class Change:
             return
         region = self.edit.region.model_copy(update={"taper": 0})
         if not any((regions.area_within(region, spec.grid) * spec.wet).any() for spec in specs):
-            hint = next((regions.nearest_sea_hint(region, spec.grid, spec.wet) for spec in specs), "")
-            raise InputError(f"{self.label} would change nothing: its region holds no sea of any model.{hint}")
+            raise InputError(f"{self.label} would change nothing: the region covers no sea on any model's grid.")
 
     def require_full_amount(self) -> None:
         """Refuses an edit that its taper or its field's bounds keep from reaching its amount anywhere."""

@@ -137,6 +137,10 @@ class Axis:
     centres: np.ndarray
     bounds: np.ndarray
 
+    def part(self, kept: np.ndarray) -> "Axis":
+        """Returns the rows or columns for which `kept` is true."""
+        return Axis(self.centres[kept], self.bounds[kept])
+
 
 class LatLon(Grid):
     """A grid of rows by columns, regular or Gaussian, global or regional. Longitudes lie in [0, 360)."""
@@ -172,6 +176,21 @@ class LatLon(Grid):
         heights = np.diff(np.sin(np.radians(self.rows.bounds)))
         widths = np.diff(np.radians(self.columns.bounds))
         return np.outer(heights, widths).ravel()
+
+
+def cropped(grid: Grid, inside: np.ndarray) -> tuple[Grid, np.ndarray]:
+    """Returns the smallest part of a grid that holds the cells `inside`, and the indices of its cells in the whole.
+
+    A lat-lon grid keeps each row and each column that has such a cell.
+    """
+    if isinstance(grid, Healpix):
+        kept = np.flatnonzero(inside)
+        return Patch(grid, kept), kept
+    assert isinstance(grid, LatLon)
+    inside_map = inside.reshape(grid.shape)
+    rows = np.asarray(inside_map.any(1))
+    columns = np.asarray(inside_map.any(0))
+    return LatLon(grid.rows.part(rows), grid.columns.part(columns)), np.flatnonzero(np.outer(rows, columns))
 
 
 class Reduced(Grid):

@@ -78,6 +78,11 @@ def _attributes(stream: Stream, track: Track, statistic: str | None) -> dict[str
         attrs["standard_name"] = field.standard_name
     if track.projection:
         attrs |= cf.space_attributes(stream.grid, "wet_area")
+    cell = track.transform.cell
+    if cell is not None:
+        grid = track.transform.grid
+        centre = f"latitude {grid.lat[cell]:g}, longitude {grid.lon[cell]:g}"
+        attrs["comment"] = f"From the cell of the model's grid, {grid}, whose centre is at {centre}."
     return attrs
 
 

@@ -56,6 +56,7 @@ class Quantity:
         self.depth = depth
         self.defined = defined
         self.is_anomaly = False
+        self.cell: int | None = None  # The one that an index at a point is taken from.
         self.baseline: Baseline | None = None
         self.subtracts_from_records = False  # Whether `of_record` takes the anomaly, in place of `of_frame`.
         self._surface_sea = surface_sea
@@ -150,6 +151,8 @@ class Quantity:
         in_region = regions.area_within(region or named_region("global"), self.grid)
         area = in_region * self.sea.reshape(-1, self.grid.cells)
         self._require_sea(area, region)
+        if region and region.point:
+            self.cell = int(in_region.argmax())
         level_area = area.sum(1, keepdims=True)
         weights = area * EARTH_RADIUS**2 if total else area / np.where(level_area > 0, level_area, 1)
         rows = np.repeat(np.arange(len(area)), self.grid.cells)
@@ -245,6 +248,4 @@ class Quantity:
     def _require_sea(self, area: np.ndarray, region: Region | None) -> None:
         if not area.any():
             hint = regions.nearest_sea_hint(region, self.grid, self.sea)
-            raise InputError(
-                f"{self.label}: the region of {self.field.name} covers no sea on the grid {self.grid}.{hint}"
-            )
+            raise InputError(f"{self.label}: the region covers no sea on the grid {self.grid}.{hint}")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from esmdriver.errors import InputError
 from esmdriver.grids.regrid import Regridder
-from esmdriver.grids.shapes import Axis, Grid, Healpix, LatLon, Patch, named_grid
+from esmdriver.grids.shapes import Axis, Grid, Healpix, LatLon, cropped, named_grid
 from esmdriver.namelist.output import StreamSettings
 from esmdriver.namelist.regions import Region
 from esmdriver.sources import regions
@@ -76,7 +76,7 @@ class View:
         if self._kept_cells is not None:
             if self._region.point and not has_value[..., self._kept_cells].any():
                 hint = regions.nearest_sea_hint(self._region, self._whole, wet_area)
-                raise InputError(f"{self._label}: the region holds no cell of sea on the grid {self._whole}.{hint}")
+                raise InputError(f"{self._label}: the region covers no sea on the grid {self._whole}.{hint}")
             cells = torch.from_numpy(self._kept_cells)
             wet_area = wet_area[..., self._kept_cells] * self._in_region
             has_value = has_value[..., self._kept_cells] & self._in_region
@@ -106,25 +106,16 @@ class View:
 
     def _part_of(self, axis: Axis, kept: np.ndarray) -> Axis:
         self._require_any(kept)
-        return Axis(axis.centres[kept], axis.bounds[kept])
+        return axis.part(kept)
 
     def _cut_to(self, inside: np.ndarray) -> None:
         self._require_any(inside)
-        if isinstance(self.grid, LatLon):
-            inside_map = inside.reshape(self.grid.shape)
-            rows = np.asarray(inside_map.any(1))
-            columns = np.asarray(inside_map.any(0))
-            self._kept_cells = np.flatnonzero(np.outer(rows, columns))
-            self.grid = LatLon(self._part_of(self.grid.rows, rows), self._part_of(self.grid.columns, columns))
-        else:
-            assert isinstance(self.grid, Healpix)
-            self._kept_cells = np.flatnonzero(inside)
-            self.grid = Patch(self.grid, self._kept_cells)
+        self.grid, self._kept_cells = cropped(self.grid, inside)
         self._in_region = inside[self._kept_cells]
 
     def _require_any(self, cells: np.ndarray) -> None:
         if not cells.any():
-            raise InputError(f"{self._label}: the region holds no cell of sea on the grid {self._whole}. Widen it.")
+            raise InputError(f"{self._label}: the region covers no sea on the grid {self._whole}. Widen it.")
 
 
 def _with_land(over_sea: Regridder, over_all: Regridder) -> Callable[[Tensor], Tensor]:

@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
+from pydantic import (
+    Field,
+    PlainSerializer,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from esmdriver.errors import suggest
 from esmdriver.namelist.values import SHORTHAND, Location, Settings, Several
@@ -12,8 +19,17 @@ Latitude = Annotated[float, Field(ge=-90, le=90)]
 Longitude = Annotated[float, Field(ge=-360, le=720)]
 
 
-def _as_pair(given: Any) -> Any:
-    return given if isinstance(given, list | tuple) else (given, given)
+def _as_pair(given: Any, validate_pair: ValidatorFunctionWrapHandler) -> tuple[float, float]:
+    """Returns two bounds from a list of two, or from one number, which may be in a list."""
+    numbers = given if isinstance(given, list | tuple) else [given]
+    if len(numbers) == 2:
+        return validate_pair(numbers)
+    if len(numbers) != 1:
+        raise ValueError(f"give two numbers for a box, or one for a point, and not {len(numbers)}")
+    try:
+        return validate_pair((numbers[0], numbers[0]))
+    except ValidationError as error:  # It would name an item of a pair that the user did not write.
+        raise ValueError(f"{error.errors()[0]['msg'].replace('Input', 'this')}, not '{numbers[0]}'") from None
 
 
 def _as_written(pair: tuple[float, float]) -> float | tuple[float, float]:
@@ -25,12 +41,12 @@ _LatitudePair = tuple[Latitude, Latitude]
 _LongitudePair = tuple[Longitude, Longitude]
 Latitudes = Annotated[
     _LatitudePair,
-    BeforeValidator(_as_pair, json_schema_input_type=_LatitudePair | Latitude),
+    WrapValidator(_as_pair, json_schema_input_type=_LatitudePair | Latitude),
     PlainSerializer(_as_written),
 ]
 Longitudes = Annotated[
     _LongitudePair,
-    BeforeValidator(_as_pair, json_schema_input_type=_LongitudePair | Longitude),
+    WrapValidator(_as_pair, json_schema_input_type=_LongitudePair | Longitude),
     PlainSerializer(_as_written),
 ]
 

@@ -82,7 +82,7 @@ def _origin_at(tree: Section, steps: tuple[int | str, ...]) -> Origin:
             node = node[str(step)]
             if isinstance(node, Text):
                 origin = node.origin
-        elif isinstance(node, list) and isinstance(step, int):
+        elif isinstance(node, list) and isinstance(step, int) and step < len(node):
             node = node[step]
             if isinstance(node, Text | Section):
                 origin = node.origin

@@ -68,7 +68,8 @@ def test_cdo_reads_every_variable(run):
 
     for path in (run.directory / "export").iterdir():
         with xr.open_dataset(path) as exported:
-            assert {name for name in exported if not name.endswith("bnds")} == set(cdo("showname", path))
+            variables = {name for name in exported if not name.endswith("bnds")}
+            assert variables - {"wet_area"} == set(cdo("showname", path))  # It is the grid's area to cdo.
     mean = cdo("outputf,%.4f", "-fldmean", "-selname,sst_mean", run.directory / "export/native.nc")
     np.testing.assert_allclose(np.array(mean, float), run["native"].sst_mean.mean("cell"), atol=0.05)
 
@@ -114,6 +115,22 @@ def test_another_grid_agrees_with_cdo():
     subprocess.run(["cdo", "-s", f"remapcon,{ours}", "-selname,thetao_mean", native, "cdo.nc"], check=True)
     with xr.open_dataset(ours) as exported, xr.open_dataset("cdo.nc") as theirs:
         np.testing.assert_allclose(exported.thetao_mean, theirs.thetao_mean, atol=1e-3)
+        weighted = exported.thetao_mean.weighted(exported.wet_area).mean(["lat", "lon"])
+    means = subprocess.check_output(["cdo", "-s", "outputf,%.4f", "-fldmean", ours]).split()
+    np.testing.assert_allclose(np.array(means, float)[: weighted.size], weighted.values.ravel(), atol=1e-3)
+
+
+def test_a_regridded_region_is_cropped_and_has_its_own_folder():
+    regions = {"box": "nino34", "across": {"lat": [-40, -30], "lon": [-10, 10]}, "point": {"lat": 50, "lon": -145}}
+    history = {name: stream("sst", every="2d", region=region) for name, region in regions.items()}
+    esmdriver.run(case({"type": "slab", "grid": "10deg", "step": "2d"}, "climatology", length="2d", history=history))
+    paths = zip(esmdriver.export("run"), esmdriver.export("run", grid="2.5deg"), esmdriver.export("run", grid="hpx8"))
+    for paths_of_stream in paths:
+        assert [path.parent.name for path in paths_of_stream] == ["export", "2.5deg", "hpx8"]
+        native, fine, healpix = map(xr.load_dataset, paths_of_stream)
+        assert "Regridded" not in native.history and "to 2.5deg" in fine.history
+        assert fine.sst.size == 16 * native.sst.size and fine.sst.notnull().all() and healpix.sst.notnull().all()
+        assert healpix.wet_area.sum().item() == pytest.approx(native.wet_area.sum().item(), rel=1e-5)
 
 
 def test_vectors_turn_as_they_do_in_a_regridded_stream():

@@ -90,7 +90,7 @@ def test_an_edit_that_begins_after_the_stop_or_lies_on_land_is_an_error():
     )
     assert esmdriver.run(late, ["run.length=2d", "run.directory=trial"]).finished
     sahara = {"fields": "ws10", "add": 1, "region": {"lat": [18, 26], "lon": [0, 20]}}
-    with pytest.raises(InputError, match="holds no sea"):
+    with pytest.raises(InputError, match="covers no sea"):
         esmdriver.check(case({"type": "slab"}, "climatology", edits=[sahara]))
 
 

@@ -12,7 +12,7 @@ from esmdriver.grids.shapes import Healpix, LatLon, Reduced, named_grid, regular
 from esmdriver.namelist import text
 from esmdriver.namelist.regions import Region
 from esmdriver.namelist.values import validate
-from helpers import case, daily_wind, dataset, days, stream
+from helpers import case, daily_wind, stream
 
 PAPA = {"lat": 50, "lon": -145}
 SIBERIA = {"lat": 55, "lon": 95}
@@ -69,6 +69,19 @@ def test_a_point_and_a_box_are_resolved_as_they_were_written():
             region(**keys)
 
 
+def test_a_list_of_one_is_a_number_and_errors_name_what_was_written():
+    assert region(lat=[50], lon=[-145]).point == (50, -145)
+    for lat, message in [
+        ([50], "For a point, give one number for each"),
+        ([], "lat: give two numbers for a box, or one for a point, and not 0"),
+        ([1, 2, 3], "lat: give two numbers for a box, or one for a point, and not 3"),
+        (91, "lat: this should be less than or equal to 90, not '91'"),
+        ([0, 91], "lat.1: "),
+    ]:
+        with pytest.raises(InputError, match=message):
+            region(lat=lat, lon=[10, 20])
+
+
 @pytest.mark.parametrize("grid", ["10deg", "hpx4"])
 def test_a_point_in_indices_streams_scores_and_comparisons(grid):
     history = {
@@ -81,9 +94,11 @@ def test_a_point_in_indices_streams_scores_and_comparisons(grid):
     sst = run["all"].sst.values.ravel()[cell]
     assert run["cut"].sst.values.item() == sst
     assert run["index"].papa.values.item() == pytest.approx(sst, rel=1e-6)
+    centre = run["cut"].lat.item(), run["cut"].lon.item()
+    assert "latitude {:g}, longitude {:g}".format(*centre) in run["index"].papa.comment
 
     slab(grid, "first")
-    slab(grid, "second", edits=[{"fields": "t2m", "add": 5, "region": PAPA}])
+    slab(grid, "second", edits=[{"fields": "t2m", "add": 5, "region": "north_pacific"}])
     truth = {"type": "climatology", "path": "builtin:slab-state"}
     assert esmdriver.score("first", truth=truth, regions={"papa": PAPA})
     assert esmdriver.compare("first", "second", regions=["papa={lat: 50, lon: -145}"])
@@ -101,7 +116,6 @@ def test_a_point_in_indices_streams_scores_and_comparisons(grid):
             "history": {"out": {"indices": "x", "every": "2d"}},
             "diagnostics": {"x": {"field": "sst", "region": SIBERIA}},
         },
-        {"edits": [{"fields": "t2m", "add": 1, "region": SIBERIA}]},
     ],
 )
 def test_a_point_on_land_is_refused_with_the_nearest_sea(keys):
@@ -109,19 +123,13 @@ def test_a_point_on_land_is_refused_with_the_nearest_sea(keys):
         slab(**keys)
 
 
-def test_an_edit_at_a_point_changes_one_cell_of_the_source():
-    edits = [{"fields": "ws10", "add": 3, "region": PAPA}]
-    ocean = {"type": "bucket", "grid": "10deg"}
-    run = esmdriver.run(case(ocean, daily_wind([4, 4]), length="1d", edits=edits, history={"out": stream("ws10")}))
-    wind = run["out"].ws10.squeeze()
-    np.testing.assert_allclose(wind, 4 + 3 * ((abs(wind.lat - 45) < 15) & (abs(wind.lon - 225) < 15)), rtol=1e-6)
+def test_an_edit_at_a_point_is_refused_and_a_box_gives_the_full_amount():
+    def run(region):
+        edits = [{"fields": "ws10", "add": 3, "region": region}]
+        ocean = {"type": "bucket", "grid": "60deg"}
+        return esmdriver.run(case(ocean, daily_wind([4, 4]), length="1d", edits=edits, history={"out": stream("ws10")}))
 
-
-def test_an_edit_of_the_sea_is_refused_where_its_source_has_land():
-    source = dataset(days(2), sst=[280, 280])
-    source.sst.loc[{"lat": 45, "lon": 225}] = np.nan
-    source.to_netcdf("sst.nc")
-    ocean = {"type": "echo", "grid": "10deg", "imports": "sst"}
-    edits = [{"fields": "sst", "add": 1, "region": PAPA}]
-    with pytest.raises(InputError, match=r"its point is land in .*sst.nc.* is at \{lat: 45, lon: -165\}"):
-        esmdriver.run(case(ocean, {"path": "sst.nc"}, length="1d", edits=edits))
+    with pytest.raises(InputError, match="cannot be a point.*covers the model's cell"):
+        run(PAPA)
+    wind = run({"lat": [30, 90], "lon": [180, 240]})["out"].ws10
+    assert wind.sel(lat=60, lon=210).item() == pytest.approx(7)

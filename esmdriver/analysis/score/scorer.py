@@ -160,7 +160,7 @@ class Scorer:
         areas = torch.stack([_sea_area(region, stream) for region in self.request.regions.values() or [Region()]])
         if empty := [name for name, area in zip(self.request.regions, areas) if not area.any()]:
             hint = regions.nearest_sea_hint(self.request.regions[empty[0]], stream.grid, stream.sea_share)
-            raise InputError(f"The region {empty[0]} holds no sea of the stream '{stream.name}'.{hint}")
+            raise InputError(f"The region {empty[0]} covers no sea on the grid of the stream '{stream.name}'.{hint}")
         return areas
 
     def _nino_weights(self, stream: StoredStream) -> Tensor | None:
