@@ -20,6 +20,8 @@ from esmdriver.rundir.results import Run, open_run
 BLOCK_BYTES = 1 << 26  # What is copied at a time.
 SMALL_CHUNK = 1024  # Values. A map that is no larger shares its chunk with others.
 
+_OF_THE_GRID = ("lat", "lon", "lat_bnds", "lon_bnds", "wet_area")  # cdo warns if one of these has `coordinates`.
+
 
 def export(
     run: str | os.PathLike[str],
@@ -95,7 +97,7 @@ def _conventional(stored: xr.Dataset, run: Run) -> xr.Dataset:
         dataset = _healpix_as_unstructured(dataset)
     for name, array in dataset.variables.items():
         array.attrs.pop("grid_mapping", None)
-        if "cell" in array.dims and name not in ("lat", "lon", "lat_bnds", "lon_bnds"):
+        if "cell" in array.dims and name not in _OF_THE_GRID:
             array.attrs["coordinates"] = "lat lon"
         if "time" in array.dims and not {"lat", "cell"}.isdisjoint(array.dims):
             array.attrs["cell_measures"] = "area: wet_area"  # On every map, since cdo has one area for a whole file.

@@ -185,7 +185,7 @@ def test_a_quantile_climatology_for_marine_heatwaves():
         ({"field": "sst", "open_water": True}, {}, "needs a threshold"),
         ({"field": "t2m", "above": 300, "open_water": True}, {}, "exports both t2m and sic"),
         ({"field": "sst", "region": {"lat": [20, 30], "lon": [0, 20]}}, {}, "covers no sea"),
-        ({"field": "sst"}, {"region": {"lat": [1, 2]}}, "holds no cell"),
+        ({"field": "sst"}, {"region": {"lat": [1, 2]}}, "covers no sea"),
         ({"field": "sst"}, {"depth": 5}, "nothing in the stream has a depth"),
         ({"field": "sst", "anomaly": {"path": "builtin:winds"}}, {}, "has no sst"),
     ],

@@ -94,7 +94,7 @@ def test_a_point_in_indices_streams_scores_and_comparisons(grid):
     sst = run["all"].sst.values.ravel()[cell]
     assert run["cut"].sst.values.item() == sst
     assert run["index"].papa.values.item() == pytest.approx(sst, rel=1e-6)
-    centre = run["cut"].lat.item(), run["cut"].lon.item()
+    centre = run["cut"].lat.values.item(), run["cut"].lon.values.item()
     assert "latitude {:g}, longitude {:g}".format(*centre) in run["index"].papa.comment
 
     slab(grid, "first")
@@ -129,7 +129,7 @@ def test_an_edit_at_a_point_is_refused_and_a_box_gives_the_full_amount():
         ocean = {"type": "bucket", "grid": "60deg"}
         return esmdriver.run(case(ocean, daily_wind([4, 4]), length="1d", edits=edits, history={"out": stream("ws10")}))
 
-    with pytest.raises(InputError, match="cannot be a point.*covers the model's cell"):
+    with pytest.raises(InputError, match=r"cannot be a point.*covers the model's cell"):
         run(PAPA)
     wind = run({"lat": [30, 90], "lon": [180, 240]})["out"].ws10
-    assert wind.sel(lat=60, lon=210).item() == pytest.approx(7)
+    assert wind.sel(lat=60, lon=210).values.item() == pytest.approx(7)
