@@ -107,7 +107,6 @@ API_TYPES = """\
 | `Namelist` | the path of a YAML file, or a dictionary with the same sections |
 | `AnyPath` | a path, as a text or a `pathlib.Path` |
 | `Regions` | one [region](namelist.md#regions) as a text, a list of them, or a dictionary from labels to regions |
-| `Facts` | a dictionary that can be written as JSON |
 | `Component` | a component as a namelist gives it: the name of a type, or a dictionary of its keys |
 | `Tensor`, `Tensors` | a `torch.Tensor`, and a dictionary from names to tensors |
 | `Depth` | the depths of the levels in metres, as a tuple, or None for a field that has no levels |

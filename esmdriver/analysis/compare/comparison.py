@@ -75,7 +75,7 @@ def compare(
     for label in request.regions:
         if not any(label in stream.regions_with_sea for stream in streams):
             hint = next((stream.sea_hints[label] for stream in streams if stream.sea_hints), "")
-            raise InputError(f"The region {label} holds no sea of any stream's maps.{hint}")
+            raise InputError(f"The region {label} covers no sea on the grid of any stream's maps.{hint}")
     distinct = _count_samples(streams, groups)
 
     attrs = {
