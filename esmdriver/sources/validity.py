@@ -10,6 +10,7 @@ from torch import Tensor
 from esmdriver.errors import InputError
 from esmdriver.fields import Field
 from esmdriver.sources.header import Variable
+from esmkernels.elementwise import any_outside
 
 MOST_CODES = 8
 _LIMITS = ("valid_range", "valid_min", "valid_max")
@@ -100,9 +101,9 @@ def has_stale_ranges(time: Variable | None) -> bool:
 def require_physical(values: Tensor, field: Field, where: Callable[[int], str], name: str) -> None:
     """Refuses a record of the variable `name` that the field cannot have. `where` describes one of its values."""
     low, high = field.physical_range
-    flat = values.numpy().reshape(-1)
-    if not (np.fmin.reduce(flat) < low or np.fmax.reduce(flat) > high):
+    if not any_outside(values, low, high):
         return
+    flat = values.numpy().reshape(-1)
     excess = np.fmax(low - flat, flat - high)
     worst = int(np.nanargmax(excess))
     impossible = flat[excess > 0]

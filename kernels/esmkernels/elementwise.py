@@ -2,6 +2,7 @@
 
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,7 +10,7 @@ from esmkernels.backends import dispatch
 from esmkernels.memory import empty
 from esmkernels.threads import rowwise
 
-_MIN_ROW_SIZE = 1 << 14  # For shorter rows, `accumulate` uses torch.
+_MIN_ROW_SIZE = 1 << 14  # For shorter rows, a kernel is not worth loading.
 
 
 def accumulate(total: Tensor, x: Tensor, weight: float) -> None:
@@ -28,6 +29,21 @@ def accumulate(total: Tensor, x: Tensor, weight: float) -> None:
         reference()
     else:
         dispatch("streams", total.device, tuned, reference)
+
+
+def any_outside(x: Tensor, low: float, high: float) -> bool:
+    """Returns whether a float32 tensor on the CPU has a value below `low` or above `high`. NaN is neither."""
+    flat = x.numpy().reshape(-1)
+
+    def reference() -> bool:
+        return bool(np.fmin.reduce(flat) < low or np.fmax.reduce(flat) > high)
+
+    def tuned(module: ModuleType) -> bool:
+        return module.any_outside(flat, np.float32(low), np.float32(high))
+
+    if flat.size < _MIN_ROW_SIZE:
+        return reference()
+    return dispatch("streams", x.device, tuned, reference)
 
 
 def speed(u: Tensor, v: Tensor) -> Tensor:

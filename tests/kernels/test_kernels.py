@@ -12,7 +12,7 @@ import pytest
 import scipy.sparse
 import torch
 
-from esmkernels import (
+from esmkernels import elementwise, (
     attention,
     axial,
     backends,
@@ -398,3 +398,14 @@ def test_nested_parallel_work_does_not_wait_for_a_pool_that_it_fills(monkeypatch
     caller.start()
     caller.join(20)
     assert sorted(done) == [0, 0, 1, 1] and not caller.is_alive()
+
+
+@pytest.mark.parametrize("size", [5, 20_001])
+def test_one_value_outside_a_range_is_found_wherever_it_lies(size):
+    values = torch.rand(size)
+    values[::2] = torch.nan
+    values[1] = 1.003  # The limit itself, as float32 rounds it.
+    assert not elementwise.any_outside(values, 0, 1.003)
+    for place in (0, size // 2, size - 1):
+        for bad in (-1e-30, 1.0031, torch.inf):
+            assert elementwise.any_outside(values.index_fill(0, torch.tensor(place), bad), 0, 1.003)

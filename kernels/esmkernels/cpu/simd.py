@@ -54,7 +54,7 @@ inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False, no_cpyth
 stage = numba.njit(inline="always")
 
 
-def kernel(function: Callable[..., None]) -> Any:
+def kernel(function: Callable[..., Any]) -> Any:
     """Decorates a kernel: it is compiled at its first call, cached on disk, and runs without the GIL."""
     compiled = numba.njit(nogil=True, error_model="numpy", _nrt=False)(function)
     with suppress(RuntimeError):  # Neither the installation nor the user's cache directory can be written.

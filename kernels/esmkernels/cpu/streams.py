@@ -22,6 +22,15 @@ def speed(u: np.ndarray, v: np.ndarray, out: np.ndarray) -> None:
 
 
 @kernel
+def any_outside(x: np.ndarray, low: np.float32, high: np.float32) -> bool:
+    """Returns whether any value is below `low` or above `high`. With no early exit, the loop is vectorised."""
+    found = False
+    for k in range(len(x)):
+        found |= (x[k] < low) | (x[k] > high)
+    return found
+
+
+@kernel
 def _join_two(low: np.ndarray, high: np.ndarray, out: np.ndarray) -> None:
     """Joins pairs of unsigned integers into integers of twice the width."""
     for k in range(len(out)):
