@@ -12,10 +12,11 @@ import pytest
 import scipy.sparse
 import torch
 
-from esmkernels import elementwise, (
+from esmkernels import (
     attention,
     axial,
     backends,
+    elementwise,
     factors,
     halo,
     healpix,
