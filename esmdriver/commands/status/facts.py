@@ -101,7 +101,7 @@ def _of_run(run: Run) -> Facts:
         reached = last_leg.get("end", saved)
     elif outcome == "finished":  # Its restarts may have been deleted since.
         reached = period["stop"]
-    if outcome != "running" and (loss := _lost_output(run)):
+    if not outcome.startswith(("running", "failed")) and (loss := _lost_output(run)):
         outcome = f"incomplete: {loss}"
 
     remaining = parse(period["stop"]) - parse(reached)
