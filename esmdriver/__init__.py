@@ -10,13 +10,15 @@ if TYPE_CHECKING:
     from esmdriver.analysis.export import export
     from esmdriver.analysis.report.reporting import report
     from esmdriver.analysis.score.scoring import score
+    from esmdriver.analysis.sensitivity import sensitivity
     from esmdriver.commands.check import check
     from esmdriver.commands.fetch import fetch
     from esmdriver.commands.run import run
+    from esmdriver.commands.simulate import Simulation, simulate
     from esmdriver.commands.status.facts import status
     from esmdriver.plugins import register
     from esmdriver.preparation.builder import prepare
-    from esmdriver.rundir.results import Campaign, Run, open_run
+    from esmdriver.rundir.results import Campaign, Run, Sweep, open_run
     from esmdriver.training.loop import train
 
 __all__ = [
@@ -24,7 +26,9 @@ __all__ = [
     "InputError",
     "Run",
     "RunError",
+    "Simulation",
     "Stopped",
+    "Sweep",
     "check",
     "compare",
     "export",
@@ -35,6 +39,8 @@ __all__ = [
     "report",
     "run",
     "score",
+    "sensitivity",
+    "simulate",
     "status",
     "train",
 ]
@@ -45,6 +51,10 @@ _HOMES = {
     "open_run": "rundir.results",
     "run": "commands.run",
     "Campaign": "rundir.results",
+    "Sweep": "rundir.results",
+    "simulate": "commands.simulate",
+    "Simulation": "commands.simulate",
+    "sensitivity": "analysis.sensitivity",
     "score": "analysis.score.scoring",
     "compare": "analysis.compare.comparison",
     "export": "analysis.export",

@@ -8,7 +8,7 @@ import threading
 import time
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -112,7 +112,7 @@ def run(namelist: Namelist, overrides: Overrides = None, _plugins: Plugins = Non
 @app.command()
 def status(
     directory: Annotated[
-        Path, typer.Argument(metavar="RUN", help="Or a campaign, a training, a prepared store, or a folder of runs.")
+        Path, typer.Argument(metavar="RUN", help="Or a campaign, sweep, training, prepared store, or folder of runs.")
     ],
     as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False,
 ) -> None:
@@ -226,7 +226,8 @@ def score(
 @app.command()
 def compare(
     runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN RUN...", help="More pairs, with other seeds, are replicates.")
+        list[Path],
+        typer.Argument(metavar="RUN RUN...", help="Or campaigns, or a control and a sweep. More pairs are replicates."),
     ],
     begin: Annotated[str | None, typer.Option("--from", metavar="DATE", help="By default, where they part.")] = None,
     until: Annotated[str | None, typer.Option(metavar="DATE", help="By default, their end.")] = None,
@@ -240,8 +241,7 @@ def compare(
     from esmdriver.rundir.ownership import require_ours
 
     tree = esmdriver.compare(*runs, begin=begin, until=until, regions=regions or (), event=event, level=level)
-    namelists = {run: esmdriver.open_run(run).namelist for run in (runs[1], runs[0])}
-    twin = max(namelists, key=lambda run: ("branch" in namelists[run]["run"], len(namelists[run]["edits"])))
+    twin = max((runs[1], runs[0]), key=lambda run: _how_derived(esmdriver.open_run(run).namelist))
     path = output or twin / "compare.nc"
     tables.require_output(path, "comparison")
     require_ours(path.with_suffix(".html"), "report", "Name another --output.")
@@ -254,9 +254,38 @@ def compare(
     print(f"Wrote {path} and {page}")
 
 
+def _how_derived(namelist: dict[str, Any]) -> tuple[bool, bool, int]:
+    """Of two runs, the twin is the one for which this is greater."""
+    return "sweep" in namelist, "branch" in namelist["run"], len(namelist.get("edits") or ())
+
+
+@app.command()
+def sensitivity(
+    namelist: Namelist,
+    index: Annotated[str, typer.Option(metavar="NAME", help="A built-in index, or a diagnostic of the namelist.")],
+    begin: Annotated[
+        str | None, typer.Option("--from", metavar="DATE", help="Of its mean. By default, the start.")
+    ] = None,
+    until: Annotated[str | None, typer.Option(metavar="DATE", help="By default, the stop.")] = None,
+    component: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Whose index, if several models have it.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="By default, sensitivity.nc in the run.")] = None,
+    overrides: Overrides = None,
+    _plugins: Plugins = None,
+) -> None:
+    """Gives an index's derivatives with respect to each cell and step of the forcing, and to the initial state."""
+    path = esmdriver.sensitivity(namelist, index, begin, until, overrides or [], component, output)
+    print(
+        f"Wrote {path}, which `esmdriver report` draws." if path.is_file() else f"Wrote a file for each run in {path}"
+    )
+
+
 @app.command()
 def report(
-    subject: Annotated[Path, typer.Argument(metavar="RUN", help="Or a training, or a file from score or compare.")],
+    subject: Annotated[
+        Path, typer.Argument(metavar="RUN", help="Or other work, or a file from score, compare or sensitivity.")
+    ],
 ) -> None:
     """Draws one self-contained HTML page of maps and series."""
     print(f"Wrote {esmdriver.report(subject)}")

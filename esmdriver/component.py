@@ -125,6 +125,7 @@ class Spec:
     coupled: bool = False  # Members affect each other, so each depends on the ensemble's size.
     goes_first: bool = False  # It reads other models only at its step's start, so it runs ahead of any that need it.
     member_bytes: int = 0  # Working memory for each member of a micro-batch, for `check`.
+    differentiable: bool = True  # torch can follow its whole step, as `sensitivity` needs.
 
 
 class Model(Protocol):
@@ -134,6 +135,13 @@ class Model(Protocol):
     that changes, and changes no tensor that it was given or has returned.
 
     A model that is built on `esmkernels` may also have `try_kernels()`, which a new run calls before its first step.
+
+    Edits of the state, and `simulate`, go through `fields_in` and `add_to_fields` below. A model whose state is not its
+    exports as they are has two methods in their place:
+
+    - `fields_in(state, step)` returns the exports that the state holds at `step.end`.
+    - `add_to_state(state, increments, step)` takes increments of some of those, and returns the new state with the
+      frames of any other exports that follow from it.
     """
 
     spec: Spec
@@ -149,3 +157,26 @@ def wet_of(export: Export, spec: Spec) -> np.ndarray:
     """Returns the cells in which an export has values, as `([depth,] cell)`."""
     shape = (len(export.depth), spec.grid.cells) if export.depth else (spec.grid.cells,)
     return np.broadcast_to(spec.wet if export.wet is None else export.wet, shape)
+
+
+def fields_in(spec: Spec, state: Tensors) -> dict[str, Tensor]:
+    """Returns the tensors of a state that have an export's name and shape, each as `(member, frame, [depth,] cell)`.
+
+    The frames are the latest ones. A tensor may lack their axis if it holds only one.
+    """
+    fields = {}
+    for export in spec.exports:
+        shape = wet_of(export, spec).shape
+        values = state.get(export.name)
+        if values is not None and shape in (values.shape[1:], values.shape[2:]):
+            fields[export.name] = values.reshape(len(values), -1, *shape)
+    return fields
+
+
+def add_to_fields(state: Tensors, increments: Tensors) -> dict[str, Tensor]:
+    """Returns a state with increments added to some of the tensors that `fields_in` gives."""
+    changed = dict(state)
+    for name, increment in increments.items():
+        old = state[name]
+        changed[name] = (old + increment.reshape(old.shape)).to(old.dtype)
+    return changed

@@ -61,7 +61,7 @@ class Step:
         of about equal size, with no slot wasted.
         """
         count = len(self.members)
-        batches = even_shares(count, -(-count // any_size_up_to)) if any_size_up_to else self._fixed_batches()
+        batches = self.batches(any_size_up_to)
         joined: dict[str, Tensor] = {}
         lock = Lock()
 
@@ -69,16 +69,7 @@ class Step:
             slots = batches[k]
             low = max(slots.start, 0)
             high = min(slots.stop, count)
-
-            def batch_of(tensor: Tensor) -> Tensor:
-                if len(tensor) == 1:
-                    return tensor.expand(len(slots), *tensor.shape[1:]).contiguous()
-                if high - low == len(slots):
-                    return tensor[low:high].contiguous()
-                nearest = torch.arange(slots.start, slots.stop, device=tensor.device).clamp(low, high - 1)
-                return tensor[nearest].contiguous()
-
-            result = function(*({name: batch_of(tensor) for name, tensor in mapping.items()} for mapping in given))
+            result = function(*(self.batch_of(mapping, slots) for mapping in given))
             with lock:
                 for name, tensor in result.items():
                     if name not in joined:
@@ -93,7 +84,24 @@ class Step:
                 work(k)
         return joined
 
-    def _fixed_batches(self) -> list[range]:
+    def batches(self, any_size_up_to: int | None = None) -> list[range]:
         """Each batch's slots, counted from this process's first member. The first and last may reach past its own."""
+        count = len(self.members)
+        if any_size_up_to:
+            return even_shares(count, -(-count // any_size_up_to))
         offset = self.members.start % self.batch
-        return [range(first, first + self.batch) for first in range(-offset, len(self.members), self.batch)]
+        return [range(first, first + self.batch) for first in range(-offset, count, self.batch)]
+
+    def batch_of(self, tensors: Tensors, slots: range) -> dict[str, Tensor]:
+        """Returns one micro-batch of some tensors. A slot that has no member repeats the nearest that has."""
+        low = max(slots.start, 0)
+        high = min(slots.stop, len(self.members))
+
+        def rows(tensor: Tensor) -> Tensor:
+            if len(tensor) == 1:
+                return tensor.expand(len(slots), *tensor.shape[1:])
+            if len(slots) == high - low:
+                return tensor if len(tensor) == len(slots) else tensor[low:high]
+            return tensor[torch.arange(slots.start, slots.stop, device=tensor.device).clamp(low, high - 1)]
+
+        return {name: rows(tensor).contiguous() for name, tensor in tensors.items()}

@@ -32,11 +32,11 @@ def export(
     """Writes the complete records of a run's streams as NetCDF files that follow CF and that cdo reads.
 
     Each stream becomes `NAME.nc`. Members that have depth or lie on HEALPix get a file each, `NAME.member000.nc`, since
-    cdo cannot read them otherwise. Each start of a campaign gets a folder. An earlier export of the same run is
-    replaced, and any other file is left alone. The run's stores do not change.
+    cdo cannot read them otherwise. Each run of a campaign or a sweep gets a folder. An earlier export of the same run
+    is replaced, and any other file is left alone. The run's stores do not change.
 
     Args:
-        run: The directory of a run or a campaign.
+        run: The directory of a run, a campaign or a sweep.
         output: The folder to write into. By default, `export` in the run's directory, or `export/GRID` with a `grid`.
         streams: The names of the streams to write. By default, all.
         grid: A grid to put the maps on, such as `"1deg"` or `"hpx32"`. Regridding is conservative over the sea, turns
@@ -62,13 +62,18 @@ def export(
     for name in streams or results:
         results.settings(name)  # It refuses a name that the run does not have.
         for stream in streams_with_records(results, name):
-            folder = root if stream.run is results else root / stream.run.directory.name
+            folder = root / _folder_within(stream.run.directory.relative_to(results.directory))
             dataset = _conventional(_open(stream, target), stream.run)
             for suffix, part in _split_for_cdo(dataset):
                 paths.append(_write(part, folder / f"{name}{suffix}.nc"))
     if not paths:
         raise InputError(f"{results.directory} has no complete record to export.")
     return paths
+
+
+def _folder_within(relative: Path) -> Path:
+    """Returns the folder for a run of a campaign or a sweep: its own, without `starts` and `sweep`."""
+    return Path(*(part for part in relative.parts if part not in ("starts", "sweep")))
 
 
 def _open(stream: StoredStream, target: Grid | None) -> xr.Dataset:

@@ -19,6 +19,7 @@ from esmdriver.grids.shapes import EARTH_RADIUS, Grid
 from esmdriver.rundir.completeness import record_bounds
 from esmdriver.rundir.results import NotWritten, Results, Run
 from esmdriver.sources import stores
+from esmdriver.timerule import combine
 
 
 class StoredStream:
@@ -149,11 +150,30 @@ class StoredStream:
         return whole
 
 
+class MeanOverStarts(StoredStream):
+    """A stream's mean over a campaign's starts, by member and lead. It has the first start's dates."""
+
+    def __init__(self, runs: Sequence[Run], name: str) -> None:
+        super().__init__(runs[0], name)
+        self._starts = [StoredStream(run, name) for run in runs]
+        self.bounds = self.bounds[: min(len(stream.bounds) for stream in self._starts)]
+
+    def index(self, name: str) -> np.ndarray:
+        """Returns an index's mean as `(record, member, [depth])`."""
+        return np.mean([stream.index(name)[: len(self.bounds)] for stream in self._starts], 0, float)
+
+    def maps(self, names: Sequence[str], records: Sequence[int]) -> Iterator[dict[str, Tensor]]:
+        """Yields the mean of some arrays at each record."""
+        for record in records:
+            yield {name: combine((stream._map(name, record), 1.0) for stream in self._starts) for name in names}
+
+
 def streams_with_records(results: Results, name: str) -> list[StoredStream]:
     """Returns the stream of each start that has a complete record."""
     results.require_every_start()
     streams = []
     for run in results.runs.values():
         with suppress(NotWritten):
-            streams.append(StoredStream(run, name))
+            if name in run.namelist["history"]:
+                streams.append(StoredStream(run, name))
     return [stream for stream in streams if len(stream.bounds)]

@@ -11,6 +11,7 @@ import xarray as xr
 from esmdriver import files
 from esmdriver.errors import InputError
 from esmdriver.rundir import output_checksums, ownership
+from esmdriver.rundir.joining import AXES, each_point, in_words
 
 Table = tuple[list[str], list[list[str]]]  # The headings and the rows.
 
@@ -23,6 +24,16 @@ _BASELINES = {"persistence": "persistence", "damped_persistence": "damped", "cli
 
 def of_score(scores: xr.Dataset) -> Table:
     """Returns the main measures at a few leads, and at a few levels of each field."""
+    headings: list[str] = []
+    rows = []
+    for point, part in each_point(scores):
+        own_headings, own_rows = _of_one_score(part)
+        headings = [*point, *own_headings]
+        rows += [[*point.values(), *row] for row in own_rows]
+    return headings, rows
+
+
+def _of_one_score(scores: xr.Dataset) -> Table:
     columns = _score_columns(scores)
     has_regions = "region" in scores.dims
     rows = []
@@ -42,7 +53,7 @@ def of_score(scores: xr.Dataset) -> Table:
 def of_climatology(scores: xr.Dataset) -> str:
     """Returns a sentence on where a score's climatology comes from, or on why it has none."""
     if scores.available_starts.sel(forecast="climatology").any():
-        return f"The climatology is made from {scores.climatology}."
+        return f"The climatology is made from {scores.attrs.get('climatology', 'the truth')}."
     return (
         "Climatology, damped persistence and measures of anomalies such as ACC are left out: "
         "they need a truth that also covers the same dates in other years."
@@ -62,39 +73,51 @@ def of_comparison(tree: xr.DataTree) -> Table:
     """Returns each index's and each region's mean over the period, at the top level."""
     rows = []
     for stream, node in tree.children.items():
-        for name, mean in _means_in(node.to_dataset()):
-            statistics = dict(zip(mean.statistic.values, mean.values))
-            digits = _digits_to_tell_apart(statistics["low"], statistics["high"])
-            interval = f"{statistics['low']:+.{digits}g} to {statistics['high']:+.{digits}g}"
-            numbers = [
-                f"{statistics['first']:.6g}",
-                f"{statistics['second']:.6g}",
-                _number(statistics["difference"], "+", digits),
-                "-" if np.isnan(statistics["low"]) else interval,
-                _gain(statistics["pairing"]),
-            ]
-            rows.append([stream, name, mean.units, node.attrs["period"], *numbers])
-    headings = ["stream", "mean of", "units", "period", tree.attrs["first"], tree.attrs["second"], "difference"]
-    return [*headings, f"{100 * tree.attrs['level']:g}% interval", "gain from pairing"], rows
+        by_mean: dict[str, list[list[str]]] = {}
+        for point, group in each_point(node.to_dataset()):
+            for name, mean in means_in(group):
+                row = [stream, name, *point.values(), mean.units, group.attrs.get("period", ""), *_statistics(mean)]
+                by_mean.setdefault(name, []).append(row)
+        rows += [row for own in by_mean.values() for row in own]
+    attrs = tree.attrs
+    headings = ["stream", "mean of", *attrs.get(AXES, "").split(), "units", "period", attrs["first"], attrs["second"]]
+    return [*headings, "difference", f"{100 * attrs['level']:g}% interval", "gain from pairing"], rows
+
+
+def _statistics(mean: xr.DataArray) -> list[str]:
+    statistics = dict(zip(mean.statistic.values, mean.values))
+    digits = _digits_to_tell_apart(statistics["low"], statistics["high"])
+    interval = f"{statistics['low']:+.{digits}g} to {statistics['high']:+.{digits}g}"
+    return [
+        f"{statistics['first']:.6g}",
+        f"{statistics['second']:.6g}",
+        _number(statistics["difference"], "+", digits),
+        "-" if np.isnan(statistics["low"]) else interval,
+        _gain(statistics["pairing"]),
+    ]
 
 
 def of_event(tree: xr.DataTree) -> str | None:
     """Returns a comparison's finding about its event in words, if it has one."""
     if "probability" not in tree:
         return None
-    root = tree.dataset
+    findings = [(in_words(point), _finding(root)) for point, root in each_point(tree.to_dataset())]
+    return "\n".join(f"For {point}: {words}" if point else words for point, words in findings)
+
+
+def _finding(root: xr.Dataset) -> str:
     event = root.event_values.attrs
     first, second = root.probability.values
     words = (
-        f"The mean from {event['period']} has {event['event']} in {first:.0%} of the members of {tree.attrs['first']}, "
-        f"and in {second:.0%} of those of {tree.attrs['second']}."
+        f"The mean from {event.get('period', 'its start')} has {event['event']} in {first:.0%} of the members of {root.attrs['first']}, "
+        f"and in {second:.0%} of those of {root.attrs['second']}."
     )
     if np.isnan(root.probability_ratio):
         return words
     words += f" The probability ratio is {_ratio(root.probability_ratio)}"
     if not np.isnan(root.probability_ratio_low):
         interval = f"{_ratio(root.probability_ratio_low)} to {_ratio(root.probability_ratio_high)}"
-        words += f" ({100 * tree.attrs['level']:g}% interval: {interval})"
+        words += f" ({100 * root.attrs['level']:g}% interval: {interval})"
     return f"{words}."
 
 
@@ -165,7 +188,7 @@ def _some_leads(scores: xr.Dataset) -> list[int]:
     return scored[np.unique(places)].tolist()
 
 
-def _means_in(group: xr.Dataset) -> Iterator[tuple[str, xr.DataArray]]:
+def means_in(group: xr.Dataset) -> Iterator[tuple[str, xr.DataArray]]:
     """Yields the statistics of each mean over the period, at the top level and in each region, with its label."""
     for key, array in group.items():
         if not str(key).endswith("_mean"):

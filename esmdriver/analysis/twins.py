@@ -2,15 +2,16 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from esmdriver.errors import InputError
 from esmdriver.fields import FIELDS
-from esmdriver.namelist.schema import load
+from esmdriver.namelist.schema import SweepSettings, load
+from esmdriver.namelist.sweep import name_of, points_of
 from esmdriver.rundir import fingerprints
 from esmdriver.rundir.experiment import differences, experiment_of
-from esmdriver.rundir.results import Results, Run, open_run
+from esmdriver.rundir.results import Results, Run, Sweep, open_run
 
 HARMLESS = ("platform", "perhaps")  # These changes are listed, but do not keep runs from being pooled.
 
@@ -19,23 +20,67 @@ _KEYS_OF_MEANING = ("every", "time", "grid", "region", "depth", "average")  # Of
 log = logging.getLogger("esmdriver")
 
 
-def open_pairs(paths: Sequence[str | os.PathLike[str]]) -> list[tuple[Run, Run]]:
-    """Returns the runs two by two, once it is known that every later pair is a replicate of the first."""
+def open_pairs(paths: Sequence[str | os.PathLike[str]]) -> list[tuple[Results, Results]]:
+    """Returns the runs, campaigns or sweeps two by two."""
     if not paths or len(paths) % 2:
         raise InputError("compare takes two runs, or several pairs of runs with other seeds.")
-    runs = []
-    for path in paths:
-        run = open_run(path)
-        if not isinstance(run, Run):
-            raise InputError(f"{path} is a campaign. Score it, or compare one of the runs in its folder 'starts'.")
-        if not run.finished:
-            log.warning("%s has not finished. Only its complete records are compared.", run.directory)
-        runs.append(run)
-    if runs[0].calendar != runs[1].calendar:
-        raise InputError(f"{runs[0].directory} and {runs[1].directory} differ in their calendar.")
-    _require_replicates(runs[::2])
-    _require_replicates(runs[1::2])
-    return list(zip(runs[::2], runs[1::2]))
+    opened: list[Results] = [open_run(path) for path in paths]
+    for results in opened:
+        results.require_every_start()
+        if not results.finished:
+            log.warning("%s has not finished. Only its complete records are compared.", results.directory)
+    if opened[0].calendar != opened[1].calendar:
+        raise InputError(f"{opened[0].directory} and {opened[1].directory} differ in their calendar.")
+    return list(zip(opened[::2], opened[1::2]))
+
+
+def pairs_of_points(pairs: Sequence[tuple[Results, Results]]) -> dict[str, list[tuple[Results, Results]]]:
+    """Returns the pairs for each point of the second's sweep that has begun. The first may share some axes."""
+    first, second = pairs[0]
+    labels = second.labels if isinstance(second, Sweep) else {}
+    if isinstance(first, Sweep) and not first.labels.keys() <= labels.keys():
+        raise InputError(
+            f"{first.directory} is a sweep with axes that {second.directory} lacks. Name the control first, and the "
+            "sweep second."
+        )
+    found = {}
+    for name, point in points_of(labels).items():
+        runs = [_at_point(results, point) for pair in pairs for results in pair]
+        begun = [run for run in runs if run is not None]
+        if len(begun) == len(runs):
+            found[name] = list(zip(begun[::2], begun[1::2]))
+    if not found:
+        raise InputError(f"No point of {second.directory} has both begun and a control in {first.directory}.")
+    return found
+
+
+def _at_point(results: Results, point: Mapping[str, str]) -> Results | None:
+    if not isinstance(results, Sweep):
+        return results
+    return results.points.get(name_of({axis: point.get(axis, "") for axis in results.labels}))
+
+
+def common_starts(pairs: Sequence[tuple[Results, Results]]) -> list[list[Run]]:
+    """Returns the runs of each side of each pair in turn: a single one, or the starts that all campaigns have begun.
+
+    Every later pair must be a replicate of the first.
+    """
+    sides = [results for pair in pairs for results in pair]
+    if len({type(results) for results in sides}) > 1:
+        raise InputError(
+            "A campaign can be compared only with a campaign. Name one of the runs in its folder 'starts'."
+        )
+    runs = [results.runs for results in sides]
+    if isinstance(sides[0], Run):
+        starts = [list(own.values()) for own in runs]
+    else:
+        begun = [start for start in runs[0] if all(start in own and own[start].has_records for own in runs)]
+        if not begun:
+            raise InputError(f"The campaigns {sides[0].directory} and {sides[1].directory} share no start with output.")
+        starts = [[own[start] for start in begun] for own in runs]
+    _require_replicates([own[0] for own in starts[::2]])
+    _require_replicates([own[0] for own in starts[1::2]])
+    return starts
 
 
 def changes(first: Results, second: Results) -> Iterator[str]:
@@ -52,7 +97,9 @@ def first_difference(first: Run, second: Run) -> str:
     start = max(run.namelist["run"]["start"] for run in (first, second))
     ours = first.namelist["edits"]
     theirs = second.namelist["edits"]
-    begins = [edit.get("from", start) for edit in [*ours, *theirs] if (edit in ours) != (edit in theirs)]
+    begins = [
+        edit.get("at") or edit.get("from", start) for edit in [*ours, *theirs] if (edit in ours) != (edit in theirs)
+    ]
     only_edits = all(line.startswith(("edits", "ensemble.members", *HARMLESS)) for line in changes(first, second))
     return max(start, min(begins)) if begins and only_edits else start
 
@@ -110,6 +157,7 @@ def _made_from(results: Results) -> dict[str, Any]:
     """Returns all that decides a run's states, other than the content of its inputs."""
     try:
         settings = load(results.namelist)  # This fills in the defaults of keys that are newer than the run.
+        assert not isinstance(settings, SweepSettings)
         experiment = experiment_of(settings.resolved(), settings.models)
     except InputError:  # One of its components is a plug-in that this process lacks.
         experiment = experiment_of(results.namelist, results.provenance["about"])
@@ -117,6 +165,7 @@ def _made_from(results: Results) -> dict[str, Any]:
     return experiment | {
         "precision": {name: entry["precision"] for name, entry in provenance.get("numerics", {}).items()},
         "reference kernels": provenance.get("reference_kernels") or None,
+        "what a script set": provenance["legs"][-1].get("forcing_read", {}).get("set_from_python"),
         "platform": provenance["legs"][-1]["platform"],
     }
 

@@ -1,20 +1,22 @@
 """`check`: everything but stepping."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from rich.filesize import decimal
 
-from esmdriver.coupler.effects import describe_effects
 from esmdriver.coupler.links import Link, SourceLink
 from esmdriver.history.layout import layout
-from esmdriver.namelist.schema import CampaignSettings, Namelist, load, overrides_the_stop
+from esmdriver.namelist.datasets import with_saved_datasets
+from esmdriver.namelist.schema import CampaignSettings, CaseSettings, Namelist, SweepSettings, load, overrides_the_stop
+from esmdriver.runtime.additions import added_keys
 from esmdriver.runtime.campaign import check_starts
 from esmdriver.runtime.case import Case, CaseOptions, checked_case
 from esmdriver.runtime.input_checks import changes_ahead
 from esmdriver.runtime.kernels import describe_kernels
 from esmdriver.runtime.model_cache import ModelCache
+from esmdriver.runtime.sweep import check_points
 from esmdriver.sources.archive import releasing_files
 from esmdriver.utils.terminal import print_table
 from esmkernels.threads import single_threaded
@@ -32,24 +34,54 @@ class Summary:
 
 
 def check(namelist: Namelist, overrides: Iterable[str] = ()) -> Summary:
-    """Checks a namelist and its inputs, as `run` does before its first step, and writes nothing.
+    """Checks a namelist and its inputs, as `run` does before its first step. It writes no output.
 
     `namelist` and `overrides` are as for `run`. Raises `InputError` for whatever would keep the run from starting.
     Otherwise it returns what the command `esmdriver check` prints, as a `Summary`.
     """
     overrides = list(overrides)
+    namelist = with_saved_datasets(namelist, overrides)
     settings = load(namelist, overrides)
+    options = CaseOptions(partial=overrides_the_stop(namelist, overrides))
+    if isinstance(settings, SweepSettings):
+        return _summary_of_sweep(settings, options)
+    if isinstance(settings, CampaignSettings):
+        return _summary(check_starts(settings, settings.run.starts, ModelCache()), settings)
+    case = checked_case(settings, options)
+    with releasing_files():
+        changes_ahead(case)
+    return _summary(case, settings)
+
+
+def _summary_of_sweep(settings: SweepSettings, options: CaseOptions) -> Summary:
+    """Returns the first point's summary, with the sizes of them all and the effects of the others' edits."""
+    summaries: dict[str, Summary] = {}
+    effects = []
+    for name, case in check_points(settings, ModelCache(), options, every_start=True):
+        if summaries:
+            effects += [f"{name}: {line}" for line in case.forcing.describe_edits() if line.startswith("edits")]
+        summaries[name] = _summary(case, settings.points[name])
+    axes = " by ".join(f"{len(labels)} of {axis}" for axis, labels in settings.labels.items())
+    name, first = next(iter(summaries.items()))
+    return replace(
+        first,
+        notes=[f"A sweep of {len(summaries)} points: {axes}. The first is {name}:", *first.notes, *effects],
+        memory_bytes=max(summary.memory_bytes for summary in summaries.values()),
+        output_bytes=sum(summary.output_bytes for summary in summaries.values()),
+    )
+
+
+def _summary(case: Case, settings: CaseSettings | CampaignSettings) -> Summary:
+    """`case` is the first start's, if the settings are a campaign's."""
+    runs = 1
+    notes = []
     if isinstance(settings, CampaignSettings):
         starts = settings.run.starts
-        case = check_starts(settings, starts, ModelCache())
         runs = len(starts)
-        notes = [f"A campaign of {runs} starts, from {starts[0]} to {starts[-1]}. The first:"]
-    else:
-        case = checked_case(settings, CaseOptions(partial=overrides_the_stop(namelist, overrides)))
-        with releasing_files():
-            changes_ahead(case)
-        runs = 1
-        notes = []
+        notes.append(f"A campaign of {runs} starts, from {starts[0]} to {starts[-1]}. The first:")
+    elif case.has_restart and (added := added_keys(case.directory.run_namelist(), settings.resolved())):
+        checked_case(case.settings, CaseOptions(ignore_directory=True, partial=True, build=case.same_model))
+        notes.append(f"The run will be repeated from its start, to add {', '.join(added)}.")
     if case.setup.device.type == "cuda":  # A CPU's kernels take seconds to compile, which `run` alone should pay.
         with single_threaded(), torch.no_grad():
             case.try_kernels()
@@ -87,7 +119,7 @@ def _notes(case: Case) -> list[str]:
     for name, spec in case.models.specs.items():
         steps = f"{case.forcing.wiring.counts[name]} steps of {spec.step} on {spec.grid}"
         notes.append(f"{name}: {steps}, in {case.models.precisions[name]}. {spec.about}")
-    notes += describe_effects(case.forcing.effects)
+    notes += case.forcing.describe_edits()
     if not case.streams:
         notes.append("There is no history stream, so only restarts will be written.")
     return notes

@@ -6,9 +6,9 @@ from rich.filesize import decimal
 
 from esmdriver import hub, registry
 from esmdriver.namelist import text, training
-from esmdriver.namelist.schema import Namelist, load
+from esmdriver.namelist.schema import Namelist, SweepSettings, load
 from esmdriver.namelist.values import ComponentSettings, Settings
-from esmdriver.runtime.downloads import kept_commits, remote_inputs, values_in
+from esmdriver.runtime.downloads import commits_of_run, kept_commits, remote_inputs, values_in
 
 
 def fetch(namelist: Namelist, overrides: Iterable[str] = ()) -> list[str]:
@@ -18,20 +18,22 @@ def fetch(namelist: Namelist, overrides: Iterable[str] = ()) -> list[str]:
     about each thing, with its size and its commit. Raises `InputError` for anything that cannot be had.
     """
     tree = text.read(namelist, overrides)
-    settings: Settings
+    namelists: list[Settings]
     if "run" in tree or "components" in tree:
         settings = load(tree)
-        branch = getattr(settings.run, "branch", None)
-        commits = kept_commits(settings.run.directory, branch.control if branch else None)
+        namelists = list(settings.points.values()) if isinstance(settings, SweepSettings) else [settings]
+        commits = commits_of_run(settings)
     else:
-        settings = training.load(tree)
-        commits = kept_commits(settings.train.directory) if settings.train else {}
+        of_training = training.load(tree)
+        namelists = [of_training]
+        commits = kept_commits(of_training.train.directory) if of_training.train else {}
 
     with hub.keeping(commits):
-        fetching = [value for value in values_in(settings) if _fetches_for_itself(value)]
-        packages = {folder for component in fetching for folder in _folders_named_by(component)}
-        lines = [_download(location) for location in remote_inputs(settings) if location not in packages]
-        for component in fetching:
+        components = {repr(value): value for value in values_in(namelists) if _fetches_for_itself(value)}
+        packages = {folder for component in components.values() for folder in _folders_named_by(component)}
+        locations = dict.fromkeys(location for own in namelists for location in remote_inputs(own))
+        lines = [_download(location) for location in locations if location not in packages]
+        for component in components.values():
             lines += registry.component_class(component.type).fetch(component)
     return list(dict.fromkeys(lines)) or ["The namelist needs nothing from the hub."]
 

@@ -17,11 +17,12 @@ import yaml
 from esmdriver import files, plugins
 from esmdriver.errors import InputError, RunError, one_line
 from esmdriver.namelist import text, training
-from esmdriver.namelist.schema import CampaignSettings, CaseSettings, ComputeSettings, Namelist, load
+from esmdriver.namelist.schema import CampaignSettings, CaseSettings, ComputeSettings, Namelist, SweepSettings, load
 from esmdriver.namelist.training import TrainingSettings
 from esmdriver.runtime.campaign import check_starts
 from esmdriver.runtime.case import CaseOptions, checked_case
 from esmdriver.runtime.model_cache import ModelCache
+from esmdriver.runtime.sweep import check_points
 from esmdriver.sources.files import find
 
 SPARE_MINUTES = 2  # That a job asks for beyond `compute.walltime`.
@@ -40,7 +41,7 @@ class _Work:
     gpus: int  # For each task, if it runs on GPUs.
 
 
-def _checked_work(settings: CaseSettings | CampaignSettings | TrainingSettings) -> _Work:
+def _checked_work(settings: CaseSettings | CampaignSettings | SweepSettings | TrainingSettings) -> _Work:
     """Checks a namelist as far as a login node can, and returns what its job would use."""
     compute = settings.compute
     processes = compute.processes or 1
@@ -54,12 +55,16 @@ def _checked_work(settings: CaseSettings | CampaignSettings | TrainingSettings) 
         return _Work("train", Path(settings.train.directory), tasks=processes, cores=cores, gpus=1)
 
     folder = Path(settings.run.directory)
-    if isinstance(settings, CampaignSettings):  # It is one task, which starts its own workers.
-        starts = settings.run.starts
-        check_starts(settings.on_cpu(), starts, ModelCache(), elsewhere=True)
+    if not isinstance(settings, CaseSettings):  # It is one task, which starts its own workers.
+        if isinstance(settings, SweepSettings):
+            points = check_points(settings.on_cpu(), ModelCache(), CaseOptions(elsewhere=True), every_start=True)
+            runs = sum(1 for _ in points) * len(getattr(settings.run, "starts", [0]))
+        else:
+            check_starts(settings.on_cpu(), settings.run.starts, ModelCache(), elsewhere=True)
+            runs = len(settings.run.starts)
         if compute.scheduler:
             return _Work("run", folder, tasks=1, cores=1, gpus=0)
-        cores = processes * CORES_FOR_A_GPU if on_gpu else compute.processes or len(starts)
+        cores = processes * CORES_FOR_A_GPU if on_gpu else compute.processes or runs
         return _Work("run", folder, tasks=1, cores=cores, gpus=processes)
 
     case = checked_case(settings.on_cpu(), CaseOptions(elsewhere=True))

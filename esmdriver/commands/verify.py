@@ -90,7 +90,7 @@ def _shortened(case: Case, members: int, middle: str) -> dict[str, Any]:
     short: dict[str, Any] = case.settings.resolved() | {"prepare": None}
     short["ensemble"]["members"] = members
     short["run"]["branch"] = None
-    short["edits"] = [edit for edit in short["edits"] if edit.get("from", "") < middle]
+    short["edits"] = [edit for edit in short["edits"] if (edit.get("at") or edit.get("from", "")) < middle]
     for stream in short["history"].values():
         stream.pop("path", None)
     for name, spec in case.models.specs.items():

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from esmdriver.clock import DAY
-from esmdriver.coupler.edits import Edit
+from esmdriver.coupler.edits import Edit, describe_area
 from esmdriver.coupler.initial import InitialState
 from esmdriver.coupler.links import SourceLink
 from esmdriver.coupler.wiring import Wiring
 from esmdriver.errors import InputError
-from esmdriver.grids.shapes import EARTH_RADIUS
 
 MAX_SAMPLES = 12  # Inputs that are measured in an edit's window, however long that is.
 MIN_SAMPLES = 3
@@ -51,8 +50,7 @@ class Effect:
         return (
             f"{self.edit.label} changes {subject} by up to {self.largest:+.3g}{units}, "
             f"and by {self.mean:+.3g}{units} on average, "
-            f"over {self.area * EARTH_RADIUS**2 / 1e12:.3g} million km2 ({100 * share:.3g}% of the model's area), "
-            f"{dates}."
+            f"{describe_area(self.area, share)}, {dates}."
         )
 
 
@@ -96,7 +94,10 @@ def _measure(edit: Edit, model: str, link: SourceLink, steps: int) -> Effect | N
     inputs = link.inputs_under(edit, steps)
     if not inputs:
         return None
-    spread = _spread(inputs, link)
+    acting: Sequence[int] = inputs
+    if edit.settings.months:
+        acting = [number for number in inputs if edit.acts_during(*link.input_interval(number))]
+    spread = _spread(acting, link)
     area = torch.tensor(link.regridded.grid.area[link.wet])
     peaks: dict[int, float] = {}  # The largest effect on each input that was measured.
     total = torch.zeros(1, dtype=torch.float64)
@@ -130,7 +131,7 @@ def _peak(values: Tensor) -> float:
     return max(float(values.min()), float(values.max()), key=abs)
 
 
-def _spread(inputs: range, link: SourceLink) -> Sequence[int]:
+def _spread(inputs: Sequence[int], link: SourceLink) -> Sequence[int]:
     """Returns the inputs that stand for all of them."""
     records = len(link.source_field.records(*link.input_interval(inputs[0])))
     count = min(max(RECORD_BUDGET // records, MIN_SAMPLES), MAX_SAMPLES)

@@ -2,7 +2,8 @@
 
 import zlib
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from esmdriver.component import Tensors
 from esmdriver.coupler.links import ModelLink, SourceLink
+from esmdriver.coupler.records_read import RecordsRead
 from esmdriver.coupler.used_records import Entry, UsedRecords
 from esmdriver.coupler.wiring import Wiring
 from esmdriver.fields import VECTORS
@@ -34,7 +36,16 @@ class Reading:
 class Coupler:
     """Supplies the inputs of each model's steps, and keeps checksums of the forcing that has entered the state."""
 
-    def __init__(self, wiring: Wiring, device: torch.device, communicator: Communicator, timers: Timers) -> None:
+    def __init__(
+        self,
+        wiring: Wiring,
+        records_read: Mapping[str, RecordsRead],
+        device: torch.device,
+        communicator: Communicator,
+        timers: Timers,
+    ) -> None:
+        """`records_read` are of the sources that edits read on the models' own grids."""
+        self._records_read = records_read
         self._wiring = wiring
         self._device = device
         self._communicator = communicator
@@ -43,14 +54,12 @@ class Coupler:
         self._queues: dict[str, deque[dict[str, Future[Reading]]]] = {model: deque() for model in wiring.specs}
         self._used_records = UsedRecords()
         self._checksums: dict[str, int] = {}  # Only the root process's are stored.
-        self._model_links: dict[str, ModelLink] = {}
+        self._model_links = wiring.keepers_of_frames
         source_fields = []
         for model in wiring.specs:
             for source_link in wiring.source_links(model):
                 self._checksums[f"{model}.{source_link.need.name}"] = 0
                 source_fields += source_link.regridded.source_fields
-            for model_link in wiring.model_links(model):
-                self._model_links[f"{model}/{model_link.need.name}"] = model_link
         self._reads_in_parallel = all(field.independent for field in source_fields)
 
     def wanted(self, model: str) -> set[str]:
@@ -69,19 +78,24 @@ class Coupler:
     def collect(self, model: str, index: int) -> dict[str, Tensor]:
         """Returns the inputs of a model's step, on its device. Steps must be collected in order."""
         self.prefetch(model, index)
-        with self._communicator.together():
-            readings = {name: future.result() for name, future in self._queues[model].popleft().items()}
+        links = [link for link in self._wiring.links[model] if not isinstance(link, SourceLink)]
+        with self._communicator.together():  # Nothing has changed yet if any of this fails.
+            readings = {name: future.result() for name, future in self._queues[model][0].items()}
+            from_models = {link.need.name: link.gather(index) for link in links}
+        self._queues[model].popleft()
+        for link in self._wiring.model_links(model):
+            link.release(index)
         for name, reading in readings.items():
             self._note_used(f"{model}.{name}", reading)
         forcing = {name: reading.values for name, reading in readings.items()}
         if self._communicator.size > 1:
             forcing |= self._broadcast_shared(model, forcing)
 
-        inputs = {name: to_device(values, self._device) for name, values in forcing.items()}
-        for link in self._wiring.links[model]:
-            if link.need.name not in inputs:
-                inputs[link.need.name] = link.gather(index)
-        return inputs
+        return {name: to_device(values, self._device) for name, values in forcing.items()} | from_models
+
+    def wait(self) -> None:
+        """Waits until no thread is reading. The netCDF library is not safe while a script uses it too."""
+        wait([future for queue in self._queues.values() for readings in queue for future in readings.values()])
 
     def publish(self, model: str, exported: Tensors, edges: list[int]) -> None:
         """Passes a model's new frames, between the times in `edges`, to the models that read them."""
@@ -92,15 +106,19 @@ class Coupler:
         """Puts the checksums, and the frames that models have yet to read, into a restart."""
         snapshot.facts["forcing_checksums"] = dict(self._checksums)
         snapshot.facts["forcing_records"] = self._used_records.stored()
+        if read := {key: records.checked for key, records in self._records_read.items() if records.any}:
+            snapshot.facts["edit_checksums"] = read
         for key, link in self._model_links.items():
-            snapshot.put_frames(f"coupler/{key}", link.frames)
+            snapshot.put_frames(key, link.frames)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Takes back what `save` has put into a restart."""
         self._checksums = dict(snapshot.facts.get("forcing_checksums", {}))
         self._used_records = UsedRecords(snapshot.facts.get("forcing_records"))
+        for key, checked in snapshot.facts.get("edit_checksums", {}).items():
+            self._records_read[key].checked = tuple(checked)
         for key, link in self._model_links.items():
-            link.frames = snapshot.frames(f"coupler/{key}")
+            link.frames = snapshot.frames(key)
 
     def close(self) -> None:
         """Stops the threads that read ahead."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from esmdriver.clock import Schedule
+from esmdriver.clock import Duration, Schedule
 from esmdriver.component import Import, Series, Setup, Spec
 from esmdriver.coupler import perturb
 from esmdriver.coupler.edits import Edit
@@ -16,7 +16,9 @@ from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
 from esmdriver.fields import conversion, field_of
 from esmdriver.namelist.schema import EnsembleSettings
+from esmdriver.namelist.values import SourceSettings
 from esmdriver.parallel.ensemble import Ensemble
+from esmdriver.sources.restarts import period_of
 
 
 class InitialState:
@@ -40,7 +42,7 @@ class InitialState:
         starts = _lagged_starts(setup, settings, ensemble.size)
         self._schedules = [Schedule(setup.calendar, time, spec.step) for time in starts]  # One for each lag.
         reading = replace(setup, start=starts[-1], first_need=setup.start)
-        self.readers = [Reader(source, reading) for source in spec.initial_sources]
+        self.readers = [Reader(self._moved_to_start(source), reading) for source in spec.initial_sources]
         self.links = [self._link(need) for need in spec.initial if not need.cover_of]
 
     def require_used(self) -> None:
@@ -60,6 +62,23 @@ class InitialState:
             if need.cover_of:
                 fields[need.name] = CoverLink(need, links[need.cover_of], device).gather(0)
         return fields
+
+    def _moved_to_start(self, source: SourceSettings) -> SourceSettings:
+        """Shifts a restart of another date, so that its state is the one at the start."""
+        calendar = self._setup.calendar
+        start = self._setup.start
+        paths = getattr(source, "path", [])
+        is_unmoved = getattr(source, "shift", None) == Duration() and not getattr(source, "cycle", None)
+        period = period_of(paths[0], calendar) if is_unmoved and len(paths) == 1 else None
+        if period is None:
+            return source
+        first, last = period
+        needed = (begin for need in self._spec.initial for begin, _ in intervals(need, self._schedules[-1], 0))
+        if first <= min(needed, default=start) and start <= last:
+            return source
+        by_months = Duration(months=calendar.month(start) - calendar.month(last))
+        keeps_months = self._spec.step.months and calendar.add(last, by_months) == start
+        return source.model_copy(update={"shift": by_months if keeps_months else Duration(seconds=start - last)})
 
     def _link(self, need: Import) -> SourceLink:
         source = self._find(need)

@@ -3,14 +3,17 @@
 import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from esmdriver.clock import Schedule
 from esmdriver.component import Import, Spec
+from esmdriver.coupler.editor import Strengths
 from esmdriver.coupler.edits import Edit
 from esmdriver.coupler.exported_field import ExportedField
+from esmdriver.coupler.model_editor import ModelEditor
 from esmdriver.coupler.regridded_field import RegriddedField
 from esmdriver.coupler.remapping import Remapping
 from esmdriver.coupler.sea_range import SeaRange
@@ -65,7 +68,7 @@ class SourceLink(Link):
         first = min(intervals(need, steps, 0))
         if problem := source_field.lack(*first):
             raise InputError(f"{problem}. Start the run within the data, or add the missing dates.")
-        _require_suited(source_field, spec, ensemble)
+        _require_suited(source_field, spec)
 
         self.source_field = source_field
         self.smooth = True  # Whether monthly means are joined by a smooth path.
@@ -76,15 +79,16 @@ class SourceLink(Link):
             self.notes.append("land filled in")
         if SeaRange.applies_to(source_field):
             self.regridded.sea_range = SeaRange(source_field, spec)
-        self._members = slice(1) if self.shared else slice(ensemble.members.start, ensemble.members.stop)
+        self._ensemble = ensemble
         self._checksums = RecordChecksums()
         self.notes += self.regridded.remapping.notes
+        members = source_field.series.members
         if not self.shared:
-            self.notes.append("member by member")
+            self.notes.append("member by member" if members >= ensemble.size else f"member k from k mod {members}")
 
     def read(self, t0: int, t1: int) -> Tensor:
         """Returns the source's values for the members of this process."""
-        return self.regridded.read(t0, t1, self.smooth)[self._members]
+        return self._ensemble.own_share(self.regridded.read(t0, t1, self.smooth))
 
     def input_interval(self, number: int) -> tuple[int, int]:
         """Returns the interval of one input. A step has one for each of `need.when`, and they count on across steps."""
@@ -149,14 +153,9 @@ class SourceLink(Link):
         return self.source_field.series.monthly and self.source_field.series.dated
 
 
-def _require_suited(source: SourceField, spec: Spec, ensemble: Ensemble) -> None:
-    """Refuses a source with too few members for the run, and a cache that was made for another grid."""
+def _require_suited(source: SourceField, spec: Spec) -> None:
+    """Refuses a cache that was made for another grid."""
     series = source.series
-    if 1 < series.members < ensemble.size:
-        raise InputError(
-            f"{source.origin} has {series.members} members, and the run has {ensemble.size}. "
-            "Pick one for all with the source's key 'member', or run no more members than it has."
-        )
     if series.cache and series.grid != spec.grid:
         raise InputError(f"The cache {source.origin} is for the grid {series.grid}, not {spec.grid}. Prepare another.")
 
@@ -187,6 +186,8 @@ class ModelLink(Link):
         super().__init__(need, exported.field, steps, provider, notes + self.remapping.notes)
         self.held: Schedule | None = None
         self.frames: list[Frame] = []
+        self.editor: ModelEditor | None = None
+        self.parts: list[ModelLink] = []  # The rest of the wind, where an edit's effect on this part depends on it.
 
     def extent(self, index: int) -> tuple[int, int]:
         """Returns the first and last time that a step reads, which for a held link are one instant."""
@@ -196,21 +197,29 @@ class ModelLink(Link):
         time = self.held.tick(provider_step)
         return time, time
 
-    def read(self, t0: int, t1: int) -> Tensor:
-        """Returns the provider's values, by the time rule from the frames that it has published."""
-        return self.remapping(resample(self.frames, t0, t1))
-
     def gather(self, index: int, steps: Schedule | None = None) -> Tensor:
-        """Returns the import for one step, and drops the frames that no later step needs."""
-        if self.held is None:
-            values = super().gather(index, steps)
-        else:
-            held = self.read(*self.extent(index))
-            values = convert(torch.stack([held] * len(self.need.when), 1), *self._units)
+        """Returns the import for one step. Edits go by the times of the model that imports it."""
+        held = self.extent(index) if self.held else None
+        read = cache(self._read)
+
+        def edited(t0: int, t1: int, strengths: Strengths) -> Tensor:
+            fields = read(*held or (t0, t1))
+            return (self.editor.apply(fields, t0, t1, strengths) if self.editor else fields)[self.need.name]
+
+        times = intervals(self.need, steps or self.steps, index)
+        values = [self.editor.read(t0, t1, edited) if self.editor else edited(t0, t1, ()) for t0, t1 in times]
+        return convert(torch.stack(values, 1), *self._units)
+
+    def release(self, index: int) -> None:
+        """Drops the frames that no step after this one needs."""
         needed_from, _ = self.extent(index + 1)
-        while len(self.frames) > 1 and self.frames[1].end <= needed_from:
-            del self.frames[0]
-        return values
+        for link in (self, *self.parts):
+            while len(link.frames) > 1 and link.frames[1].end <= needed_from:
+                del link.frames[0]
+
+    def _read(self, t0: int, t1: int) -> dict[str, Tensor]:
+        """Returns the provider's values, by the time rule from the frames that it has published."""
+        return {link.need.name: link.remapping(resample(link.frames, t0, t1)) for link in (self, *self.parts)}
 
 
 class CoverLink(Link):

@@ -11,7 +11,7 @@ from esmdriver.clock import Duration
 from esmdriver.coupler.edits import Edit
 from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
-from esmdriver.namelist.schema import OtherYear
+from esmdriver.namelist.edits import OtherYear
 from esmdriver.namelist.values import SourceSettings
 
 

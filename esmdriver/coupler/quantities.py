@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from esmdriver.errors import InputError
-from esmdriver.namelist.schema import EditSettings
+from esmdriver.namelist.edits import EditSettings
 from esmkernels.elementwise import speed
 
 VECTOR = frozenset({"u10", "v10"})
@@ -42,7 +42,7 @@ def require_meaning(edit: EditSettings, label: str) -> None:
             f"{label} changes the wind's speed and only one of its components, which cannot both hold. "
             "List ws10 alone to change the whole wind, or the component alone, and the speed will follow."
         )
-    if edit.scale is not None and 1 + edit.weight * (edit.scale - 1) < 0:
+    if isinstance(edit.scale, float) and 1 + edit.weight * (edit.scale - 1) < 0:
         raise InputError(f"{label} would make the wind's speed negative. To reverse the wind, list only u10 and v10.")
 
 

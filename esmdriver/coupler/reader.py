@@ -13,9 +13,11 @@ from esmdriver import registry
 from esmdriver.clock import DAY
 from esmdriver.component import Series, Setup, Source
 from esmdriver.coupler import old_meaning
-from esmdriver.coupler.editor import SURFACE, Editor, plan
+from esmdriver.coupler.amounts import open_amount
+from esmdriver.coupler.editor import SURFACE
 from esmdriver.coupler.edits import Edit
 from esmdriver.coupler.resampled import Resampled
+from esmdriver.coupler.source_editor import SourceEditor, plan_for_source
 from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError, suggest
 from esmdriver.fields import (
@@ -30,7 +32,7 @@ from esmdriver.fields import (
     table_field,
     vector_of,
 )
-from esmdriver.namelist.schema import OtherYear
+from esmdriver.namelist.edits import OtherYear
 from esmdriver.namelist.values import SourceSettings
 from esmkernels.elementwise import speed
 
@@ -50,13 +52,14 @@ class Reader:
         self._continues = continues
         self._replacements: dict[Edit, Reader] = {}
         self._fields: dict[tuple[Field, tuple[Edit, ...]], SourceField | None] = {}
+        self._amount_inputs: dict[str, str] = {}
         self._is_used = False
         self._from_fallback: list[Field] = []
 
     @property
     def inputs(self) -> dict[str, str]:
         """The files of this source and of those that it draws on, each with its fingerprint."""
-        inputs = dict(self.source.inputs)
+        inputs = {**self.source.inputs, **self._amount_inputs}
         for other in self._others:
             inputs.update(other.inputs)
         return inputs
@@ -142,9 +145,9 @@ class Reader:
         found.bilinear = self.settings.regrid == "bilinear"
         if pair := vector_of(found.field):
             found.partner = partial(self._partner, found, pair, edits)
-        if stages := plan(found, edits):
+        if stages := plan_for_source(found, edits):
             is_sequel = self._continues is not None
-            found.editor = Editor(found, stages, self.setup, self._part, self._replacement, is_sequel)
+            found.editor = SourceEditor(found, stages, self.setup, self._part, self._data, is_sequel)
             found.editor.reinterpreted = old_meaning.reinterpreted(found, self.settings, is_sequel)
             found.notes += [edit.label for edit in found.edits]
         if self.beyond:
@@ -221,8 +224,12 @@ class Reader:
         derived.notes.append(note)
         return derived
 
-    def _replacement(self, edit: Edit, field: Field) -> SourceField | None:
-        """Returns a field of what an edit's `replace` names."""
+    def _data(self, edit: Edit, field: Field) -> SourceField | None:
+        """Returns an edit's amount for a field, or that field of what its `replace` names."""
+        if not edit.settings.replace:
+            amount, inputs = open_amount(edit.settings, field, self._setup_for(edit))
+            self._amount_inputs |= inputs
+            return amount
         if edit not in self._replacements:
             self._replacements[edit] = self._open_replacement(edit)
         reader = self._replacements[edit]
@@ -232,10 +239,14 @@ class Reader:
             raise InputError(f"a source of type {reader.settings.type} has no other years to take.")
         return found
 
+    def _setup_for(self, edit: Edit) -> Setup:
+        """A run that is to be extended may stop before an edit begins."""
+        return replace(self.setup, stop=max(edit.begin, self.setup.stop))
+
     def _open_replacement(self, edit: Edit) -> "Reader":
         source = edit.settings.replace
         assert source is not None
-        setup = replace(self.setup, stop=max(edit.begin, self.setup.stop))
+        setup = self._setup_for(edit)
         if not isinstance(source, OtherYear):
             return Reader(source, setup)
         begin = edit.begin if edit.settings.begin else self.setup.start

@@ -1,9 +1,8 @@
 """One field of a source as a function of time, on the source's own grid."""
 
-import itertools
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,15 +13,14 @@ from esmdriver import timerule
 from esmdriver.clock import DAY, Calendar
 from esmdriver.component import Series
 from esmdriver.coupler import monthly
+from esmdriver.coupler.editor import Strengths, cut
 from esmdriver.coupler.edits import Edit
 from esmdriver.errors import InputError
 from esmdriver.fields import Field, table_field
 
 if TYPE_CHECKING:
-    from esmdriver.coupler.editor import Editor
     from esmdriver.coupler.resampled import Resampled
-
-Strengths = tuple[float, ...]  # One for each of a field's `edits`.
+    from esmdriver.coupler.source_editor import SourceEditor
 
 
 class SourceField:
@@ -41,7 +39,7 @@ class SourceField:
         self.series = next(iter(ingredients.values()))
         self.depth = None if derive else self.series.depth
         self.notes = list(dict.fromkeys(note for series in ingredients.values() for note in series.notes))
-        self.editor: Editor | None = None
+        self.editor: SourceEditor | None = None
         self.bilinear = False  # How it asks to be regridded.
         self.partner: Callable[[], SourceField | None] = lambda: None  # The other component of a vector.
         self.sequel: Resampled | None = None  # What follows the last record: the source under `beyond`.
@@ -66,9 +64,14 @@ class SourceField:
     @property
     def independent(self) -> bool:
         """Whether it may be read while other fields are, on a thread of its own."""
-        if self.sequel or (self.editor and (self.editor.replacements or self.editor.other_parts)):
+        if self.sequel or (self.editor and (self.editor.data or self.editor.other_parts)):
             return False
         return all(series.thread_safe for series in self.ingredients.values())
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is one map for all times."""
+        return not self.series.dated and len(self.series.bounds) == 1
 
     @property
     def edits(self) -> Sequence[Edit]:
@@ -133,7 +136,7 @@ class SourceField:
 
     def pieces(self, t0: int, t1: int) -> list[tuple[int, int]]:
         """Cuts an interval into pieces over which every edit's strength is constant."""
-        return _cut(t0, t1, [time for edit in self.edits for time in edit.breaks(t0, t1)])
+        return self.editor.pieces(t0, t1) if self.editor else [(t0, t1)]
 
     def can_hold(self, other: "SourceField", t0: int, t1: int) -> bool:
         """Returns whether another field keeps its course from t0 to t1 when it is put into this field's records.
@@ -142,7 +145,7 @@ class SourceField:
         """
         own = self.series.bounds[self.records(t0, t1)]
         begin, end = int(own[0, 0]), int(own[-1, 1])
-        if begin == end:
+        if begin == end or other.is_constant:
             return True
         if other.sequel and end > other.end:
             if not self.can_hold(other.sequel.regridded.source_field, t0, t1):
@@ -159,9 +162,6 @@ class SourceField:
     @property
     def _unedited(self) -> Strengths:
         return (0.0,) * len(self.edits)
-
-    def _strengths(self, time: float, omit: frozenset[Edit]) -> Strengths:
-        return tuple(0.0 if edit in omit else edit.strength(time) for edit in self.edits)
 
     def _read(self, t0: int, t1: int, smooth: bool = True, omit: frozenset[Edit] = frozenset()) -> Tensor:
         """Returns the mean from t0 to t1, or the instant, without the edits in `omit`.
@@ -181,26 +181,17 @@ class SourceField:
 
     def _read_own(self, t0: int, t1: int, smooth: bool, omit: frozenset[Edit]) -> Tensor:
         """Reads an interval that ends within the field's own records."""
-        pieces = self.pieces(t0, t1)
-        strengths = [self._strengths((begin + end) / 2, omit) for begin, end in pieces]
-        if len(set(strengths)) == 1:
-            return self._read_piece(t0, t1, strengths[0], smooth)
-        # As the control plus differences, so that whatever an edit leaves alone keeps the control's bits.
-        total = self._from_records(t0, t1, self._unedited, smooth).double()
-        for (begin, end), strength in zip(pieces, strengths):
-            if any(strength):
-                edited = self._read_piece(begin, end, strength, smooth).double()
-                difference = edited - self._from_records(begin, end, self._unedited, smooth)
-                total = total + difference * ((end - begin) / (t1 - t0))
-        return total.float()
+        if not self.editor:
+            return self._from_records(t0, t1, (), smooth)
+        return self.editor.read(t0, t1, partial(self._read_piece, smooth=smooth), omit)
 
     def _read_piece(self, t0: int, t1: int, strengths: Strengths, smooth: bool) -> Tensor:
         """Reads an interval over which the edits have constant strengths.
 
-        A replacement that the records cannot hold is put in after the time rule, so that it keeps its own weather.
+        An edit whose data the records cannot hold is applied after the time rule, so that they keep their weather.
         The values that it leaves alone still come from the records, and keep the bits that they have without it.
         """
-        if not self.editor or not self.editor.replacements:
+        if not self.editor or not self.editor.data:
             return self._from_records(t0, t1, strengths, smooth)
         active = [edit for edit, strength in zip(self.edits, strengths) if strength]
         finer = [edit for edit in active if self.editor.has_finer_records(edit, t0, t1)]
@@ -224,7 +215,7 @@ class SourceField:
         if t0 == t1 or not self.editor.needs_parts:
             replaced = edited_piece(t0, t1)
         else:  # A speed is not linear in its components, so it is worked out for each record of the replacement.
-            parts = _cut(t0, t1, self.editor.replacement_times(finer, t0, t1))
+            parts = cut(t0, t1, self.editor.data_times(finer, t0, t1))
             replaced = timerule.combine((edited_piece(begin, end), (end - begin) / (t1 - t0)) for begin, end in parts)
         return torch.where(changed, replaced, without)
 
@@ -259,9 +250,3 @@ class SourceField:
             t0, t1 = self.series.bounds[record].tolist()
             fields = self.editor.apply(fields, t0, t1, strengths)
         return fields[self.field.name]
-
-
-def _cut(t0: int, t1: int, times: Sequence[int]) -> list[tuple[int, int]]:
-    """Cuts an interval at those of some times that lie inside it. An instant is its own only piece."""
-    inside = sorted({time for time in times if t0 < time < t1})
-    return list(itertools.pairwise([t0, *inside, t1]))

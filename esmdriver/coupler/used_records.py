@@ -105,7 +105,7 @@ class RecordChecksums:
         if not field.editor or not active:
             return
         # Numbered in the order in which they begin, so that those of a control keep their numbers in its branch.
-        replacements = sorted(field.editor.replacements.items(), key=lambda item: item[0][0].begin)
+        replacements = sorted(field.editor.data.items(), key=lambda item: item[0][0].begin)
         for number, ((change, _), other) in enumerate(replacements):
             if change not in active:
                 continue

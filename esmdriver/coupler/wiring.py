@@ -2,12 +2,18 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from esmdriver.clock import Schedule
 from esmdriver.component import Import, Setup, Spec
+from esmdriver.coupler.editor import plan
 from esmdriver.coupler.edits import Edit
 from esmdriver.coupler.exported_field import exported_fields
-from esmdriver.coupler.links import CoverLink, Link, ModelLink, SourceLink
+from esmdriver.coupler.links import CoverLink, Link, ModelLink, SourceLink, intervals
+from esmdriver.coupler.model_editor import EditedField, ModelEditor
+from esmdriver.coupler.quantities import quantity_of
 from esmdriver.coupler.reader import Reader
 from esmdriver.errors import InputError
 from esmdriver.fields import Field, derivations, field_of
@@ -36,6 +42,7 @@ class Wiring:
         self._break_cycles()
         self.counts = self._step_counts(setup.stop)
         self._require_forcing()
+        self.edited_model_links = list(self._edit_model_links())  # Each with its model and its editor.
         for model, count in self.counts.items():
             for link in self.source_links(model):
                 link.require_cached(count)
@@ -47,6 +54,17 @@ class Wiring:
     def source_links(self, model: str) -> list[SourceLink]:
         """Returns a model's imports from sources."""
         return [link for link in self.links[model] if isinstance(link, SourceLink)]
+
+    @property
+    def keepers_of_frames(self) -> dict[str, ModelLink]:
+        """Every link that keeps a model's frames for another, under its key in a restart."""
+        keepers = {}
+        for model in self.specs:
+            for link in self.model_links(model):
+                key = f"coupler/{model}/{link.need.name}"
+                keepers[key] = link
+                keepers |= {f"{key}/for edits/{part.need.name}": part for part in link.parts}
+        return keepers
 
     def turns(self, done: Mapping[str, int], stop: int) -> Iterator[tuple[str, int]]:
         """Yields each model and step, in an order in which its inputs are ready, after the steps that are `done`."""
@@ -97,7 +115,9 @@ class Wiring:
         if not exporters:
             return self._source_link(model, need)
         _require_one_provider(model, need, exporters, "Keep one of them.")
-        provider = exporters[0]
+        return self._model_link(model, need, exporters[0])
+
+    def _model_link(self, model: str, need: Import, provider: str) -> ModelLink:
         return ModelLink(
             need=need,
             spec=self.specs[model],
@@ -106,6 +126,40 @@ class Wiring:
             provider_spec=self.specs[provider],
             exported=self.exported_fields[provider][need.name],
         )
+
+    def _edit_model_links(self) -> Iterator[tuple[str, ModelLink, ModelEditor]]:
+        """Gives each import from another model the edits that reach it, and yields those that get any."""
+        for model, spec in self.specs.items():
+            for link in self.model_links(model):
+                stages = plan(link.need.name, link.need.depth, self._edits_between(link))
+                if not stages:
+                    continue
+                parts = sorted({part for stage in stages for part in stage.parts} - {link.need.name})
+                link.parts = [self._part_of_wind(model, link, name, stages[0].edit) for name in parts]
+                needed = spec.wet if link.need.wet is None else link.need.wet
+                fields = {
+                    own.need.name: EditedField(own.field, own.need.depth, np.ones_like(needed), needed)
+                    for own in (link, *link.parts)
+                }
+                link.editor = ModelEditor(stages, fields, spec.grid, self._setup, self._ensemble)
+                last_step = intervals(link.need, link.steps, self.counts[model] - 1)
+                link.editor.require_data(max(end for _, end in last_step))
+                link.notes += [edit.label for edit in link.editor.edits]
+                yield model, link, link.editor
+
+    def _edits_between(self, link: ModelLink) -> list[Edit]:
+        """Leaves out the edits that the provider's own forcing has already had, so that none is applied twice."""
+        quantity = quantity_of(link.need.name)
+        upstream = [own for own in self.source_links(link.provider) if own.need.name in quantity]
+        return [edit for edit in self._edits if not any(edit in own.source_field.edits for own in upstream)]
+
+    def _part_of_wind(self, model: str, link: ModelLink, name: str, edit: Edit) -> ModelLink:
+        if name not in self.exported_fields[link.provider]:
+            raise InputError(
+                f"{edit.label}: its effect on {link.need.name} depends on {name}, which {link.provider} does not "
+                "export. Use 'scale' or 'replace' on the whole wind, or 'add' on ws10."
+            )
+        return self._model_link(model, replace(link.need, name=name), link.provider)
 
     def _source_link(self, model: str, need: Import) -> SourceLink:
         field = field_of(need.name, need.units)

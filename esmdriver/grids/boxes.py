@@ -1,9 +1,11 @@
-"""The weight that a box of latitudes and longitudes gives to each cell of a grid."""
+"""The weight that a box of latitudes and longitudes, or a Gaussian patch, gives to each cell of a grid."""
 
 import numpy as np
 
 from esmdriver.grids.overlap import overlap
 from esmdriver.grids.shapes import Grid, LatLon
+
+PATCH_REACH = 5  # Standard deviations, at which a Gaussian has fallen to 4e-6.
 
 Limits = tuple[float, float]  # South and north, or west and east, in degrees.
 
@@ -20,6 +22,14 @@ def weights_at_centres(grid: Grid, lat: Limits, lon: Limits, taper: float, mask:
         else:
             weights *= margin >= 0
     return weights
+
+
+def gaussian_weights(grid: Grid, centre: tuple[float, float], sigma: tuple[float, float]) -> np.ndarray:
+    """Returns a Gaussian patch at each cell's centre. It is 1 at its own, and exactly 0 beyond `PATCH_REACH` sigmas."""
+    northward = (grid.lat - centre[0]) / sigma[0]
+    eastward = ((grid.lon - centre[1] + 180) % 360 - 180) / sigma[1]
+    squared = northward**2 + eastward**2
+    return np.where(squared <= PATCH_REACH**2, np.exp(-squared / 2), 0)
 
 
 def shared_area(grid: Grid, lat: Limits, lon: Limits) -> np.ndarray:

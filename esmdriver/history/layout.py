@@ -16,7 +16,7 @@ CHUNK_BYTES = 1 << 18  # Records smaller than this share a chunk.
 SHARD_BYTES = 1 << 26
 MAX_RECORDS_IN_CHUNK = 256
 
-_TIME_METHODS = {"mean": "mean", "instant": "point", "min": "minimum", "max": "maximum"}
+_TIME_METHODS = {"mean": "mean", "instant": "point", "min": "minimum", "max": "maximum", "integral": "sum"}
 _MEMBER_METHODS = {"mean": "mean", "std": "standard_deviation", "min": "minimum", "max": "maximum"}
 
 
@@ -68,7 +68,7 @@ def _attributes(stream: Stream, track: Track, statistic: str | None) -> dict[str
     attrs = {
         "long_name": f"{field.long_name}, ensemble {statistic}" if statistic else field.long_name,
         "units": field.units,
-        "cell_methods": f"time: {_TIME_METHODS[stream.settings.time]}",
+        "cell_methods": f"time: {_TIME_METHODS[track.transform.time_method or stream.settings.time]}",
     }
     if statistic in _MEMBER_METHODS:
         attrs["cell_methods"] += f" realization: {_MEMBER_METHODS[statistic]}"

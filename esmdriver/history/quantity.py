@@ -59,6 +59,7 @@ class Quantity:
         self.cell: int | None = None  # The one that an index at a point is taken from.
         self.baseline: Baseline | None = None
         self.subtracts_from_records = False  # Whether `of_record` takes the anomaly, in place of `of_frame`.
+        self.time_method: str | None = None  # How its records are made, if not as the stream's `time` says.
         self._surface_sea = surface_sea
         self._range = thresholds.possible_range(field)
         self._rounds_ties = False
@@ -68,6 +69,11 @@ class Quantity:
     def sea(self) -> np.ndarray:
         """The cells that count in a mean, as `([depth,] cell)`."""
         return self.defined & self._surface_sea
+
+    @property
+    def baselines(self) -> dict[str, Baseline]:
+        """The sources that it reads, each under what its key in a restart ends with."""
+        return {"": self.baseline} if self.baseline else {}
 
     def of_frame(self, frame: Frame, ice: Tensor | None = None) -> Tensor:
         """Returns the quantity in one frame. With that frame's `ice` cover, a threshold holds only in open water."""
@@ -117,7 +123,7 @@ class Quantity:
             if strict:
                 thresholds.require_within(self.label, diagnostic, self.field, *self._range)
             self._take_threshold(diagnostic, with_ice)
-        self.field = replace(self.field, name=name, long_name=diagnostic.long_name or self.field.long_name)
+        self._rename(name, diagnostic.long_name)
 
     def to_levels(self, wanted: list[float] | DepthRange) -> None:
         """Adds a linear interpolation in depth. A depth that is a level's, as people round it, is that level."""
@@ -169,6 +175,9 @@ class Quantity:
         if total:
             units = _UNITS_OF_TOTALS.get(units, f"{units} m2")
         self._describe(self.field.long_name, units)
+
+    def _rename(self, name: str, long_name: str | None = None) -> None:
+        self.field = replace(self.field, name=name, long_name=long_name or self.field.long_name)
 
     def _describe(self, long_name: str, units: str | None = None) -> None:
         self.field = replace(self.field, long_name=long_name, units=units or self.field.units, standard_name="")

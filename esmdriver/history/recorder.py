@@ -1,6 +1,6 @@
 """Passes a run's frames to its streams, and their records to a background writer."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -12,8 +12,8 @@ from esmdriver.clock import Schedule
 from esmdriver.component import Tensors
 from esmdriver.coupler.exported_field import ExportedField
 from esmdriver.coupler.links import Link, intervals
+from esmdriver.coupler.records_read import RecordsRead
 from esmdriver.errors import RunError
-from esmdriver.history.baseline import Baseline
 from esmdriver.history.layout import layout
 from esmdriver.history.store import Store
 from esmdriver.history.stream import Stream, Track
@@ -66,9 +66,10 @@ class History:
         self.commit()
         self._write_complete_records()
 
-    def inherit(self, locations: Mapping[str, str]) -> None:
-        """Copies the records that another run had written, after a restore from that run's restart."""
-        for stream in self._streams:
+    def inherit(self, snapshot: Snapshot, locations: Mapping[str, str]) -> None:
+        """Takes up some streams from another run's restart, and copies the records that led to it from its stores."""
+        self.restore(snapshot, without=self._stores.keys() - locations.keys())
+        for stream in (stream for stream in self._streams if stream.name in locations):
             store = self._stores[stream.name]
             self._submit_jointly(on_root=partial(store.copy, locations[stream.name], _final_records(stream)))
         self._write_complete_records()
@@ -126,19 +127,22 @@ class History:
 
     def save(self, snapshot: Snapshot) -> None:
         """Puts the unfinished records, and the checksums of the anomalies' sources, into a restart."""
-        snapshot.facts["anomaly_checksums"] = {key: baseline.checked for key, baseline in self._baselines().items()}
+        snapshot.facts["anomaly_checksums"] = {
+            key: records.checked for key, records in records_read(self._streams).items()
+        }
         for stream, track in self._tracks:
             key = _restart_key(stream, track)
             track.reduction.save(snapshot, key)
             if track.transform.subtracts_from_records:
                 snapshot.facts[key]["before_anomaly"] = True
 
-    def restore(self, snapshot: Snapshot) -> None:
-        """Takes up the state that `save` put into a restart."""
+    def restore(self, snapshot: Snapshot, without: Collection[str] = ()) -> None:
+        """Takes up the state that `save` put into a restart, for all streams but some."""
+        streams = [stream for stream in self._streams if stream.name not in without]
         checksums = snapshot.facts.get("anomaly_checksums", {})
-        for key, baseline in self._baselines().items():
-            baseline.checked = tuple(checksums.get(key, baseline.checked))
-        for stream, track in self._tracks:
+        for key, records in records_read(streams).items():
+            records.checked = tuple(checksums.get(key, records.checked))
+        for stream, track in (pair for pair in self._tracks if pair[0] in streams):
             key = _restart_key(stream, track)
             track.reduction.restore(snapshot, key)
             # The sums in a restart of version 0.2 are of anomalies, so such a run goes on taking them from each frame.
@@ -147,10 +151,6 @@ class History:
     def close(self) -> None:
         """Ends the writer's thread."""
         self._writer.close()
-
-    def _baselines(self) -> dict[str, Baseline]:
-        found = {f"{stream.name}/{track.field.name}": track.transform.baseline for stream, track in self._tracks}
-        return {key: baseline for key, baseline in found.items() if baseline}
 
     def _submit_jointly(
         self, on_root: Callable[[], None] | None = None, on_others: Callable[[], None] | None = None
@@ -206,6 +206,21 @@ class History:
                 self._failure = error
 
         self._writer.submit(job, max(values.nbytes, LEAST_JOB_BYTES))
+
+
+def has_stream(facts: Mapping[str, Any], stream: Stream) -> bool:
+    """Returns whether the restart with these facts was saved by a run that had a stream."""
+    return all(_restart_key(stream, track) in facts for track in stream.tracks)
+
+
+def records_read(streams: Iterable[Stream]) -> dict[str, RecordsRead]:
+    """Returns what some streams have read of the sources of their anomalies, under the keys that restarts use."""
+    return {
+        f"{stream.name}/{track.field.name}{role}": baseline.records_read
+        for stream in streams
+        for track in stream.tracks
+        for role, baseline in track.transform.baselines.items()
+    }
 
 
 def _restart_key(stream: Stream, track: Track) -> str:

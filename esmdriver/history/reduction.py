@@ -2,20 +2,23 @@
 
 import copy
 from collections.abc import Iterator
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from esmdriver.clock import Schedule
+from esmdriver.clock import DAY, Schedule
 from esmdriver.rundir.snapshot import Snapshot
 from esmdriver.timerule import Frame, bounds_of, exact, resample, weights
 from esmkernels.elementwise import accumulate
 from esmkernels.memory import empty
 from esmkernels.threads import rowwise
 
+SUMS = ("mean", "integral")
+
 
 class Reduction:
-    """A running mean, minimum, maximum or instant over time, as `kind` says.
+    """A running `mean`, `min`, `max` or `instant` over time, as `kind` says, or an `integral` over days.
 
     Record k covers the time between ticks k and k + 1 of `windows`, or is the instant at tick k + 1.
 
@@ -64,11 +67,16 @@ class Reduction:
             while len(self._frames) > 1 and self._frames[1].end <= self._done:
                 del self._frames[0]
 
+    def copy(self) -> Self:
+        """Returns a reduction that goes on from here, and leaves this one as it is."""
+        other = copy.copy(self)
+        other._frames = list(self._frames)
+        other._total = None if self._total is None else self._total.clone()
+        return other
+
     def finish(self, stop: int) -> Iterator[tuple[int, Tensor]]:
         """Yields the remaining records up to the stop. This reduction stays as it is."""
-        rest = copy.copy(self)
-        rest._frames = list(self._frames)
-        rest._total = None if self._total is None else self._total.clone()
+        rest = self.copy()
         last = rest._frames[-1]
         is_instant = last.start == last.end
         rest.add(Frame(stop if is_instant else last.end, stop, last.values))  # The last frame lasts until the stop.
@@ -103,7 +111,7 @@ class Reduction:
         frames = self._frames
         begin = self._done
         self._done = until
-        if self._kind == "mean":
+        if self._kind in SUMS:
             (first, share), *later = weights(bounds_of(frames), begin, until)
             self._accumulate(frames[first].values, share * (until - begin) + self._carry)
             self._carry = sum(share for _, share in later) * (until - begin)
@@ -128,13 +136,13 @@ class Reduction:
         if self._carry:
             self._accumulate(next(frame.values for frame in self._frames if frame.end >= end), self._carry)
         total = self._total
-        weight = self._weight
+        weight = DAY if self._kind == "integral" else self._weight
         self._total = None
         self._weight = 0.0
         self._carry = 0.0
         if total is None:
             return resample(self._frames, end, end)
-        if self._kind != "mean":
+        if self._kind not in SUMS:
             return total
         mean = empty(*total.shape, device=total.device)
         rowwise(lambda out, part: out.copy_(part.div_(weight)), mean, total)

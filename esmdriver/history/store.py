@@ -116,7 +116,8 @@ class Store:
 
     def _lay_out(self, name: str, plan: Array, kept: int | None) -> zarr.Array:
         array = self._group.get(name)
-        if not isinstance(array, zarr.Array):
+        has_new_members = isinstance(array, zarr.Array) and kept == 0 and array.shape[1:] != plan.shape[1:]
+        if not isinstance(array, zarr.Array) or has_new_members:
             array = self._create(name, plan)
         elif kept is not None and plan.values is None:
             self._clear_after(name, array, kept, plan)
@@ -141,6 +142,7 @@ class Store:
             fill_value=np.nan if dtype.kind == "f" else -1,
             attributes=plan.attrs,
             dimension_names=plan.dims,
+            overwrite=True,
         )
 
     def _clear_after(self, name: str, array: zarr.Array, kept: int, plan: Array) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from esmdriver.clock import Schedule
+from esmdriver.clock import DAY, Schedule
 from esmdriver.component import Depth, Setup
 from esmdriver.coupler.exported_field import ExportedField
 from esmdriver.coupler.links import Link
@@ -19,11 +19,12 @@ from esmdriver.coupler.wiring import Wiring
 from esmdriver.errors import InputError, suggest
 from esmdriver.fields import VECTORS, Field
 from esmdriver.history import thresholds
+from esmdriver.history.heatwaves import SHORTEST, HeatwaveQuantity, HeatwaveReduction
 from esmdriver.history.indices import INDICES
 from esmdriver.history.quantity import Quantity
 from esmdriver.history.reduction import Reduction
 from esmdriver.history.view import Projection, View
-from esmdriver.namelist.output import Diagnostic, StreamSettings
+from esmdriver.namelist.output import Diagnostic, StreamSettings, listed_diagnostics
 from esmdriver.parallel.ensemble import Ensemble
 from esmkernels.memory import empty
 from esmkernels.threads import rowwise
@@ -54,7 +55,7 @@ class Track:
     projection: Projection | None  # Onto the stream's grid. None for an index.
     members: bool  # Whether each member is stored.
     statistics: tuple[str, ...]
-    reduction: Reduction
+    reduction: Reduction | HeatwaveReduction
     imports: tuple[str, ...]  # What it takes of a step's inputs, if its source is an import: one field, or a vector.
     ice: ExportedField | None  # The ice cover, for a threshold that holds only in open water.
 
@@ -107,7 +108,11 @@ class Stream:
         self.setup = setup
         self.ensemble = ensemble
         self._wiring = wiring
-        self._diagnostics = dict(diagnostics)
+        self._listed = listed_diagnostics(diagnostics)
+        self._diagnostics = {name: diagnostics[own] for name, own in self._listed.items()}
+        for key in {*settings.variables, *settings.indices} & diagnostics.keys() - self._listed.keys():
+            measures = [listed for listed, own in self._listed.items() if own == key]
+            raise InputError(f"history.{name}: {key} is a heatwave. List any of {', '.join(measures)}.")
         self._rules = rules
 
         model = settings.component
@@ -133,7 +138,14 @@ class Stream:
     @property
     def readers(self) -> list[Reader]:
         """The readers of the sources that its anomalies are taken from."""
-        return [track.transform.baseline.reader for track in self.tracks if track.transform.baseline]
+        return [baseline.reader for track in self.tracks for baseline in track.transform.baselines.values()]
+
+    @property
+    def diagnostics(self) -> set[str]:
+        """The names of the namelist's diagnostics that it holds."""
+        return {
+            self._listed[name] for name in (*self.settings.variables, *self.settings.indices) if name in self._listed
+        }
 
     @cached_property
     def bounds(self) -> np.ndarray:
@@ -196,7 +208,7 @@ class Stream:
             projection=projection,
             members=self.settings.members,
             statistics=tuple(self.settings.statistics or ()),
-            reduction=Reduction(self.settings.time, self.windows, self.setup.start),
+            reduction=self._reduction(quantity),
             imports=imports,
             ice=self._ice(name, diagnostic),
         )
@@ -218,7 +230,7 @@ class Stream:
             projection=None,
             members=True,
             statistics=(),
-            reduction=Reduction(self.settings.time, self.windows, self.setup.start),
+            reduction=self._reduction(quantity),
             imports=(diagnostic.field,),
             ice=self._ice(name, diagnostic),
         )
@@ -228,28 +240,31 @@ class Stream:
 
     def _quantity(self, name: str, key: str, diagnostic: Diagnostic | None) -> tuple[ExportedField | Link, Quantity]:
         """Returns the source of a name that is listed under `key`, and what is made of it on the model's grid."""
-        label = f"diagnostics.{name}" if name in self._diagnostics else f"history.{self.name}.{key}"
+        label = f"diagnostics.{self._listed[name]}" if name in self._listed else f"history.{self.name}.{key}"
         source = self._source(diagnostic.field if diagnostic else name, label)
+        kind = HeatwaveQuantity if diagnostic and diagnostic.heatwave else Quantity
         if isinstance(source, ExportedField):
             if self._view.turns_vectors and not diagnostic:
                 source = source.for_regridding(self.spec)
-            quantity = Quantity(label, source.field, self.spec.grid, source.depth, source.wet)
+            quantity = kind(label, source.field, self.spec.grid, source.depth, source.wet)
         else:
-            quantity = self._quantity_of_import(source, label)
-        if diagnostic:
+            quantity = self._quantity_of_import(kind, source, label)
+        if diagnostic and isinstance(quantity, HeatwaveQuantity):
+            self._diagnose_heatwaves(quantity, name, diagnostic)
+        elif diagnostic:
             self._diagnose(quantity, source, name, diagnostic)
         if self.settings.depth and quantity.depth:
             quantity.to_levels(self.settings.depth)
         return source, quantity
 
-    def _quantity_of_import(self, link: Link, label: str) -> Quantity:
+    def _quantity_of_import(self, kind: type[Quantity], link: Link, label: str) -> Quantity:
         grid = self.spec.grid
         depth = link.need.depth
         defined = self.spec.wet if link.field.marine else np.ones(grid.cells, bool)
         if depth:
             defined = np.broadcast_to(defined, (len(depth), grid.cells))
         sea = True if self._rules == FIRST_RULES else self.spec.wet
-        return Quantity(label, replace(link.field, units=link.need.units), grid, depth, defined, sea)
+        return kind(label, replace(link.field, units=link.need.units), grid, depth, defined, sea)
 
     def _diagnose(self, quantity: Quantity, source: ExportedField | Link, name: str, diagnostic: Diagnostic) -> None:
         of_instants = isinstance(source, ExportedField) and not source.exports[0].mean
@@ -265,6 +280,21 @@ class Stream:
         if strict and diagnostic.anomaly and diagnostic.has_threshold:
             frame_length = self.spec.step.nominal // self.spec.frames
             thresholds.require_quantile_of_frames(quantity.label, diagnostic.anomaly, frame_length)
+
+    def _diagnose_heatwaves(self, quantity: HeatwaveQuantity, name: str, diagnostic: Diagnostic) -> None:
+        assert diagnostic.heatwave
+        frame_length = self.spec.step.nominal // self.spec.frames
+        if frame_length > SHORTEST * DAY:
+            raise InputError(f"{quantity.label}: a heatwave lasts {SHORTEST} days, and the model's frames are longer.")
+        if self.settings.time != "mean" or self.settings.every.seconds % DAY:
+            raise InputError(f"history.{self.name} holds heatwaves, so its 'every' must be whole days, with no 'time'.")
+        thresholds.require_quantile_of_frames(quantity.label, diagnostic.heatwave, DAY)
+        quantity.diagnose_heatwaves(name, name.rpartition("_")[2], diagnostic, self.setup)
+
+    def _reduction(self, quantity: Quantity) -> Reduction | HeatwaveReduction:
+        if isinstance(quantity, HeatwaveQuantity):
+            return HeatwaveReduction(quantity, self.windows, self.setup.start)
+        return Reduction(self.settings.time, self.windows, self.setup.start)
 
     def _source(self, name: str, label: str) -> ExportedField | Link:
         model = self.settings.component

@@ -12,6 +12,7 @@ from esmdriver.namelist.values import AnySource, Location, Settings, Several, Sp
 from esmkernels.statistics import MOMENTS, quantile_of
 
 MAX_STATISTICS = 128
+HEATWAVE_MEASURES = ("days", "intensity", "cumulative", "probability")
 
 Metres = Annotated[float, Field(ge=0)]
 
@@ -31,10 +32,15 @@ class Diagnostic(Settings):
     at_least: float | None = Field(None, description="1 where the value reaches this, and 0 elsewhere")
     above: float | None = Field(None, description="1 where the value is more than this; a tie is not")
     below: float | None = Field(None, description="1 where the value is less than this")
+    heatwave: AnySource | None = Field(
+        None,
+        description="a threshold for the time of year, which makes this Hobday's heatwaves. Streams then list "
+        "`NAME_days`, `NAME_intensity`, `NAME_cumulative` or `NAME_probability`",
+    )
     open_water: bool | None = Field(
         None,
         description="makes a threshold 0 under ice, where the model's `sic` is 0.15 or more. "
-        "By default it is on for a marine heatwave, which is `above` on an anomaly of `sst`",
+        "By default it is on for a marine heatwave, which is `heatwave`, or `above` on an anomaly, of `sst`",
     )
     region: Region | None = Field(None, description="leaves out the rest of the globe")
     total: bool = Field(False, description="makes the index an integral over the area, in place of a mean")
@@ -49,7 +55,9 @@ class Diagnostic(Settings):
         lowest = self.at_least if self.above is None else self.above
         if lowest is not None and self.below is not None and lowest >= self.below:
             raise ValueError(f"no value is both over {lowest:g} and below {self.below:g}. Use two diagnostics")
-        if self.open_water and not self.has_threshold:
+        if self.heatwave and (self.has_threshold or self.heat_content or self.depth is not None):
+            raise ValueError("'heatwave' takes no other threshold, no 'depth' and no 'heat_content'")
+        if self.open_water and not (self.has_threshold or self.heatwave):
             raise ValueError("'open_water' needs a threshold: 'at_least', 'above' or 'below'")
         return self
 
@@ -60,8 +68,17 @@ class Diagnostic(Settings):
 
     @property
     def is_marine_heatwave(self) -> bool:
-        """Whether this marks where an anomaly of `sst` is above a threshold."""
-        return self.field == "sst" and self.anomaly is not None and self.above is not None
+        """Whether this marks where `sst` is above a threshold for the time of year."""
+        return self.field == "sst" and bool(self.heatwave or (self.anomaly and self.above is not None))
+
+
+def listed_diagnostics(diagnostics: Mapping[str, Diagnostic]) -> dict[str, str]:
+    """Returns the names that streams may list, each with its diagnostic's. A heatwave has one for each measure."""
+    listed: dict[str, str] = {}
+    for name, diagnostic in diagnostics.items():
+        names = [f"{name}_{measure}" for measure in HEATWAVE_MEASURES] if diagnostic.heatwave else [name]
+        listed |= dict.fromkeys(names, name)
+    return listed
 
 
 class DepthRange(Settings):
@@ -127,7 +144,7 @@ class StreamSettings(Settings):
             raise ValueError("with no 'statistics' and 'members: false', the variables would not be written")
         if (self.region or self.average) and not self.variables:
             raise ValueError("'region' and 'average' shape a stream's 'variables'. An index has a region of its own")
-        if self.average and self.region and self.region.point:
+        if self.average and self.region and self.region.centre:
             raise ValueError("'average' needs a box to average over, and the 'region' is a point")
         if both := set(self.variables) & set(self.indices):
             raise ValueError(f"{both.pop()} is in both 'variables' and 'indices'. Put one in another stream")

@@ -4,8 +4,9 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from esmdriver.clock import Calendar
+from esmdriver.namelist.edits import EditSettings
 from esmdriver.namelist.period import Period
-from esmdriver.namelist.schema import EditSettings
 from esmdriver.namelist.values import AnySource, GridName, LocalPath, Several
 
 
@@ -19,6 +20,9 @@ class PrepareSettings(Period):
     time: Literal["instant", "mean"] = Field("instant", description="whether a training set's states are means")
     climatology: Literal["daily", "monthly"] | None = Field(None, description="makes a climatology")
     quantile: float | None = Field(None, gt=0, lt=1, description="of the years, in place of a climatology's mean")
+    smooth: bool = Field(
+        False, description="makes a daily climatology as for heatwaves: from 11 days, then a running mean of 31"
+    )
     fields: Several[str] | None = Field(None, description="a climatology's; by default the source's atmospheric ones")
     grid: GridName | None = Field(None, description="a climatology's; by default the source's")
 
@@ -26,4 +30,11 @@ class PrepareSettings(Period):
     def _check_quantile(self) -> Self:
         if self.quantile and not self.climatology:
             raise ValueError("'quantile' needs 'climatology: daily' or 'monthly'")
+        if self.smooth and self.climatology != "daily":
+            raise ValueError("'smooth' needs 'climatology: daily'")
+        return self
+
+    @model_validator(mode="after")
+    def _date_edits(self) -> Self:
+        self.__dict__["edits"] = [edit.dated(self.start, Calendar(self.calendar)) for edit in self.edits]
         return self

@@ -49,6 +49,10 @@ Longitudes = Annotated[
     WrapValidator(_as_pair, json_schema_input_type=_LongitudePair | Longitude),
     PlainSerializer(_as_written),
 ]
+_Sigma = Annotated[float, Field(gt=0, le=1000)]
+Sigmas = Annotated[
+    tuple[_Sigma, _Sigma], WrapValidator(_as_pair, json_schema_input_type=tuple[_Sigma, _Sigma] | _Sigma)
+]
 
 # South, north, west and east.
 REGIONS: dict[str, tuple[float, float, float, float]] = {
@@ -71,7 +75,7 @@ REGIONS: dict[str, tuple[float, float, float, float]] = {
 
 
 class Region(Settings):
-    """A box, a point, a mask file, or the part of the mask in the box. A name alone stands for `{name: NAME}`."""
+    """A box, a point, a Gaussian patch, a mask, or part of a mask. A name alone stands for `{name: NAME}`."""
 
     model_config = SHORTHAND
 
@@ -79,6 +83,9 @@ class Region(Settings):
     lat: Latitudes = Field((-90, 90), description="south and north, or one number for a point")
     lon: Longitudes = Field((0, 360), description="west and east, across any meridian, or one number for a point")
     taper: float = Field(0, ge=0, le=90, description="degrees inside the box, over which its weight rises as sin^2")
+    sigma: Sigmas | None = Field(
+        None, description="makes a Gaussian patch about the point: its standard deviations in latitude and longitude"
+    )
     mask: Location | None = Field(None, description="a file with a map of weights from 0 to 1, on any grid")
     variable: str | None = Field(None, description="the map's name, if the file has several")
     codes: Several[float] | None = Field(None, description="for a map of basin numbers, those that are in the region")
@@ -86,6 +93,11 @@ class Region(Settings):
     @property
     def point(self) -> tuple[float, float] | None:
         """The latitude and longitude, if the region is a point. It then stands for the one cell that holds it."""
+        return self.centre if self.sigma is None else None
+
+    @property
+    def centre(self) -> tuple[float, float] | None:
+        """The latitude and longitude of a point or of a Gaussian patch."""
         if self.lat[0] == self.lat[1] and self.lon[0] == self.lon[1]:
             return self.lat[0], self.lon[0]
         return None
@@ -107,7 +119,10 @@ class Region(Settings):
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
-        if self.point:
+        if self.sigma:
+            if self.taper or not self.centre:
+                raise ValueError("a patch with 'sigma' takes one number for each of 'lat' and 'lon', and no 'taper'")
+        elif self.point:
             if self.taper or self.mask:
                 raise ValueError("a point is one cell, and takes neither a 'taper' nor a 'mask'")
         elif self.lat[0] >= self.lat[1] or self.lon[0] == self.lon[1]:

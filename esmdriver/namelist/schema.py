@@ -1,24 +1,25 @@
-"""The namelist of a run or a campaign."""
+"""The namelist of a run, a campaign or a sweep."""
 
+import copy
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from esmdriver.clock import Duration
+from esmdriver.clock import Calendar, Duration
+from esmdriver.errors import InputError
 from esmdriver.namelist import text
+from esmdriver.namelist.edits import EditSettings, edits_of_start
 from esmdriver.namelist.output import Diagnostic, StreamSettings
 from esmdriver.namelist.period import BranchSettings, CampaignRun, RunSettings, folder_of
-from esmdriver.namelist.regions import Region
 from esmdriver.namelist.stored import stored_namelist
+from esmdriver.namelist.sweep import SweepAxis, folder_of_point, take_axes, trees_of_points
 from esmdriver.namelist.values import (
     AnyComponent,
-    AnySource,
-    Date,
     LocalPath,
     Named,
-    Offset,
     Options,
     Settings,
     Several,
@@ -28,6 +29,7 @@ from esmdriver.namelist.values import (
 )
 
 MAX_MEMBERS = 10_000
+OF_THE_LEADER = ("processes", "scheduler", "walltime")  # Keys under `compute` that are for all runs together.
 
 Namelist = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -65,51 +67,6 @@ class EnsembleSettings(Settings):
     def _check_lags(self) -> Self:
         if sum(entry.type == "lagged" for entry in self.perturb) > 1:
             raise ValueError("only one perturbation may be 'lagged'")
-        return self
-
-
-class OtherYear(Settings):
-    """The edited source itself, at another time."""
-
-    year: int = Field(
-        ge=1, le=9999, description="of the run's clock; it stands in for the year in which the edit begins"
-    )
-
-
-def _replacement_tag(given: Any) -> str:
-    is_year = isinstance(given, OtherYear) or (isinstance(given, Mapping) and "year" in given)
-    return "[year]" if is_year else "[source]"
-
-
-Replacement = Annotated[
-    Annotated[OtherYear, Tag("[year]")] | Annotated[AnySource, Tag("[source]")], Discriminator(_replacement_tag)
-]
-
-
-class EditSettings(Settings):
-    """A change to what sources supply. It takes one of `add`, `scale` and `replace`."""
-
-    fields: Several[str] = Field(
-        min_length=1, description="`u10`, `v10` and `ws10` are one wind, and `sst` is the top of `thetao`"
-    )
-    add: float | None = Field(None, description="in the field's units")
-    scale: float | None = Field(None, description="a factor")
-    replace: Replacement | None = Field(None, description="a source, such as `climatology`, or another year")
-    weight: float = Field(1, description="0.5 goes half of the way")
-    region: Region | None = Field(None, description="everywhere by default")
-    begin: Date | None = Field(None, alias="from", description="always by default")
-    until: Date | None = Field(None, description="the first moment without the edit")
-    ramp: Offset = Field(Duration(), description="linear, inside the window, in steps of 6 hours")
-    target: Literal["forcing", "initial"] = Field("forcing", description="`initial` applies once, to the initial state")
-
-    @model_validator(mode="after")
-    def _check_keys(self) -> Self:
-        if sum(action is not None for action in (self.add, self.scale, self.replace)) != 1:
-            raise ValueError("an edit takes exactly one of 'add', 'scale' and 'replace'")
-        if self.target == "initial" and (self.begin or self.until):
-            raise ValueError("an edit of the initial state applies once, so it takes no 'from' or 'until'")
-        if self.ramp.nominal < 0 or (self.ramp.nominal and not (self.begin or self.until)):
-            raise ValueError("'ramp' must be positive, and needs 'from' or 'until'")
         return self
 
 
@@ -174,6 +131,7 @@ class _Sections(Settings):
     ensemble: EnsembleSettings = EnsembleSettings()
     components: Named[AnyComponent] = Field(description="sources and models, under names of your choice")
     edits: list[EditSettings] = []
+    sweep: Named[SweepAxis] | None = Field(None, description="axes, under names of your choice")
     diagnostics: Named[Diagnostic] = {}
     history: Named[StreamSettings] = {}
     restart: RestartSettings = RestartSettings()
@@ -209,6 +167,11 @@ class CaseSettings(_Sections):
 
     run: RunSettings
 
+    @model_validator(mode="after")
+    def _date_edits(self) -> Self:
+        self.__dict__["edits"] = [edit.dated(self.run.start, Calendar(self.run.calendar)) for edit in self.edits]
+        return self
+
 
 class CampaignSettings(_Sections):
     """The namelist of a campaign, which is one run for each of several starts."""
@@ -221,12 +184,44 @@ class CampaignSettings(_Sections):
         directory = folder_of(self.run.directory, start)
         namelist = self.resolved()
         namelist["run"] |= {"start": start, "stop": stop, "length": None, "directory": directory}
-        namelist["edits"] = [edit for edit in namelist["edits"] if edit.get("until", stop) > start]
-        namelist["compute"] |= {"processes": None, "scheduler": None, "walltime": None}
+        namelist["edits"] = edits_of_start(namelist["edits"], start, Calendar(self.run.calendar))
+        namelist["compute"] |= dict.fromkeys(OF_THE_LEADER)
         for stream in namelist["history"].values():
             if "path" in stream:
                 stream["path"] = f"{stream['path'].rstrip('/')}/{directory.name}.zarr"
         return load_case(namelist)
+
+    def runs(self) -> Iterator[tuple[str, CaseSettings]]:
+        """Yields the settings of each run, with the name of its folder."""
+        for start in self.run.starts:
+            yield folder_of("", start).name, self.case(start)
+
+
+@dataclass(frozen=True)
+class SweepSettings:
+    """The namelist of a sweep, which is a run or a campaign for each combination of its axes' values."""
+
+    run: RunSettings | CampaignRun  # The first point's, but in the sweep's own directory.
+    compute: ComputeSettings
+    labels: dict[str, list[str]]  # Of each axis.
+    points: dict[str, CaseSettings | CampaignSettings]  # By their names.
+    written: dict[str, Any]
+
+    def resolved(self) -> dict[str, Any]:
+        """Returns the namelist as it was written, with absolute paths. Each point's own has the defaults filled in."""
+        return copy.deepcopy(self.written)
+
+    def on_cpu(self) -> Self:
+        """Returns the same settings for the CPU, to check them on a machine that lacks the GPU."""
+        return replace(self, points={name: point.on_cpu() for name, point in self.points.items()})
+
+    def runs(self) -> Iterator[tuple[str, CaseSettings]]:
+        """Yields the settings of each run, with the name of its point and of any start."""
+        for name, point in self.points.items():
+            if isinstance(point, CaseSettings):
+                yield name, point
+            else:
+                yield from ((f"{name}/{start}", run) for start, run in point.runs())
 
 
 def calendar_in(tree: text.Section, section: str) -> str:
@@ -234,9 +229,55 @@ def calendar_in(tree: text.Section, section: str) -> str:
     return str(tree[section].get("calendar")) if isinstance(tree.get(section), Mapping) else "standard"
 
 
-def load(namelist: Namelist, overrides: Iterable[str] = ()) -> CaseSettings | CampaignSettings:
-    """Returns the settings of a run or a campaign. A branch keeps its control's start."""
+def load(namelist: Namelist, overrides: Iterable[str] = ()) -> CaseSettings | CampaignSettings | SweepSettings:
+    """Returns the settings of a run, a campaign or a sweep."""
     tree = text.read(namelist, overrides)
+    if tree.get("sweep") is None:
+        return _load_point(tree)
+    tree = text.copy_of(tree)
+    axes = take_axes(tree)
+    return _load_sweep(tree, axes) if axes else _load_point(tree)
+
+
+def _load_sweep(tree: text.Section, axes: Mapping[str, SweepAxis]) -> SweepSettings:
+    points = {}
+    for name, own_tree in trees_of_points(tree, axes):
+        try:
+            points[name] = _load_point(own_tree)
+        except InputError as error:
+            raise InputError(f"For {name}: {error}") from None
+    for point in points.values():
+        for stream in point.history.values():
+            if taken := axes.keys() & {*stream.variables, *stream.indices}:
+                raise InputError(f"sweep.{taken.pop()}: a stream has a variable of that name. Give the axis another.")
+
+    first = next(iter(points.values()))
+    sweep = {name: {"key": axis.key, "values": axis.values} for name, axis in axes.items()}
+    written = text.as_written({**tree, "sweep": sweep})
+    written["run"] |= {"directory": first.run.directory, "calendar": first.run.calendar}
+    return SweepSettings(
+        run=first.run,
+        compute=first.compute,
+        labels={name: list(axis.values) for name, axis in axes.items()},
+        points={name: _in_own_folder(point, name) for name, point in points.items()},
+        written=written,
+    )
+
+
+def _in_own_folder(point: CaseSettings | CampaignSettings, name: str) -> CaseSettings | CampaignSettings:
+    """Returns a point with a directory and stores of its own. A single run goes to one of the sweep's workers."""
+    is_run = isinstance(point, CaseSettings)
+    history = {}
+    for key, stream in point.history.items():
+        path = stream.path and f"{stream.path.rstrip('/')}/{name}{'.zarr' if is_run else ''}"
+        history[key] = stream.model_copy(update={"path": path})
+    run = point.run.model_copy(update={"directory": str(folder_of_point(point.run.directory, name))})
+    compute = point.compute.model_copy(update=dict.fromkeys(OF_THE_LEADER) if is_run else {})
+    return point.model_copy(update={"run": run, "history": history, "compute": compute})
+
+
+def _load_point(tree: text.Section) -> CaseSettings | CampaignSettings:
+    """Returns the settings of a run or a campaign. A branch keeps its control's start."""
     run = tree.get("run")
     calendar = calendar_in(tree, "run")
     if isinstance(run, Mapping) and isinstance(run.get("start"), Mapping | list):
@@ -259,6 +300,6 @@ def overrides_the_stop(namelist: Namelist, overrides: Iterable[str]) -> bool:
 
 
 def load_case(namelist: Namelist, overrides: Iterable[str] = ()) -> CaseSettings:
-    """Returns a run's settings, or those of a campaign's first start."""
+    """Returns a run's settings, or those of the first run of a campaign or a sweep."""
     settings = load(namelist, overrides)
-    return settings if isinstance(settings, CaseSettings) else settings.case(settings.run.starts[0])
+    return settings if isinstance(settings, CaseSettings) else next(settings.runs())[1]

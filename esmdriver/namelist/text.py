@@ -34,6 +34,7 @@ class Text(str):
     """A key or a scalar as it was written, with its origin."""
 
     origin: Origin
+    location: str | None = None  # Once a schema has taken it for a path, the absolute one.
 
 
 class Section(dict[str, Any]):
@@ -142,7 +143,11 @@ def _override(tree: Any, override: str) -> None:
     if not equals or not keys:
         raise InputError(f"--set takes KEY=VALUE, such as ensemble.members=5, not '{override}'.")
     origin = Origin(f"--set {keys}", Path.cwd())
-    value = parse(text, origin.label, origin.folder, lines=False)
+    set_key(tree, keys, parse(text, origin.label, origin.folder, lines=False), origin)
+
+
+def set_key(tree: Any, keys: str, value: Any, origin: Origin) -> None:
+    """Gives a key such as `edits.0.scale` a value. A mapping is merged with the one that is there."""
     path = keys.strip().split(".")
 
     # Go down as far as the tree has sections, and wrap the value in the keys that are left.
@@ -163,6 +168,23 @@ def _override(tree: Any, override: str) -> None:
     if merged is not tree:
         tree.clear()
         tree.update(merged)
+
+
+def copy_of(node: Any, only: str | None = None) -> Any:
+    """Returns a tree that can be changed without changing this one. With `only`, it has no other section."""
+    if isinstance(node, Section):
+        kept = {key: copy_of(value) for key, value in node.items() if only in (None, key)}
+        return _with_origin(Section(kept), node.origin)
+    return [copy_of(item) for item in node] if isinstance(node, list) else node
+
+
+def as_written(node: Any) -> Any:
+    """Returns a validated tree as plain data, with absolute paths."""
+    if isinstance(node, Mapping):
+        return {str(key): as_written(value) for key, value in node.items()}
+    if isinstance(node, list):
+        return [as_written(item) for item in node]
+    return node.location or str(node) if isinstance(node, Text) else node
 
 
 def _child(tree: Any, key: str, origin: Origin) -> Any:

@@ -115,7 +115,10 @@ def _location(value: Any) -> str:
     if text.startswith(registry.BUILTIN) or is_url(text):
         return str(text)
     folder = text.origin.folder if isinstance(text, Text) else Path()
-    return os.path.abspath(folder / os.path.expanduser(text))
+    location = os.path.abspath(folder / os.path.expanduser(text))
+    if isinstance(text, Text):
+        text.location = location
+    return location
 
 
 def _require_name_on_hub(location: str) -> None:
@@ -140,6 +143,21 @@ def _local_or_on_hub(location: str) -> str:
 def _date(value: Any, info: ValidationInfo) -> str:
     calendar = info.context or Calendar()
     return calendar.text(calendar.parse(_text(value)))
+
+
+def _moment(value: Any, info: ValidationInfo) -> str:
+    text = _text(value).strip()
+    if not text.startswith("+"):
+        return _date(value, info)
+    offset = Duration.parse(text[1:])
+    return f"+{_positive(offset) if offset.nominal else offset}"
+
+
+def date_of(moment: str | None, start: str, calendar: Calendar) -> str | None:
+    """Returns the date that a time such as `+10d` stands for, in a run from `start`. A date stays as it is."""
+    if not moment or not moment.startswith("+"):
+        return moment
+    return calendar.text(calendar.add(calendar.parse(start), Duration.parse(moment[1:])))
 
 
 def _positive(duration: Duration) -> Duration:
@@ -203,6 +221,8 @@ ModelPath = Annotated[Location, AfterValidator(_local_or_on_hub)]
 """A path, or `hf://OWNER/NAME@REVISION/FILE`. `esmdriver.hub.local_path` says where either lies on this machine."""
 Date = Annotated[str, PlainValidator(_date), _format("date")]
 """A date of the namelist's calendar, as text in ISO 8601."""
+Moment = Annotated[str, PlainValidator(_moment), _format("date")]
+"""A date, or a time from the run's start such as `+10d`."""
 Offset = Annotated[Duration, PlainValidator(_duration), PlainSerializer(str), _format("duration")]
 """A duration, which may be zero or negative."""
 Span = Annotated[Offset, AfterValidator(_positive)]

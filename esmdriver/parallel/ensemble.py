@@ -3,6 +3,7 @@
 Processes exchange members and never partial results, so no value depends on how the members are shared out.
 """
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -38,6 +39,20 @@ class Ensemble:
         batches = even_shares(math.ceil(size / batch), communicator.size)
         self._all = [range(batch * share.start, min(batch * share.stop, size)) for share in batches]
         self.members = self._all[communicator.rank]
+
+    def part(self, members: range) -> "Ensemble":
+        """Returns the ensemble as it is to a thread that steps only some of this process's members."""
+        part = copy.copy(self)
+        part.members = members
+        return part
+
+    def own_share(self, values: Tensor) -> Tensor:
+        """Returns this process's members of a source's `(member, ...)`. If it has fewer than the run, they repeat."""
+        if len(values) == 1:
+            return values
+        if len(values) >= self.size:
+            return values[self.members.start : self.members.stop]
+        return values[[member % len(values) for member in self.members]]
 
     def statistics(self, values: Tensor, names: Sequence[str]) -> Tensor:
         """Returns `(statistic, ...)` over the whole ensemble, from this process's `(member, ...)`."""

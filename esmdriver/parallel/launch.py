@@ -110,6 +110,10 @@ def joined(address: str, rank: int, size: int, local_rank: int, one_node: bool) 
 @contextmanager
 def _started(settings: Settings, size: int, job: Job) -> Iterator[Communicator]:
     """Starts the other processes, as their root. They end when their standard input closes, so cannot outlive it."""
+    if dist.is_initialized():
+        raise InputError(
+            "Only one run at a time can have several processes. Close the other, or set 'compute.processes: 1'."
+        )
     namelist = settings.resolved()
     parcel = plugins.pack(namelist)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:

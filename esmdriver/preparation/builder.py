@@ -148,7 +148,9 @@ def _load(tree: text.Section) -> AnySettings:
         return validate(TrainingSettings, tree, schema.calendar_in(tree, "prepare"))
     settings = schema.load(tree)
     if not isinstance(settings, CaseSettings):
-        raise InputError("A forcing cache serves one start, and those a whole number of steps later. Give one start.")
+        raise InputError(
+            "A forcing cache serves one start, and those a whole number of steps later. Give one start, and no sweep."
+        )
     return settings
 
 

@@ -1,9 +1,10 @@
 """A climatology: each day's or month's mean, or quantile, over the years that hold all of it."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -17,9 +18,11 @@ from esmdriver.errors import InputError
 from esmdriver.grids.shapes import Grid, Healpix, LatLon, named_grid
 from esmdriver.namelist.prepare import PrepareSettings
 from esmdriver.preparation.product import Product, Variable, open_forcing, variable_from
+from esmdriver.timerule import combine
 from esmkernels.statistics import statistics
 
 NEIGHBOURS = 5  # The days on each side that a daily quantile pools, as in Hobday et al. (2016).
+SMOOTHING = 15  # The days on each side in the running mean of a smooth climatology, as there too.
 NOMINAL_YEAR = 2001  # The records are dated in it.
 
 
@@ -38,7 +41,7 @@ def climatology(prepare: PrepareSettings) -> Product:
         comment=f"The {prepare.climatology} {kind} of {origin}, {prepare.start} to {prepare.stop}.",
         calendar=year.calendar,
         grid=grid,
-        variables=[_variable(source_field, grid, year, prepare.quantile) for source_field in source_fields],
+        variables=[_variable(source_field, grid, year, prepare) for source_field in source_fields],
         inputs=reader.inputs,
     )
 
@@ -86,8 +89,15 @@ class _Year:
                 if self.holds(t0, t1):
                     yield place, t0, t1
 
+    def dates_of(self, record: int) -> list[tuple[int, int]]:
+        """Returns a record's start and end in each year. The records go round, so that -1 is the last."""
+        record %= len(self.bounds)
+        block = next(block for block in self.blocks if record in block)
+        return [(t0, t1) for place, t0, t1 in self.occurrences(block) if place == record - block.start]
 
-def _variable(source_field: SourceField, grid: Grid, year: _Year, quantile: float | None) -> Variable:
+
+def _variable(source_field: SourceField, grid: Grid, year: _Year, prepare: PrepareSettings) -> Variable:
+    quantile = prepare.quantile
     if quantile and year.daily and source_field.series.monthly:
         raise InputError(
             f"prepare: {source_field.origin} holds monthly means of {source_field.field.name}, which vary less "
@@ -99,7 +109,12 @@ def _variable(source_field: SourceField, grid: Grid, year: _Year, quantile: floa
     outside = torch.tensor(regridded.remapping.wet_share <= 0)
 
     def compute(block: range) -> Iterator[Tensor]:
-        records = _quantiles(regridded, year, block, quantile) if quantile else _means(regridded, year, block)
+        statistic = f"q{100 * quantile:.6f}" if quantile else "mean"
+        if prepare.smooth:
+            around = range(block.start - SMOOTHING, block.stop + SMOOTHING)
+            records = _running_means(_pooled(regridded, year, around, statistic))
+        else:
+            records = _pooled(regridded, year, block, statistic) if quantile else _means(regridded, year, block)
         return (values.masked_fill(outside, torch.nan) for values in records)
 
     return replace(whole_period, bounds=np.array(year.bounds), compute=compute, blocks=year.blocks)
@@ -115,12 +130,20 @@ def _means(regridded: RegriddedField, year: _Year, block: range) -> Iterator[Ten
         yield (sums[place] / count).float()
 
 
-def _quantiles(regridded: RegriddedField, year: _Year, block: range, quantile: float) -> Iterator[Tensor]:
-    read = cache(regridded.read)
-    statistic = f"q{100 * quantile:.6f}"
+def _pooled(regridded: RegriddedField, year: _Year, records: range, statistic: str) -> Iterator[Tensor]:
+    """Yields a statistic of each record over the years, and for a day also over the days around it."""
     offsets = [days * DAY for days in range(-NEIGHBOURS, NEIGHBOURS + 1)] if year.daily else [0]
-    for wanted in range(len(block)):
-        dates = [(t0, t1) for place, t0, t1 in year.occurrences(block) if place == wanted]
-        windows = [(t0 + offset, t1 + offset) for t0, t1 in dates for offset in offsets]
+    years = len(year.dates_of(records[0])) + 1
+    read = lru_cache((len(offsets) + 2) * years)(regridded.read)
+    for record in records:
+        windows = [(t0 + offset, t1 + offset) for t0, t1 in year.dates_of(record) for offset in offsets]
         pooled = torch.stack([read(*window) for window in windows if year.holds(*window)])
         yield statistics(pooled, [statistic])[statistic]
+
+
+def _running_means(days: Iterable[Tensor]) -> Iterator[Tensor]:
+    window: deque[Tensor] = deque(maxlen=2 * SMOOTHING + 1)
+    for day in days:
+        window.append(day)
+        if len(window) == window.maxlen:
+            yield combine((values, 1.0) for values in window)

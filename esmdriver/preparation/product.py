@@ -97,7 +97,7 @@ def open_forcing(
     if prepare.forcing is None:
         raise InputError("prepare.forcing: this key is required.")
     reader = Reader(prepare.forcing, setup)
-    edits = [Edit(number, given, setup.calendar) for number, given in enumerate(prepare.edits)]
+    edits = [Edit(number, given, setup) for number, given in enumerate(prepare.edits)]
     of_forcing = [edit for edit in edits if edit.settings.target == "forcing"]
     wanted = names or [field.name for field in FIELDS.values() if not field.marine]
     found = {}

@@ -23,7 +23,7 @@ from esmdriver.rundir import ownership
 from esmdriver.rundir.experiment import differences
 from esmdriver.rundir.lock import locked
 
-OWNED = ["namelist.yaml", "history", "restart", "run.log", "starts"]
+OWNED = ["namelist.yaml", "history", "restart", "run.log", "starts", "sweep"]
 OWNED += ["weights.safetensors", "checkpoint.safetensors", "losses.json"]
 
 log = logging.getLogger("esmdriver")

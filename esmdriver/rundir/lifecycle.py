@@ -19,16 +19,25 @@ log = logging.getLogger("esmdriver")
 
 
 def kind_of(namelist: Mapping[str, Any]) -> str:
-    """Returns whether a resolved namelist is of a `run`, a `campaign` or a `training`."""
+    """Returns whether a resolved namelist is of a `run`, a `campaign`, a `sweep` or a `training`."""
     if "run" not in namelist:
         return "training"
+    if "sweep" in namelist:
+        return "sweep"
     return "run" if isinstance(namelist["run"]["start"], str) else "campaign"
 
 
-def earlier_settings(directory: RunDirectory, settings: S, load: Callable[[Any], Any], free: Iterable[str]) -> S | None:
+def earlier_settings(
+    directory: RunDirectory,
+    settings: S,
+    load: Callable[[Any], Any],
+    free: Iterable[str],
+    added: Callable[[Mapping[str, Any], Mapping[str, Any]], Iterable[str]] = lambda before, now: (),
+) -> S | None:
     """Returns the settings of the work's last leg, or None if it is new.
 
-    They may differ from `settings` only in the `free` keys. `load` makes settings of a stored namelist.
+    They may differ from `settings` only in the `free` keys, and in those that `added` finds in the two namelists.
+    `load` makes settings of a stored namelist.
     """
     directory.require_free()
     if not (stored := directory.provenance.get("namelist")):
@@ -42,7 +51,8 @@ def earlier_settings(directory: RunDirectory, settings: S, load: Callable[[Any],
         raise InputError(
             f"{directory.path} holds other work, whose own namelist cannot be used here: {error}"
         ) from None
-    require_same(directory.path, before.resolved(), namelist, free)
+    earlier = before.resolved()
+    require_same(directory.path, earlier, namelist, [*free, *added(earlier, namelist)])
     return before
 
 

@@ -87,6 +87,11 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
+def members_in(path: Path) -> int:
+    """Returns the number of members that a restart holds."""
+    return max(entry["members"][1] for entry in read_manifest(path)["files"].values())
+
+
 def inspect(path: Path) -> dict[str, Any]:
     """Returns a restart's manifest, once each file has its header and its length. Only `load` checks the values."""
     manifest = read_manifest(path)

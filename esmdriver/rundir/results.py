@@ -1,4 +1,4 @@
-"""A run's or a campaign's directory, as a reader sees it."""
+"""The directory of a run, a campaign or a sweep, as a reader sees it."""
 
 import os
 import re
@@ -14,19 +14,22 @@ import zarr
 from esmdriver.clock import Calendar, Duration
 from esmdriver.errors import InputError, require_format, suggest
 from esmdriver.files import zarr_store
+from esmdriver.namelist.edits import edits_of_start
 from esmdriver.namelist.period import CampaignRun, folder_of
 from esmdriver.namelist.stored import stored_namelist
+from esmdriver.namelist.sweep import folder_of_point, points_of
 from esmdriver.rundir import fingerprints
 from esmdriver.rundir.completeness import STORE_FORMAT, Contents, record_bounds
 from esmdriver.rundir.directory import RunDirectory
 from esmdriver.rundir.experiment import differences, experiment_of
+from esmdriver.rundir.joining import along_axes
 from esmdriver.rundir.lifecycle import kind_of
 
 CURE = "Put a copy back, or run the namelist, which writes it again if a restart from before then is left."
 
 
 class Results(Mapping[str, xr.Dataset]):
-    """A run or a campaign: a mapping from each stream's name to a lazy dataset of its complete records.
+    """A run, a campaign or a sweep: a mapping from each stream's name to a lazy dataset of its complete records.
 
     `directory` is its path, `namelist` its namelist with the defaults filled in, and `provenance` its
     provenance.json.
@@ -75,6 +78,14 @@ class Run(Results):
     def runs(self) -> dict[str, "Run"]:
         """A mapping from the run's start date to the run itself, so that one loop serves runs and campaigns."""
         return {self.namelist["run"]["start"]: self}
+
+    @property
+    def has_records(self) -> bool:
+        """Whether it has gone far enough for every stream to have a store."""
+        try:
+            return self.finished or all(self.group(stream) is not None for stream in self)
+        except NotWritten:
+            return False
 
     def location(self, stream: str) -> str:
         """Returns the path or URL of a stream's store."""
@@ -162,7 +173,7 @@ class Campaign(Results):
         return run
 
     def _require_own_start(self, start: str, run: Run) -> None:
-        edits = [edit for edit in self.namelist["edits"] if not edit.get("until") or edit["until"] > start]
+        edits = edits_of_start(self.namelist["edits"], start, self.calendar)
         expected = self.namelist | {"edits": edits, "run": self.namelist["run"] | {"start": start}}
         is_foreign = run.provenance.get("campaign_id", self._found.identity) != self._found.identity
         if is_foreign and (others := fingerprints.changed(run.provenance["inputs"], self.provenance.get("inputs", {}))):
@@ -172,6 +183,10 @@ class Campaign(Results):
         models = run.provenance["numerics"]
         ours, theirs = (_by_name(experiment_of(namelist, models)) for namelist in (expected, run.namelist))
         for key, old, new in differences(ours, theirs):
+            if (
+                key == "ensemble.members" and new < old and not self.finished
+            ):  # It has yet to get those that were added.
+                continue
             whole_edit = re.fullmatch(r"edits\.[0-9]+", key)
             if whole_edit or None not in (old, new):  # Any other key may be newer than one of the two.
                 raise InputError(f"{run.directory} is not this campaign's start: they differ in {key}. Move it away.")
@@ -197,13 +212,70 @@ class Campaign(Results):
         every = Duration.parse(self.settings(stream)["every"])
         parts = {}
         for start, run in self.runs.items():
-            with suppress(NotWritten):
+            with suppress(NotWritten, _NoStream):  # A stream that was added reaches the starts one by one.
                 part = run.open(stream, decode_times=False)
                 if part.sizes["time"]:
                     parts[self.calendar.parse(start)] = part
         if not parts:
             raise NotWritten(f"No start of {self.directory} has written the stream '{stream}' yet.")
         return _joined(parts, every)
+
+
+class Sweep(Results):
+    """A sweep: a run or a campaign for each combination of its axes' values.
+
+    `sweep[name]` joins their streams along those axes, and is NaN for what is not yet written. Its `namelist` is as it
+    was written, and each of its `points` has its own, with the defaults filled in.
+    """
+
+    @property
+    def labels(self) -> dict[str, list[str]]:
+        """The labels of each axis's values."""
+        return self.provenance["labels"]
+
+    @cached_property
+    def points(self) -> dict[str, Run | Campaign]:
+        """The runs or campaigns that have begun, by names such as `wind=0.8/model=a`."""
+        folders = {name: folder_of_point(self.directory, name) for name in points_of(self.labels)}
+        return {name: _open_point(folder) for name, folder in folders.items() if (folder / "provenance.json").exists()}
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        """The runs that have begun, by their points and their starts."""
+        return {f"{name}, {start}": run for name, point in self.points.items() for start, run in point.runs.items()}
+
+    def require_every_start(self) -> None:
+        """Refuses a finished sweep that has since lost a point, or a start of one."""
+        for name in points_of(self.labels) if self.finished else ():
+            if name not in self.points or not self.points[name].finished:
+                raise LostRecords(
+                    f"The sweep in {self.directory} has lost {name}. Put a copy back, or run the namelist again."
+                )
+            self.points[name].require_every_start()
+
+    def settings(self, stream: str) -> dict[str, Any]:
+        """Returns a stream's section of the first point's namelist that has it."""
+        for point in self.points.values():
+            if stream in point.namelist["history"]:
+                return point.settings(stream)
+        raise _NoStream(f"{self.directory} has no stream '{stream}'. {suggest(stream, self)}")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys(stream for point in self.points.values() for stream in point))
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __getitem__(self, stream: str) -> xr.Dataset:
+        self.require_every_start()
+        self.settings(stream)
+        parts = {}
+        for name, point in self.points.items():
+            with suppress(NotWritten, _NoStream):
+                parts[name] = point[stream]
+        if not parts:
+            raise NotWritten(f"No point of {self.directory} has written the stream '{stream}' yet.")
+        return along_axes(parts, self.labels, f"The stream '{stream}'")
 
 
 def _joined(parts: Mapping[int, xr.Dataset], every: Duration) -> xr.Dataset:
@@ -278,10 +350,14 @@ class _NoStream(InputError, KeyError):
     __str__ = InputError.__str__
 
 
-def open_run(directory: str | os.PathLike[str]) -> Run | Campaign:
-    """Opens the run or the campaign in a directory, for reading.
+def open_run(directory: str | os.PathLike[str]) -> Run | Campaign | Sweep:
+    """Opens the run, the campaign or the sweep in a directory, for reading.
 
     The result maps each history stream's name to a lazy xarray dataset of the records that are complete, so it can
     be used while the run goes on. A store that has lost records is refused with an `InputError`.
     """
+    return Sweep(directory) if kind_of(stored_namelist(os.fspath(directory))) == "sweep" else _open_point(directory)
+
+
+def _open_point(directory: str | os.PathLike[str]) -> Run | Campaign:
     return Run(directory) if kind_of(stored_namelist(os.fspath(directory))) == "run" else Campaign(directory)

@@ -1,61 +1,57 @@
 """A campaign: one ordinary run for each start, in `starts/` under its directory, on dask."""
 
-import gc
 import logging
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from esmdriver import hub
-from esmdriver.clock import Duration
-from esmdriver.errors import InputError, RunError, Stopped
-from esmdriver.namelist.schema import CampaignSettings, CaseSettings, ComputeSettings, load, load_case
-from esmdriver.parallel.communicator import Communicator
+from esmdriver.clock import Calendar
+from esmdriver.errors import InputError
+from esmdriver.namelist.schema import CampaignSettings, load
 from esmdriver.rundir import fingerprints, restart
 from esmdriver.rundir.directory import RunDirectory
 from esmdriver.rundir.lifecycle import earlier_settings, recording_the_end
 from esmdriver.rundir.results import open_run
 from esmdriver.runtime import input_checks
+from esmdriver.runtime.additions import added_keys, require_repeatable
 from esmdriver.runtime.case import FREE_KEYS, Case, CaseOptions, checked_case
-from esmdriver.runtime.leg import run_leg
+from esmdriver.runtime.fleet import Fleet, Task, raise_for
 from esmdriver.runtime.model_cache import ModelCache
 from esmdriver.runtime.resumption import is_complete
 from esmdriver.runtime.stopping import Stopper
-from esmdriver.runtime.tasks import run_tasks
-from esmdriver.utils.progress import progress
 from esmkernels.backends import EVERY_KERNEL
 
-STOP_FILE = ".stop"  # While it is there, workers stop after their step, for the reason that it holds.
+Facts = dict[str, Any]  # For a campaign's provenance.
 
 log = logging.getLogger("esmdriver")
-_model_cache = ModelCache()
 
 
-@dataclass(frozen=True)
-class _Orders:
-    """What the workers are told, for all the starts of one leg of a campaign."""
-
-    leg: str  # Tells this leg from any other that a lasting worker has served.
-    stop_file: Path
-    deadline: float | None  # By `time.time()`.
-    campaign_id: str
-    like: str | None  # The first start's directory.
-    commits: hub.Commits
+def first_and_last(settings: CampaignSettings) -> list[str]:
+    """Returns the starts that `run` checks beforehand."""
+    starts = settings.run.starts
+    return list(dict.fromkeys([starts[0], starts[-1]]))
 
 
 def check_starts(
-    settings: CampaignSettings, starts: Sequence[str], model_cache: ModelCache, elsewhere: bool = False
+    settings: CampaignSettings,
+    starts: Sequence[str],
+    model_cache: ModelCache,
+    elsewhere: bool = False,
+    commits: Mapping[str, str] | None = None,
 ) -> Case:
     """Checks the campaign's directory, its edits and some of its starts. Returns the case of the first of those."""
     directory = RunDirectory(settings.run.directory, settings.resolved())
-    before = earlier_settings(directory, settings, load, (*FREE_KEYS, "run.start", "run.length"))
+    before = earlier_settings(directory, settings, load, (*FREE_KEYS, "run.start", "run.length"), added_keys)
     begun = open_run(directory.path).runs if before else {}
     if before and (dropped := sorted(set(before.run.starts) - set(settings.run.starts))):
         raise InputError(f"The campaign in {directory.path} has the start {dropped[0]}. Starts can only be added.")
+    if before and (added := added_keys(before.resolved(), settings.resolved())):
+        for run in begun.values():
+            require_repeatable(RunDirectory(run.directory), added)
     _require_edits_in_some_run(settings)
 
     options = CaseOptions(
@@ -63,7 +59,7 @@ def check_starts(
         partial=True,
         elsewhere=elsewhere or bool(settings.compute.scheduler),
         like=_first_start(directory.path),
-        commits=directory.provenance.get("commits", {}),
+        commits={**(commits or {}), **directory.provenance.get("commits", {})},
         build=model_cache.model,
     )
     first = _checked_start(settings, starts[0], options)
@@ -82,45 +78,58 @@ def check_starts(
 def run_campaign(settings: CampaignSettings, stopper: Stopper, began: float) -> None:
     """Runs the starts that are not complete. The wall time counts from `began`, a reading of `time.monotonic()`."""
     directory = RunDirectory(settings.run.directory, settings.resolved())
-    starts = settings.run.starts
-    leg = f"{directory.path} {time.time()}"
-    try:
-        with _model_cache.lock:
-            _model_cache.serve(leg)
-            case = check_starts(settings, list(dict.fromkeys([starts[0], starts[-1]])), _model_cache)
+    with Fleet(directory.path, settings.compute, stopper, began) as fleet:
+        with fleet.model_cache() as model_cache:
+            case = check_starts(settings, first_and_last(settings), model_cache)
         with directory.claimed():
-            (directory.path / STOP_FILE).unlink(missing_ok=True)
-            left = [run for run in map(settings.case, starts) if not is_complete(run)]
-            if not left and directory.provenance.get("legs", [{}])[-1].get("outcome") == "finished":
+            tasks = begin_leg(directory, settings, facts_of(case), case.setup.device)
+            if tasks is None:
                 log.info("The campaign in %s is already complete.", directory.path)
                 return
-            _begin_leg(directory, settings, case, len(left))
-
-            walltime = settings.compute.walltime
-            orders = _Orders(
-                leg=leg,
-                stop_file=directory.path / STOP_FILE,
-                deadline=time.time() + began + walltime.nominal - time.monotonic() if walltime else None,
-                campaign_id=directory.identity,
-                like=_first_start(directory.path),
-                commits=case.commits,
-            )
-            stopper.mind_slurm()
+            starts = len(settings.run.starts)
+            log.info("Running %d of %d starts, with %d members each.", len(tasks), starts, case.ensemble.size)
+            for name, description in case.models.descriptions.items():
+                log.info("%s: %s", name, description)
             try:
                 with recording_the_end(directory):
-                    _run_starts(left, orders, settings.compute, _gpus_for(settings.compute, case), stopper)
+                    raise_for(fleet.run(tasks, case.setup.device), "starts")
             finally:
                 _log_failed_kernels(directory.path)
-            log.info("All %d starts are done, after %.1f s.", len(starts), time.monotonic() - began)
-    finally:
-        _model_cache.serve("")
+            log.info("All %d starts are done, after %.1f s.", starts, time.monotonic() - began)
+
+
+def facts_of(case: Case) -> Facts:
+    """Returns what a campaign records of its first start's case."""
+    return {
+        "about": case.models.descriptions,
+        "weights": case.models.weights,
+        "commits": case.commits,
+        "inputs": case.inputs.every,
+        "lacks_initial_state": case.has_restart,
+    }
+
+
+def begin_leg(
+    directory: RunDirectory, settings: CampaignSettings, facts: Facts, device: torch.device
+) -> list[Task] | None:
+    """Records a leg of a claimed campaign, and returns its starts that are left. It is None if all is complete."""
+    left = [run for _, run in settings.runs() if not is_complete(run)]
+    if not left and directory.provenance.get("legs", [{}])[-1].get("outcome") == "finished":
+        return None
+    facts = dict(facts)
+    if facts.pop("lacks_initial_state"):  # It must be the same if it comes back.
+        facts["inputs"] = directory.provenance.get("inputs", {}) | facts["inputs"]
+    directory.begin_leg(settings.resolved(), device, {}, **facts)
+    like = _first_start(directory.path)
+    return [Task(f"the start {run.run.start}", run, facts["commits"], directory.identity, like) for run in left]
 
 
 def _require_edits_in_some_run(settings: CampaignSettings) -> None:
     run = settings.run
-    for number, edit in enumerate(settings.edits):
-        not_over = (start for start in run.starts if not edit.until or edit.until > start)
-        if not any((edit.begin or "") < run.stop_after(start) for start in not_over):
+    calendar = Calendar(run.calendar)
+    for number, given in enumerate(settings.edits):
+        dated = ((start, given.dated(start, calendar)) for start in run.starts)
+        if not any(edit.meets(start, run.stop_after(start)) for start, edit in dated):
             raise InputError(f"edits.{number} would change nothing: its window meets none of the campaign's runs.")
 
 
@@ -145,25 +154,6 @@ def _first_start(directory: Path) -> str | None:
     return next((str(path.parent) for path in sorted(directory.glob("starts/*/provenance.json"))), None)
 
 
-def _begin_leg(directory: RunDirectory, settings: CampaignSettings, case: Case, left: int) -> None:
-    inputs = case.inputs.every
-    if case.has_restart:  # Its initial state is gone, and must be the same if it comes back.
-        inputs = directory.provenance.get("inputs", {}) | inputs
-    descriptions = case.models.descriptions
-    facts = {"about": descriptions, "weights": case.models.weights, "commits": case.commits, "inputs": inputs}
-    directory.begin_leg(settings.resolved(), case.setup.device, {}, **facts)
-    log.info("Running %d of %d starts, with %d members each.", left, len(settings.run.starts), case.ensemble.size)
-    for name, description in descriptions.items():
-        log.info("%s: %s", name, description)
-
-
-def _gpus_for(compute: ComputeSettings, case: Case) -> int:
-    """Returns how many GPUs the workers share."""
-    if case.setup.device.type == "cpu":
-        return 0
-    return 1 if ":" in compute.device else torch.cuda.device_count()
-
-
 def _log_failed_kernels(directory: Path) -> None:
     """A worker's warning reaches only its start's own log."""
     avoided = {start: run.provenance.get("reference_kernels", []) for start, run in open_run(directory).runs.items()}
@@ -171,68 +161,3 @@ def _log_failed_kernels(directory: Path) -> None:
     if failed:
         start, kernels = next(iter(failed.items()))
         log.warning("%d starts do without kernels that failed, such as %s for %s.", len(failed), kernels[0], start)
-
-
-def _run_starts(
-    runs: Sequence[CaseSettings], orders: _Orders, compute: ComputeSettings, gpus: int, stopper: Stopper
-) -> None:
-    """Runs some starts on the workers. One that fails does not hold up the others."""
-
-    def pass_on_a_stop() -> None:
-        stopper.start()
-        reason = stopper.reason()
-        if reason and not orders.stop_file.exists():
-            orders.stop_file.write_text(reason)
-
-    tasks = [(run.resolved(), orders) for run in runs]
-    errors: dict[str, RunError] = {}
-    with progress(0, len(tasks), lambda done, _: f"start {done} of {len(tasks)}") as bar:
-        for done, error in enumerate(run_tasks(_run_start, tasks, compute, gpus, pass_on_a_stop)):
-            if error:
-                errors[runs[done].run.start] = error
-            bar(done + 1)
-
-    for start, error in errors.items():
-        if not isinstance(error, Stopped):
-            raise type(error)(f"{len(errors)} of the starts did not finish. For the start {start}: {error}")
-    if errors:
-        cause = orders.stop_file.read_text() if orders.stop_file.exists() else "the time limit"
-        raise Stopped(f"Stopped by {cause}, with {len(errors)} starts left. Run the same command to continue.", cause)
-
-
-class _WorkerStopper(Stopper):
-    """Stops a start at the campaign's deadline, or when the campaign's own process says so."""
-
-    def __init__(self, orders: _Orders) -> None:
-        walltime = Duration(seconds=int(orders.deadline - time.time()) or -1) if orders.deadline else None
-        super().__init__(walltime, time.monotonic())
-        self._stop_file = orders.stop_file
-
-    def reason(self, reserve: float = 0) -> str | None:
-        return "the campaign's leader" if self._stop_file.exists() else super().reason(reserve)
-
-
-def _run_start(namelist: dict[str, Any], orders: _Orders) -> RunError | None:
-    """Runs one start on a worker, and returns its error, if any."""
-    with _model_cache.lock:
-        _model_cache.serve(orders.leg)
-        stopper = _WorkerStopper(orders)
-        stopper.mind_slurm()
-        options = CaseOptions(
-            partial=True,
-            like=orders.like,
-            campaign_id=orders.campaign_id,
-            commits=orders.commits,
-            build=_model_cache.model,
-        )
-        gc.freeze()  # The collection below then looks only at what this start made.
-        try:
-            if reason := stopper.reason():
-                raise Stopped(reason)
-            run_leg(load_case(namelist), Communicator(), stopper, options)
-        except RunError as error:
-            return error.with_traceback(None)
-        finally:
-            gc.collect()  # A run's readers are in cycles, and hold their records.
-            gc.unfreeze()
-    return None

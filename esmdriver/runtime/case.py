@@ -3,17 +3,18 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from esmdriver import hub, registry
 from esmdriver.clock import Calendar
-from esmdriver.component import Setup
+from esmdriver.component import Model, Setup
 from esmdriver.errors import InputError
 from esmdriver.fields import FIELDS
 from esmdriver.history.stream import Stream, rules_of
 from esmdriver.namelist.schema import CaseSettings, load
+from esmdriver.namelist.values import ComponentSettings
 from esmdriver.parallel.communicator import Communicator
 from esmdriver.parallel.devices import pick_device
 from esmdriver.parallel.ensemble import Ensemble
@@ -21,11 +22,13 @@ from esmdriver.rundir import restart
 from esmdriver.rundir.directory import RunDirectory
 from esmdriver.rundir.lifecycle import earlier_settings
 from esmdriver.runtime import limits
+from esmdriver.runtime.additions import added_keys, require_repeatable
 from esmdriver.runtime.branch import Control
 from esmdriver.runtime.forcing import Forcing
 from esmdriver.runtime.inputs import Inputs, inputs_of
 from esmdriver.runtime.kernels import continued_choice, try_kernels, using_kernels
 from esmdriver.runtime.models import Builder, Models, build_models
+from esmdriver.runtime.stepper import Stepper
 from esmdriver.sources.archive import releasing_files
 from esmkernels.backends import KernelChoice
 from esmkernels.threads import single_threaded
@@ -57,6 +60,7 @@ class CaseOptions:
     like: str | None = None  # The directory of a run whose precision and kernels a new run takes.
     campaign_id: str | None = None  # The identity of the campaign that it is a start of.
     commits: Mapping[str, str] = field(default_factory=dict)  # On the hub, for revisions that the run has yet to use.
+    is_stepped: bool = False  # A script steps it, and may look at any of its fields.
     build: Builder = registry.build
 
 
@@ -80,6 +84,12 @@ class Case:
     inputs: Inputs
     tensor_bytes: int  # An estimate of the memory that it needs.
 
+    @property
+    def stepper(self) -> Stepper:
+        """What takes its models through their steps."""
+        seed = self.settings.ensemble.seed
+        return Stepper(self.setup, seed, self.models, self.forcing.wiring, self.ensemble, self.forcing.state_editors)
+
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Makes this block use the case's kernels and commits."""
@@ -90,6 +100,22 @@ class Case:
         """Reads enough of the inputs to find bad data before anything is written."""
         with self.in_use():
             self.forcing.probe()
+            self._probe_edited_states()
+
+    def _probe_edited_states(self) -> None:
+        """Makes the first state of each model that edits act on, since only that shows which fields it holds."""
+        alone = Ensemble(len(self.ensemble.members), 1, Communicator())
+        stepper = replace(self.stepper, ensemble=alone, state_editors={})
+        for name, editor in self.forcing.state_editors.items():
+            if name in self.forcing.initial:
+                step = stepper.step(name, -1)
+                state, _ = stepper.initialize(name, self.forcing.initial[name].read(), step)
+                editor.probe(state, step)
+
+    def same_model(self, component: ComponentSettings, _: Setup) -> Model:
+        """Returns the model with these settings that is already built, for another case of the same run."""
+        name = next(name for name in self.settings.models if self.settings.components[name] == component)
+        return self.models.instances[name]
 
     def try_kernels(self) -> None:
         """Finds the kernels that fail here before anything is written, unless the run has already settled that."""
@@ -125,7 +151,7 @@ def build_case(settings: CaseSettings, communicator: Communicator, options: Case
         if not options.elsewhere:
             limits.require_room_for_run(tensor_bytes, device)
 
-        forcing = Forcing(settings, models.specs, setup, ensemble, has_restart)
+        forcing = Forcing(settings, models.instances, setup, ensemble, has_restart)
         forcing.require_effective_edits(before_the_stop=not options.partial and not directory.provenance)
         stream_rules = rules_of(precedent.provenance)
         streams = _build_streams(settings, forcing, setup, ensemble, stream_rules)
@@ -169,9 +195,11 @@ def _open_directory(settings: CaseSettings, options: CaseOptions) -> RunDirector
     if options.ignore_directory:
         directory.provenance = {}
         return directory
-    before = earlier_settings(directory, settings, load, FREE_KEYS)
+    before = earlier_settings(directory, settings, load, FREE_KEYS, added_keys)
     if before is None:
         return directory
+    if added := added_keys(before.resolved(), settings.resolved()):
+        require_repeatable(directory, added)
     if before.models != settings.models:
         raise InputError(
             f"{directory.path} was started with the models in the order {', '.join(before.models)}, "
@@ -203,7 +231,7 @@ def _build_streams(
         Stream(name, stream, settings.diagnostics, forcing.wiring, setup, ensemble, rules)
         for name, stream in settings.history.items()
     ]
-    listed = {name for stream in settings.history.values() for name in (*stream.variables, *stream.indices)}
+    listed = {name for stream in streams for name in stream.diagnostics}
     if unused := [name for name in settings.diagnostics if name not in listed]:
         log.warning("No stream lists the diagnostic %s under 'variables' or 'indices'.", unused[0])
     return streams

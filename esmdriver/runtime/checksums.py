@@ -6,7 +6,9 @@ from typing import Any
 
 from esmdriver.clock import Calendar
 from esmdriver.coupler.links import SourceLink, intervals
+from esmdriver.coupler.records_read import RecordsRead
 from esmdriver.coupler.used_records import UsedRecords
+from esmdriver.history.recorder import records_read
 from esmdriver.history.stream import Stream
 from esmdriver.runtime.forcing import Forcing
 
@@ -67,10 +69,15 @@ def changed_forcing(forcing: Forcing, facts: Mapping[str, Any], calendar: Calend
 
 def changed_baselines(streams: Sequence[Stream], facts: Mapping[str, Any]) -> Iterator[str]:
     """Reads again what has been subtracted for each anomaly, and yields a sentence for each source that differs."""
-    stored = facts.get("anomaly_checksums", {})
-    for stream in streams:
-        for track in stream.tracks:
-            baseline = track.transform.baseline
-            expected = stored.get(f"{stream.name}/{track.field.name}")
-            if baseline and expected and not baseline.still_has(*expected):
-                yield f"The source of the anomaly {track.field.name} has changed since the run read it."
+    for key in _changed(records_read(streams), facts.get("anomaly_checksums", {})):
+        yield f"The source of the anomaly {key.split('/')[1]} has changed since the run read it."
+
+
+def changed_edit_data(forcing: Forcing, facts: Mapping[str, Any]) -> Iterator[str]:
+    """Does the same for the data that edits of states, and of what models pass on, have read."""
+    for key in _changed(forcing.records_read, facts.get("edit_checksums", {})):
+        yield f"The data of an edit of {key.rpartition('/')[2]} have changed since the run read them."
+
+
+def _changed(sources: Mapping[str, RecordsRead], stored: Mapping[str, Any]) -> Iterator[str]:
+    return (key for key, records in sources.items() if key in stored and not records.still_has(*stored[key]))

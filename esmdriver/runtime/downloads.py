@@ -8,6 +8,7 @@ from esmdriver import hub
 from esmdriver.errors import InputError
 from esmdriver.files import is_url
 from esmdriver.namelist.output import StreamSettings
+from esmdriver.namelist.schema import CampaignSettings, CaseSettings, SweepSettings
 from esmdriver.namelist.stored import read_provenance
 from esmdriver.namelist.values import Settings
 from esmdriver.parallel.communicator import Communicator
@@ -42,6 +43,12 @@ def kept_commits(directory: str, control: str | None = None) -> hub.Commits:
     for path in filter(None, (control, directory)):
         commits |= read_provenance(Path(path)).get("commits", {})
     return commits
+
+
+def commits_of_run(settings: CaseSettings | CampaignSettings | SweepSettings) -> hub.Commits:
+    """Returns the commits that a run, a campaign or a sweep has begun with, or that a new branch inherits."""
+    branch = getattr(settings.run, "branch", None)
+    return kept_commits(settings.run.directory, branch.control if branch else None)
 
 
 def shared_commits(settings: Settings, kept: hub.Commits, communicator: Communicator) -> hub.Commits:

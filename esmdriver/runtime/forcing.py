@@ -4,12 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from esmdriver.clock import Schedule
-from esmdriver.component import Setup, Spec
+from esmdriver.component import Model, Setup, Spec
 from esmdriver.coupler.edits import Edit, require_effect
-from esmdriver.coupler.effects import Effect, measure_effects
+from esmdriver.coupler.effects import Effect, describe_effects, measure_effects
 from esmdriver.coupler.initial import InitialState
 from esmdriver.coupler.links import SourceLink, intervals
+from esmdriver.coupler.model_editor import ModelEditor
 from esmdriver.coupler.reader import Reader
+from esmdriver.coupler.records_read import RecordsRead
+from esmdriver.coupler.state import StateFields
+from esmdriver.coupler.state_editor import StateEditor, owner_of
 from esmdriver.coupler.wiring import Wiring
 from esmdriver.errors import InputError, suggest
 from esmdriver.namelist.schema import CaseSettings
@@ -24,14 +28,22 @@ class Forcing:
     """
 
     def __init__(
-        self, settings: CaseSettings, specs: Mapping[str, Spec], setup: Setup, ensemble: Ensemble, has_restart: bool
+        self, settings: CaseSettings, models: Mapping[str, Model], setup: Setup, ensemble: Ensemble, has_restart: bool
     ) -> None:
         self._setup = setup
         self._has_restart = has_restart
-        edits = [Edit(number, given, setup.calendar) for number, given in enumerate(settings.edits)]
+        edits = [Edit(number, given, setup) for number, given in enumerate(settings.edits)]
         of_forcing = [edit for edit in edits if edit.settings.target == "forcing"]
         of_initial_state = [edit for edit in edits if edit.settings.target == "initial"]
-        self._edits = of_forcing if has_restart else edits
+        self._edits = [edit for edit in edits if not has_restart or edit not in of_initial_state]
+
+        specs = {name: model.spec for name, model in models.items()}
+        owners = {edit: owner_of(edit, specs) for edit in edits if edit.settings.target == "state"}
+        self.state_editors: dict[str, StateEditor] = {}
+        for name in dict.fromkeys(owners.values()):
+            own = [edit for edit, owner in owners.items() if owner == name]
+            self.state_editors[name] = StateEditor(StateFields(name, models[name]), own, setup, ensemble)
+            specs[name] = self.state_editors[name].spec
 
         reading = replace(setup, first_need=_first_need(specs, setup))
         self.sources = {
@@ -40,6 +52,8 @@ class Forcing:
             if isinstance(component, SourceSettings)
         }
         self.wiring = Wiring(specs, self.sources, of_forcing, setup, ensemble)
+        for name, editor in self.state_editors.items():
+            editor.editor.require_data(editor.steps.tick(self.wiring.counts[name]))
         self.initial: dict[str, InitialState] = {}
         if not has_restart:
             for name, spec in specs.items():
@@ -57,15 +71,48 @@ class Forcing:
         }
 
     @property
+    def model_editors(self) -> dict[str, ModelEditor]:
+        """The edits of each model's state, and of each import from another model."""
+        editors = {f"state/{name}": own.editor for name, own in self.state_editors.items()}
+        return editors | {f"{model}/{link.need.name}": editor for model, link, editor in self.wiring.edited_model_links}
+
+    @property
+    def records_read(self) -> dict[str, RecordsRead]:
+        """What the `model_editors` have read of each of their sources."""
+        return {
+            f"{key}/{source}": records
+            for key, editor in self.model_editors.items()
+            for source, records in editor.records_read.items()
+        }
+
+    @property
     def initial_readers(self) -> list[Reader]:
         """The sources of the initial states."""
         return [reader for state in self.initial.values() for reader in state.readers]
+
+    @property
+    def member_counts(self) -> list[int]:
+        """The number of members in the source of each import and initial field."""
+        links = [link for link, _ in self.source_links.values()]
+        links += [link for state in self.initial.values() for link in state.links]
+        return [link.source_field.series.members for link in links]
 
     @property
     def fallbacks(self) -> dict[str, str]:
         """Each import that comes from a fallback, with the name of that source."""
         links = self.source_links.items()
         return {key: link.source_field.origin for key, (link, _) in links if "fallback" in link.notes}
+
+    def describe_edits(self) -> list[str]:
+        """Returns sentences on what the edits do. The forcing must have been probed."""
+        stop = self._setup.stop
+        lines = describe_effects(self.effects)
+        for model, link, editor in self.wiring.edited_model_links:
+            for edit in editor.edits:
+                subject = f"{model}.{link.need.name}, as it comes from {link.provider}"
+                dates = editor.describe_dates(edit, stop)
+                lines.append(f"{edit.label} changes {subject}, {editor.describe_area(edit)}, {dates}.")
+        return lines + [own.describe(edit, stop) for own in self.state_editors.values() for edit in own.edits]
 
     def require_effective_edits(self, before_the_stop: bool) -> None:
         """Refuses an edit that would do less than it says. With `before_the_stop`, each must begin within the run."""
@@ -83,6 +130,8 @@ class Forcing:
             reader.require_used(f"components.{name}")
         for state in self.initial.values():
             state.require_used()
+        for editor in self.model_editors.values():
+            editor.require_used()
 
     def probe(self) -> None:
         """Reads the initial states and the first and last record of forcing, to find bad data before any is written."""

@@ -10,11 +10,9 @@ from typing import Any
 
 import torch
 
-from esmdriver.component import Model, Setup
 from esmdriver.coupler import old_meaning
 from esmdriver.errors import InputError
 from esmdriver.namelist.schema import load_case
-from esmdriver.namelist.values import ComponentSettings
 from esmdriver.rundir import fingerprints, restart
 from esmdriver.rundir.directory import RunDirectory, describe_platform
 from esmdriver.rundir.lifecycle import ended_in_order
@@ -116,6 +114,7 @@ def _changed_inputs(case: Case, before: Mapping[str, Any], facts: Mapping[str, A
         problems = itertools.chain(
             checksums.changed_forcing(case.forcing, facts, case.setup.calendar),
             checksums.changed_baselines(case.streams, facts),
+            checksums.changed_edit_data(case.forcing, facts),
         )
         if problem := next(problems, None):
             more = f" and {len(suspects) - 3} more" if len(suspects) > 3 else ""
@@ -159,15 +158,10 @@ def _require_same_as_control(case: Case) -> None:
     if not fingerprints.suspects(before["inputs"], case.inputs.every):
         _require_same_samples(case, before.get("samples", {}), case.setup.stop)  # A remote store has no stamp.
         return
-
-    def same_model(component: ComponentSettings, _: Setup) -> Model:
-        name = next(name for name in case.settings.models if case.settings.components[name] == component)
-        return case.models.instances[name]
-
     # The control's checksums are of its own forcing, without the branch's edits.
     settings = case.control.settings.model_copy(update={"compute": case.settings.compute})
     path = case.control.directory.path
-    options = CaseOptions(ignore_directory=True, partial=True, elsewhere=True, like=str(path), build=same_model)
+    options = CaseOptions(ignore_directory=True, partial=True, elsewhere=True, like=str(path), build=case.same_model)
     require_same_past(checked_case(settings, options), path)
 
 

@@ -19,7 +19,7 @@ class Inputs:
 
     every: dict[str, str]
     initial: dict[str, str]  # Those of the initial states, which only the first leg reads.
-    fixed: dict[str, str]  # Masks and climatologies of anomalies. Unlike forcing, no part of them may change.
+    fixed: dict[str, str]  # Masks, and the maps and climatologies of anomalies and edits. No part may change.
 
 
 def inputs_of(settings: CaseSettings, forcing: Forcing, streams: Sequence[Stream]) -> Inputs:
@@ -29,10 +29,13 @@ def inputs_of(settings: CaseSettings, forcing: Forcing, streams: Sequence[Stream
     mask_files = find([part.region.mask for part in placed if part.region and part.region.mask])
     masks = {file.location: file.fingerprint() for file in mask_files}
     climatologies = _files_of(reader for reader in of_output if reader.settings.type == "climatology")
+    editors = forcing.model_editors.values()
+    of_edits = {path: mark for editor in editors for path, mark in editor.inputs.items()}
+    fixed_of_edits = {path: mark for editor in editors for path, mark in editor.fixed_inputs.items()}
 
-    fixed = fingerprints.in_full(masks | climatologies)
+    fixed = fingerprints.in_full(masks | climatologies | fixed_of_edits)
     initial = _files_of(forcing.initial_readers)
-    every = _files_of([*forcing.sources.values(), *of_output]) | initial | fixed
+    every = _files_of([*forcing.sources.values(), *of_output]) | of_edits | initial | fixed
     return Inputs(every, initial, fixed)
 
 

@@ -1,11 +1,11 @@
 """What a leg says of itself as it begins: in the provenance, in the log, and in its stores."""
 
 import logging
+import math
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from esmdriver.coupler.effects import describe_effects
 from esmdriver.runtime import checksums, input_checks
 from esmdriver.runtime.case import Case
 from esmdriver.runtime.forcing_notes import describe_changes
@@ -62,6 +62,7 @@ def _facts_of_run(case: Case) -> dict[str, Any]:
         "inputs": {path: known[path] for path in known if path in initial_paths} | case.inputs.every,
         "fixed_inputs": case.inputs.fixed,
         "initial_inputs": initial_paths,
+        "forcing_members": math.lcm(*case.forcing.member_counts, case.directory.provenance.get("forcing_members", 1)),
         "fallbacks": case.forcing.fallbacks,
         "old_edits_until": input_checks.old_edits_until(case.directory, case.setup.stop),
         "samples": checksums.sample_forcing(case.forcing),
@@ -88,7 +89,7 @@ def _log_beginning(case: Case, start: str, changed_inputs: list[str]) -> None:
     for revision, commit in case.commits.items():
         if not revision.endswith(commit):
             log.info("%s is the commit %s.", revision, commit)
-    for line in (*_forcing_changes(case), *describe_effects(case.forcing.effects)):
+    for line in (*_forcing_changes(case), *case.forcing.describe_edits()):
         log.info("%s", line)
     if changed_inputs:
         listed = ", ".join(changed_inputs)

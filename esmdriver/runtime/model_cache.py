@@ -1,4 +1,4 @@
-"""Lets the starts of a campaign share the models that a process has loaded."""
+"""Lets the runs of a campaign or a sweep share the models that a process has loaded."""
 
 import json
 import threading
@@ -8,6 +8,8 @@ from typing import Any
 from esmdriver import registry
 from esmdriver.component import Model, Setup
 from esmdriver.namelist.values import ComponentSettings
+
+MOST_MODELS = 4  # A sweep may have many more.
 
 
 class _WatchedSetup(Setup):
@@ -45,4 +47,6 @@ class ModelCache:
         watched = _WatchedSetup(*(getattr(setup, field.name) for field in fields(setup)))
         model = registry.build(settings, watched)
         self._models[key] = model, watched
+        if len(self._models) > MOST_MODELS:
+            del self._models[next(iter(self._models))]
         return model

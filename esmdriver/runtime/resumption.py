@@ -3,11 +3,13 @@
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from esmdriver.component import Setup
 from esmdriver.errors import GoingBackWarning, InputError
+from esmdriver.history.recorder import has_stream
 from esmdriver.history.stream import Stream
 from esmdriver.namelist.schema import CaseSettings
 from esmdriver.parallel.communicator import Communicator
@@ -18,8 +20,18 @@ from esmdriver.rundir.directory import RunDirectory
 from esmdriver.rundir.lifecycle import ended_in_order
 from esmdriver.rundir.results import LostRecords, Run
 from esmdriver.rundir.snapshot import Snapshot
+from esmdriver.runtime.additions import added_keys
 
 log = logging.getLogger("esmdriver")
+
+
+@dataclass(frozen=True)
+class Departure:
+    """The restart that a leg begins from. `stores` hold the records that it has yet to copy from another run."""
+
+    snapshot: Snapshot
+    stores: dict[str, str]  # By stream.
+    is_own: bool = True  # Whether the run's folder `restart` holds it just so.
 
 
 def is_complete(settings: CaseSettings) -> bool:
@@ -28,6 +40,8 @@ def is_complete(settings: CaseSettings) -> bool:
         return False
     run = Run(settings.run.directory)
     if not run.finished or run.namelist["run"]["stop"] != settings.run.stop:
+        return False
+    if added_keys(run.namelist, settings.resolved()):
         return False
     try:
         for name in run:
@@ -98,6 +112,8 @@ def _lost_history(
 ) -> str | None:
     """Returns a sentence on the records that a restart counts on and a store lacks, if there are any."""
     for stream in streams:
+        if not has_stream(facts, stream) or restart.members_in(path) < stream.ensemble.size:  # A replay writes it.
+            continue
         counts = {
             array: facts[f"history/{stream.name}/{track.field.name}"]["record"]
             for track in stream.tracks

@@ -22,6 +22,8 @@ def at_centres(region: Region, grid: Grid) -> np.ndarray:
 
     A point has the weight 1 in the cell that holds it.
     """
+    if region.sigma and region.centre:
+        return boxes.gaussian_weights(grid, region.centre, region.sigma) * _mask_map(region, grid)
     if not region.point:
         return boxes.weights_at_centres(grid, region.lat, region.lon, region.taper, _mask_map(region, grid))
     weights = np.zeros(grid.cells)
@@ -33,7 +35,7 @@ def at_centres(region: Region, grid: Grid) -> np.ndarray:
 
 def area_within(region: Region, grid: Grid) -> np.ndarray:
     """Returns the weight of each cell in a mean: the area on the unit sphere that it shares with the region."""
-    if region.point or region.taper or isinstance(grid, Mesh):
+    if region.centre or region.taper or isinstance(grid, Mesh):
         return at_centres(region, grid) * grid.area
     return boxes.shared_area(grid, region.lat, region.lon) * _mask_map(region, grid)
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import xarray as xr
 
+from esmdriver.clock import Calendar
 from esmdriver.component import Spec, Tensors, wet_of
 from esmdriver.errors import InputError
 from esmdriver.grids.cf import space_arrays, space_axes
@@ -42,21 +43,43 @@ def open_restart(path: Path) -> xr.Dataset:
     """Returns the fields in a restart's state: those of `ocean`, or else of the first model that has any."""
     try:
         manifest = restart.read_manifest(path)
-        models = {name: model for name, model in manifest["facts"]["models"].items() if model["fields"]}
-        members = max(entry["members"][1] for entry in manifest["files"].values())
-        tensors = restart.load(path, range(members), torch.device("cpu"), "state/").tensors
+        model = _model_with_fields(manifest)
+        tensors = restart.load(path, range(restart.members_in(path)), torch.device("cpu"), "state/").tensors
     except restart.Damaged as error:
         raise InputError(f"The restart {path} is damaged: {error}.") from None
-    if not models:
+    if model is None:
         raise InputError(f"The restart {path} holds no state that is also a field.")
 
-    model = "ocean" if "ocean" in models else next(iter(models))
-    grid = named_grid(models[model]["grid"])
+    described = manifest["facts"]["models"][model]
+    grid = named_grid(described["grid"])
     coords = {name: (array.dims, array.values, array.attrs) for name, array in space_arrays(grid).items()}
     dataset = xr.Dataset(coords=coords)
-    for name, description in models[model]["fields"].items():
+    for name, description in described["fields"].items():
         _add_field(dataset, name, tensors[f"state/{model}/{name}"].numpy(), description, grid, manifest["calendar"])
     return dataset
+
+
+def period_of(location: str, calendar: Calendar) -> tuple[int, int] | None:
+    """Returns the first and last time that a restart's fields cover, on a run's calendar. It is None for other data."""
+    path = Path(location)
+    try:
+        manifest = restart.read_manifest(path) if (path / restart.MANIFEST).is_file() else None
+    except restart.Damaged:  # Opening it says so.
+        return None
+    if not manifest or not (model := _model_with_fields(manifest)):
+        return None
+    fields = manifest["facts"]["models"][model]["fields"].values()
+    first = max(field["edges"][0 if field["mean"] else 1] for field in fields)
+    last = min(field["edges"][-1] for field in fields)
+    own = Calendar(manifest["calendar"])
+    month = own.month(last)
+    end = calendar.month_start(month) + last - own.month_start(month)
+    return end - (last - first), end
+
+
+def _model_with_fields(manifest: dict[str, Any]) -> str | None:
+    models = [name for name, model in manifest["facts"]["models"].items() if model["fields"]]
+    return "ocean" if "ocean" in models else next(iter(models), None)
 
 
 def _add_field(

@@ -25,7 +25,7 @@ def accumulate(total: Tensor, x: Tensor, weight: float) -> None:
 
         rowwise(add, total, x.expand_as(total))
 
-    if total.is_cuda or total[0].numel() < _MIN_ROW_SIZE:
+    if total.is_cuda or total.requires_grad or x.requires_grad or total[0].numel() < _MIN_ROW_SIZE:
         reference()
     else:
         dispatch("streams", total.device, tuned, reference)
@@ -58,6 +58,8 @@ def speed(u: Tensor, v: Tensor) -> Tensor:
         module.speed(*(x.view(-1).numpy() for x in (east, north, out)))
         return out
 
+    if u.requires_grad or v.requires_grad:  # A calm has no direction, and this gives it a derivative of zero.
+        return torch.linalg.vector_norm(torch.stack(torch.broadcast_tensors(u, v)), dim=0)
     if u.is_cuda:
         return reference()
     return dispatch("streams", u.device, tuned, reference)

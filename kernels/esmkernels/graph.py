@@ -26,11 +26,11 @@ class Graphs:
     def call(self, name: str, function: Callable[..., Tensors], *inputs: Tensors) -> Tensors:
         """Returns `function(*inputs)`, which must read nothing else that changes.
 
-        On a CPU this is a plain call. On a GPU the result is valid only until the next call.
+        On a CPU, and with gradients, this is a plain call. On a GPU the result is valid only until the next call.
         """
         tensors = [item for mapping in inputs for item in mapping.items()]
         _, first_tensor = tensors[0]
-        if self._bypassed or not first_tensor.is_cuda:
+        if self._bypassed or torch.is_grad_enabled() or not first_tensor.is_cuda:
             return function(*inputs)
         shapes = tuple((label, tensor.shape) for label, tensor in tensors)
         key = (name, shapes, frozenset(current_choice().disabled))

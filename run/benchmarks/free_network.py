@@ -16,7 +16,8 @@ from esmdriver.cli import main
 from esmdriver.runtime import leg
 from esmkernels.threads import limit_cores
 
-initialize, run_leg = Dlesym.initialize, leg._run_and_record
+initialize, start, end = Dlesym.initialize, leg.Leg.start, leg.Leg.end
+began = {}
 
 
 def noisy(self, initial, step):
@@ -36,16 +37,21 @@ def advance(self, state, inputs, step):
     return state, state
 
 
-def metered(*given):
+def started(*given):
     limit_cores(1)
-    process, thread = time.process_time(), time.thread_time()
-    run_leg(*given)
-    stepping = time.thread_time() - thread
-    seconds = {"stepping": stepping, "others": time.process_time() - process - stepping}
+    began.update(process=time.process_time(), thread=time.thread_time())
+    start(*given)
+
+
+def metered(self):
+    end(self)
+    stepping = time.thread_time() - began["thread"]
+    seconds = {"stepping": stepping, "others": time.process_time() - began["process"] - stepping}
     Path(os.environ["METER"]).write_text(json.dumps(seconds))
 
 
 if __name__ == "__main__":
     Dlesym.initialize, Dlesym.advance = noisy, advance
-    leg._run_and_record = metered if "METER" in os.environ else run_leg
+    leg.Leg.start = started if "METER" in os.environ else start
+    leg.Leg.end = metered if "METER" in os.environ else end
     main()

@@ -135,7 +135,7 @@ def edited(source, edits, names, t0="2001-01-02", t1=None):
     """Some fields of a source with edits, as `(field, [depth,] cell)`."""
     probe = Probe(source, start=t0, stop=t1 or t0)
     settings = load_case(case(BUCKET, source, edits=edits))
-    changes = [Edit(k, edit, probe.calendar) for k, edit in enumerate(settings.edits)]
+    changes = [Edit(k, edit, probe.reader.setup) for k, edit in enumerate(settings.edits)]
     times = probe.calendar.parse(t0), probe.calendar.parse(t1 or t0)
     return np.array([probe.reader.source_field(FIELDS[name], changes).read(*times)[0].numpy() for name in names])
 
@@ -262,7 +262,7 @@ def test_check_tells_what_each_edit_does():
         ({"scale": 1.1}, "takes t2m from 310 to 341 K"),
         ({"scale": 1e39}, "takes t2m from 310 to inf K"),
         ({"add": 2, "region": {"lat": [5, 25], "lon": [5, 25], "taper": 40}}, "cannot reach.*at most 10"),
-        ({"add": 2, "region": {"lat": [13, 43], "taper": 15}}, "cannot reach.*on the source's grid"),
+        ({"add": 2, "region": {"lat": [13, 43], "taper": 15}}, "cannot reach.*on the field's grid"),
     ],
 )
 def test_check_refuses_an_edit_that_is_too_strong_or_too_weak(edit, message):

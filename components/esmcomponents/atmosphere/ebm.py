@@ -150,6 +150,16 @@ class Ebm:
         state = {name: results.pop(name) for name in STATE}
         return state, results
 
+    def fields_in(self, state: Tensors, step: Step) -> Tensors:
+        """Returns the air's temperature: the last day's climatology, with each column's warmth."""
+        normal = self._normal(step.end - DAY, step.end, step.device)
+        return {"t2m": (normal["t2m"] + state["warmth"])[:, None]}
+
+    def add_to_state(self, state: Tensors, increments: Tensors, step: Step) -> tuple[Tensors, Tensors]:
+        """Returns the state with an increment of `t2m`, and the heat content that follows."""
+        warmth = state["warmth"] + increments["t2m"][:, 0] if increments else state["warmth"]
+        return {**state, "warmth": warmth}, {"ahc": (CAPACITY * warmth).float()[:, None]}
+
 
 def _flux_into_sea(sst: Tensor, cover: Tensor, air: physics.Air) -> Tensor:
     """The surface flux, by the slab's formulas. Emulators give no ice volume, so it is taken from the cover."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from esmcomponents.external.arrangement import Arrangement
 from esmcomponents.external.checkpoint import load_stepper
 from esmdriver import files, hub
 from esmdriver.clock import Duration
-from esmdriver.component import Export, Import, Setup, Spec, Tensors
+from esmdriver.component import Export, Import, Setup, Spec, Tensors, add_to_fields
 from esmdriver.errors import InputError, suggest
 from esmdriver.fields import AS_STORED, FIELDS, field_of
 from esmdriver.grids.shapes import Healpix
@@ -246,6 +246,21 @@ class Ace:
         with force_cpu(step.device.type == "cpu"):
             results = step.map(advance_member, state, inputs, {"member": torch.tensor(step.members)})
         return under(STATE, results), self._frames(results, step)
+
+    def fields_in(self, state: Tensors, step: Step) -> Tensors:
+        """Returns the exports that are the checkpoint's prognostic variables."""
+        held = [name for name, variables in self._variables_of.items() if all(own in state for own in variables)]
+        return self._frames(state, replace(step, wanted=frozenset(held)))
+
+    def add_to_state(self, state: Tensors, increments: Tensors, step: Step) -> tuple[Tensors, Tensors]:
+        """Returns the state with increments of some exports, and the other exports that are the same variables."""
+        by_variable: dict[str, Tensor] = {}
+        for name, increment in increments.items():
+            levels = increment.unbind(2) if field_of(name).layered else [increment]
+            by_variable |= dict(zip(self._variables_of[name], levels))
+        state = add_to_fields(state, by_variable)
+        instants = {export.name for export in self.spec.exports if not export.mean}
+        return state, {name: values for name, values in self.fields_in(state, step).items() if name in instants}
 
     def _frames(self, values: Tensors, step: Step) -> Tensors:
         """The wanted exports, from the checkpoint's variables."""

@@ -1,5 +1,7 @@
 """`exported`: any ocean or atmosphere that was saved as ONNX, as its card describes it."""
 
+from dataclasses import replace
+
 from esmcomponents.external import card_files
 from esmcomponents.external.card import Card, read_card
 from esmcomponents.external.described import Described, DescribedSettings
@@ -22,6 +24,7 @@ class Exported(Described):
         card = read_card(settings.card)
         session = Session(_model_of(card, settings.card), setup.device, setup.plain_precision)
         super().__init__(settings, setup, card, files.checksum_of(card.resolved() | {"about": None}), session)
+        self.spec = replace(self.spec, differentiable=False)
 
     @classmethod
     def fetch(cls, settings: Settings) -> list[str]:

@@ -10,11 +10,12 @@ from pydantic import Field
 from scipy.sparse import csr_array
 
 from esmdriver.analysis.compare import paired
-from esmdriver.analysis.stored import StoredStream
+from esmdriver.analysis.stored import MeanOverStarts, StoredStream
+from esmdriver.clock import DAY
 from esmdriver.errors import InputError
 from esmdriver.grids import cf
 from esmdriver.namelist.regions import Region
-from esmdriver.namelist.values import Date, Named, Settings
+from esmdriver.namelist.values import Moment, Named, Settings
 from esmdriver.rundir.results import Run
 from esmdriver.sources.regions import area_within, nearest_sea_hint
 from esmkernels.elementwise import accumulate
@@ -26,8 +27,8 @@ _COPIED_ATTRIBUTES = ("long_name", "units", "units_metadata")
 class Request(Settings):
     """The arguments of `compare`, validated as the keys of a namelist are."""
 
-    begin: Date | None = Field(None, alias="from")
-    until: Date | None = None
+    begin: Moment | None = Field(None, alias="from")
+    until: Moment | None = None
     regions: Named[Region] = {}
     level: float = Field(0.95, ge=0.5, lt=1)
 
@@ -36,20 +37,31 @@ class Contrast:
     """One stream of every run, and the differences between its two sides.
 
     A sample is a member. Where members are `coupled` or not stored, it is a run's mean. A list with an entry for each
-    run holds the first pair, then the second, and so on.
+    run holds the first pair, then the second, and so on. In place of a run there may be several `starts`, whose mean
+    at each lead is then taken, member by member.
     """
 
     def __init__(
-        self, pairs: list[tuple[Run, Run]], name: str, period: tuple[int, int], request: Request, coupled: bool
+        self,
+        starts: list[list[Run]],
+        name: str,
+        period: tuple[int, int],
+        request: Request,
+        coupled: bool,
+        by_lead: bool,
     ) -> None:
         self.name = name
         self._request = request
         self._coupled = coupled
-        self._streams = [StoredStream(run, name) for pair in pairs for run in pair]
+        self._by_lead = by_lead
+        self._streams = [MeanOverStarts(runs, name) if by_lead else StoredStream(runs[0], name) for runs in starts]
+        first_pair = [stream.run for stream in self._streams[:2]]
         self._first = self._streams[0]
         self._members = min(stream.members for stream in self._streams)
-        lags = [entry for run in pairs[0] for entry in run.namelist["ensemble"]["perturb"] if entry.get("every")]
-        self._lag_cycle = math.lcm(*(entry.get("count", self._members) for entry in lags))
+        lags = [entry for run in first_pair for entry in run.namelist["ensemble"]["perturb"] if entry.get("every")]
+        cycles = [entry.get("count", self._members) for entry in lags]
+        cycles += [run.provenance.get("forcing_members", 1) for run in first_pair]
+        self._cycle = math.lcm(*cycles)  # After so many members, the lags and the members of the sources repeat.
 
         self._bounds, self._records = _common_records(self._streams)
         middles = self._bounds.mean(1)
@@ -68,13 +80,15 @@ class Contrast:
     def period(self) -> str:
         """The dates of the records that the means are over, in words."""
         bounds = self._bounds[self.in_period]
+        if self._by_lead:
+            return "day {:g} to {:g} of each start".format(*(bounds[[0, -1], [0, 1]] - self._first.start) / DAY)
         text = self._first.run.calendar.text
         return f"{text(bounds[0, 0])} to {text(bounds[-1, 1])}"
 
     def samples(self, values: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Returns the first and the second side's independent samples, from each run's `(member, ...)`."""
         runs = self._samples_of_runs(values)
-        pairs = [paired.without_copies(a, b, self._lag_cycle) for a, b in zip(runs[::2], runs[1::2])]
+        pairs = [paired.without_copies(a, b, self._cycle) for a, b in zip(runs[::2], runs[1::2])]
         firsts, seconds = zip(*pairs)
         return paired.without_copies(np.concatenate(firsts), np.concatenate(seconds), len(firsts[0]))
 
@@ -90,6 +104,10 @@ class Contrast:
             self._add_index(out, name)
         for name in variables:
             self._add_variable(out, name)
+        if self._by_lead:
+            leads = (self._bounds[:, 1] - self._first.start) / DAY
+            out = out.drop_vars(["time", "time_bnds"], errors="ignore").rename(time="lead_time")
+            out.coords["lead_time"] = "lead_time", leads, {"long_name": "days from the start to the record's end"}
         return out.assign_attrs(period=self.period)
 
     def _listed_by_all(self, key: str) -> list[str]:

@@ -103,4 +103,6 @@ def section(
 def legend(figure: Figure, panels: Sequence[Axes]) -> None:
     """Adds one legend above the panels, with each label once."""
     entries = {label: handle for axes in panels for handle, label in zip(*axes.get_legend_handles_labels())}
-    figure.legend(entries.values(), entries, loc="outside upper right", ncols=max(len(entries), 1), fontsize=9.5)
+    figure.legend(
+        entries.values(), entries, loc="outside upper right", ncols=min(max(len(entries), 1), 5), fontsize=9.5
+    )

@@ -70,6 +70,27 @@ def maps(grid: Grid, panels: Sequence[Panel]) -> Figure:
     return figure
 
 
+def small_maps(panels: Sequence[tuple[Grid, Panel]]) -> Figure:
+    """Returns a figure of maps in rows, with one colour bar for them all."""
+    columns = 2 if len(panels) in (2, 4) else min(len(panels), 3)
+    rows = -(-len(panels) // columns)
+    width = min(11.2, 5.6 * columns)
+    figure = Figure((width, rows * (0.5 * width / columns + 0.35) + 0.9), layout="constrained")
+    scale = panels[0][1].scale
+    colour_map, low, high = scale.colours(np.concatenate([scale.shown(panel.values) for _, panel in panels]))
+    colours = ScalarMappable(Normalize(low, high), colour_map)
+    for part, (grid, panel) in zip(figure.add_gridspec(rows, columns), panels):  # type: ignore[call-overload]
+        extents = _extents(grid, panel)
+        row = [figure.add_subplot(place) for place in part.subgridspec(1, len(extents))]
+        for axes, extent in zip(row, extents):
+            _draw(axes, grid, extent, panel, colours)
+            axes.set_title(panel.title, fontsize=10.5 if len(extents) == 1 else 8.5)
+    figure.colorbar(
+        colours, ax=figure.axes, location="bottom", shrink=0.45, aspect=35, label=scale.label, ticks=MaxNLocator(5)
+    )
+    return figure
+
+
 def latitude_label(degrees: float, _position: object = None) -> str:
     """Returns a tick's label, such as 30°S."""
     if degrees == 0:

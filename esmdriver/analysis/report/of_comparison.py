@@ -1,20 +1,22 @@
 """The page of a comparison."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 
 from esmdriver.analysis import tables
-from esmdriver.analysis.report import charts
+from esmdriver.analysis.report import charts, of_sweep
 from esmdriver.analysis.report.charts import Coordinate
-from esmdriver.analysis.report.maps import Panel, maps
+from esmdriver.analysis.report.maps import Panel, maps, small_maps
 from esmdriver.analysis.report.page import Page, Picture
 from esmdriver.analysis.report.scales import ACCENT, INK, Scale
 from esmdriver.clock import Calendar
 from esmdriver.grids import cf
 from esmdriver.grids.shapes import Grid, LatLon
+from esmdriver.rundir.joining import AXES, each_point, in_words
 
 Attributes = Mapping[Any, Any]  # Those of the comparison's root.
 
@@ -25,10 +27,11 @@ def page(tree: xr.DataTree) -> Page:
     """Returns the table of a comparison, its event, and a picture of each map and series."""
     attrs = tree.attrs
     sections = {}
-    if "probability" in tree:
+    is_sweep = AXES in attrs
+    if "probability" in tree and not is_sweep:
         sections["The event"] = [_event(tree)]
     for name, node in tree.children.items():
-        sections[f"Stream: {name}"] = list(_pictures(node.to_dataset(), attrs))
+        sections[f"Stream: {name}"] = list((_pictures_of_sweep if is_sweep else _pictures)(node.to_dataset(), attrs))
     return Page(
         name=attrs["title"],
         subtitle=f"Paired differences, from {attrs['pairs']} {'pairs' if attrs['pairs'] > 1 else 'pair'} of runs",
@@ -65,6 +68,70 @@ def _pictures(group: xr.Dataset, attrs: Attributes) -> Iterator[Picture]:
             yield from (_series(group, series, title, attrs) for series in regions if series.notnull().any())
 
 
+def _pictures_of_sweep(group: xr.Dataset, attrs: Attributes) -> Iterator[Picture]:
+    """Yields each mean's response along the sweep's axes, and then the points' series and maps side by side."""
+    period = f"from {group.period}" if "period" in group.attrs else "over each point's records"
+    interval = f"{100 * attrs['level']:g}% interval"
+    for name, mean in tables.means_in(group):
+        caption = f"The difference in the mean {period}, with its {interval}."
+        yield of_sweep.response(mean, attrs[AXES].split(), f"{mean.long_name} ({name}): the response", caption)
+    for key, array in group.items():
+        if str(key).endswith("_series"):
+            yield _series_of_sweep(group, str(key), interval)
+        elif str(key).endswith("_map") and 1 not in _grid_of(group).shape:
+            chosen, left_out = of_sweep.some_of(list(each_point(group)))
+            panels = [
+                _difference_panel(in_words(point), _top_level(part[key])[0], "response") for point, part in chosen
+            ]
+            caption = f"The difference in the mean {period}. Dots mark what is not significant.{left_out}"
+            yield Picture.of(_top_level(array)[1], caption, small_maps([(_grid_of(group), panel) for panel in panels]))
+
+
+def _series_of_sweep(group: xr.Dataset, key: str, interval: str) -> Picture:
+    points = list(each_point(group))
+    array = group[key]
+    scale = Scale(array.attrs, "change")
+    figure, (axes,) = charts.row(1, 3.8)
+    for (_, part), style in zip(points, of_sweep.line_styles([point for point, _ in points])):
+        statistics = _by_statistic(_top_level(part[key])[0].isel(region=0, missing_dims="ignore"))
+        low, difference, high = (scale.shown(statistics[name]) for name in ("low", "difference", "high"))
+        axes.fill_between(_times(group), low, high, color=style["color"], alpha=0.2, lw=0)
+        axes.plot(_times(group), difference, marker="o" if len(difference) < 3 else None, **style)
+    axes.axhline(0, color="grey", lw=0.8)
+    axes.set(ylabel=scale.label)
+    axes.grid(True)
+    axes.legend(fontsize=8.5, loc="center left", bbox_to_anchor=(1, 0.5))
+    _label_times(axes, group)
+    region = f", in the region '{array.region.values[0]}'" if "region" in array.dims else ""
+    return Picture.of(_top_level(array)[1], f"Each point's difference, with its {interval}{region}.", figure)
+
+
+def _times(group: xr.Dataset) -> np.ndarray:
+    """Returns the records' times in seconds or, for campaigns, their leads in days."""
+    if "lead_time" in group.dims:
+        return group.lead_time.values
+    return group.time.values + Calendar(group.time.calendar).parse(group.time.units.partition(" since ")[2])
+
+
+def _label_times(axes: Axes, group: xr.Dataset) -> None:
+    if "lead_time" in group.dims:
+        axes.set_xlabel("lead (days)")
+    else:
+        charts.label_dates(axes.xaxis, Calendar(group.time.calendar), _times(group))
+
+
+def _grid_of(group: xr.Dataset) -> Grid:
+    return cf.grid_from(group.crs.attrs if "crs" in group else None, lambda name: group[name].values)
+
+
+def _difference_panel(title: str, array: xr.DataArray, kind: Literal["change", "response"]) -> Panel:
+    statistics = _by_statistic(array)
+    difference = statistics["difference"]
+    has_intervals = np.isfinite(statistics["high"]).any()
+    not_significant = has_intervals & (statistics["significant"] != 1) & (abs(difference) > 0)
+    return Panel(title, difference, Scale(array.attrs, kind), stippled=not_significant)
+
+
 def _depth_axis(array: xr.DataArray) -> str | None:
     return next((str(dim) for dim in array.dims if str(dim).startswith("depth")), None)
 
@@ -82,8 +149,7 @@ def _by_statistic(array: xr.DataArray) -> dict[str, np.ndarray]:
 
 
 def _series(group: xr.Dataset, series: xr.DataArray, title: str, attrs: Attributes) -> Picture:
-    calendar = Calendar(group.time.calendar)
-    times = group.time.values + calendar.parse(group.time.units.partition(" since ")[2])
+    times = _times(group)
     statistics = _by_statistic(series)
     scale = Scale(series.attrs)
     figure, (left, right) = charts.row(2)
@@ -102,7 +168,7 @@ def _series(group: xr.Dataset, series: xr.DataArray, title: str, attrs: Attribut
     for axes, heading in ((left, "ensemble means"), (right, "difference")):
         axes.set(title=heading, ylabel=scale.label)
         axes.grid(True)
-        charts.label_dates(axes.xaxis, calendar, times)
+        _label_times(axes, group)
     charts.legend(figure, [left, right])
     count = series.attrs.get("samples", group.samples)
     caption = f"From {count} paired {'samples' if count > 1 else 'sample'}."
@@ -113,7 +179,7 @@ def _series(group: xr.Dataset, series: xr.DataArray, title: str, attrs: Attribut
 
 def _of_map(group: xr.Dataset, array: xr.DataArray, attrs: Attributes) -> Picture:
     caption = f"The mean from {group.period}."
-    grid = cf.grid_from(group.crs.attrs if "crs" in group else None, lambda name: group[name].values)
+    grid = _grid_of(group)
     if not isinstance(grid, LatLon) or 1 not in grid.shape:
         return _map(grid, array, caption, attrs)
     along = Coordinate("lat", grid.lat) if grid.shape[1] == 1 else Coordinate("lon", grid.lon)
@@ -144,11 +210,8 @@ def _profile(along: Coordinate, array: xr.DataArray, caption: str) -> Picture:
 def _map(grid: Grid, array: xr.DataArray, caption: str, attrs: Attributes) -> Picture:
     top, title = _top_level(array)
     statistics = _by_statistic(top)
-    difference = statistics["difference"]
-    has_intervals = np.isfinite(statistics["high"]).any()
-    not_significant = has_intervals & (statistics["significant"] != 1) & (abs(difference) > 0)
-    panels = [Panel(attrs["title"], difference, Scale(array.attrs, "change"), stippled=not_significant)]
-    if has_intervals:
+    panels = [_difference_panel(attrs["title"], top, "change")]
+    if np.isfinite(statistics["high"]).any():
         percent = 100 * attrs["level"]
         half_width = (statistics["high"] - statistics["low"]) / 2
         panels.append(Panel(f"half the width of its {percent:g}% interval", half_width, Scale(array.attrs, "spread")))

@@ -1,6 +1,6 @@
 """The page of a score."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import xarray as xr
@@ -8,13 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
 from esmdriver.analysis import tables
-from esmdriver.analysis.report import charts
+from esmdriver.analysis.report import charts, of_sweep
 from esmdriver.analysis.report.charts import Coordinate
 from esmdriver.analysis.report.page import Page, Picture
 from esmdriver.analysis.report.scales import ACCENT, INK, Scale
+from esmdriver.rundir.joining import AXES, each_point
 
-_LINES = {  # Each forecast's colour and style.
-    "model": (ACCENT, "-"),
+_LINES = {  # Each baseline's colour and style.
     "persistence": ("#888888", ":"),
     "damped_persistence": ("#555555", "--"),
     "climatology": (INK, "-."),
@@ -27,9 +27,39 @@ _ACROSS_FIELDS = {
 }
 _CAN_BE_NEGATIVE = ("acc", "nino34_correlation")
 
+Models = Sequence[tuple[xr.Dataset, dict]]  # Scores whose model is drawn, each with the style of its line.
+
 
 def page(scores: xr.Dataset) -> Page:
     """Returns the table of a score, and the skill of a few fields by lead and by depth."""
+    attrs = scores.attrs
+    sections = _of_points(list(each_point(scores))) if AXES in attrs else _of_experiment(scores)
+    starts = "1 start" if attrs.get("runs") == 1 else f"{attrs.get('runs', 'several')} starts"
+    return Page(
+        name=f"Skill of {scores.title}",
+        subtitle=f"{starts} of {attrs.get('members', 'several')} members, stream {attrs.get('stream', '')}",
+        notes=[scores.comment, f"The truth is {scores.truth}. {tables.of_climatology(scores)}"],
+        table=tables.of_score(scores),
+        sections={heading: pictures for heading, pictures in sections.items() if pictures},
+    )
+
+
+def _of_points(points: Sequence[tuple[dict[str, str], xr.Dataset]]) -> dict[str, list[Picture]]:
+    """Returns each field's skill by lead, with a line for each of a sweep's points, beside the first's baselines."""
+    _, first = points[0]
+    styles = of_sweep.line_styles([point for point, _ in points])
+    sections: dict[str, list[Picture]] = {}
+    for field in tables.some_fields(first):
+        for region in first.region.values.tolist() if "region" in first.dims else [None]:
+            place = {"field": field} | ({"region": region} if region else {})
+            models = [(part.sel(place), style) for (_, part), style in zip(points, styles)]
+            title = f"Skill by lead: {region}" if region else "Skill by lead"
+            if picture := _by_lead(first.sel(place), _titles(first.sel(place)), title, models):
+                sections.setdefault(field, []).append(picture)
+    return sections
+
+
+def _of_experiment(scores: xr.Dataset) -> dict[str, list[Picture]]:
     sections = {field: list(_of_field(scores.sel(field=field))) for field in tables.some_fields(scores)}
     first_region = scores.isel(region=0, missing_dims="ignore")
     if "rmse" in scores:
@@ -38,25 +68,22 @@ def page(scores: xr.Dataset) -> Page:
             sections[f"{quantity} by depth"] = [_by_depth(levels)]
     if picture := _by_lead(first_region, _ACROSS_FIELDS, "Indices and balances"):
         sections["Across fields"] = [picture]
-    starts = "starts" if scores.runs > 1 else "start"
-    return Page(
-        name=f"Skill of {scores.title}",
-        subtitle=f"{scores.runs} {starts} of {scores.members} members, stream {scores.stream}",
-        notes=[scores.comment, f"The truth is {scores.truth}. {tables.of_climatology(scores)}"],
-        table=tables.of_score(scores),
-        sections={heading: pictures for heading, pictures in sections.items() if pictures},
-    )
+    return sections
 
 
-def _of_field(scores: xr.Dataset) -> Iterator[Picture]:
+def _titles(scores: xr.Dataset) -> dict[str, str]:
     units = scores.field_units.item()
     in_units = "" if units == "1" else f" ({units})"
-    titles = {
+    return {
         "rmse": f"RMSE{in_units}",
         "crps": f"fair CRPS{in_units}",
         "acc": "anomaly correlation",
         "spread_skill": "spread / skill",
     }
+
+
+def _of_field(scores: xr.Dataset) -> Iterator[Picture]:
+    titles = _titles(scores)
     by_title = {"Skill by lead": scores}
     if "region" in scores.dims:
         by_title = {f"Skill by lead: {region}": scores.sel(region=region) for region in scores.region.values}
@@ -65,14 +92,14 @@ def _of_field(scores: xr.Dataset) -> Iterator[Picture]:
     yield from filter(None, pictures)
 
 
-def _by_lead(scores: xr.Dataset, titles: Mapping[str, str], title: str) -> Picture | None:
+def _by_lead(scores: xr.Dataset, titles: Mapping[str, str], title: str, models: Models = ()) -> Picture | None:
     """Returns a panel for each measure in `titles` that the score has, or None if it has none."""
     measures = [name for name in titles if name in scores and scores[name].notnull().any()]
     if not measures:
         return None
     figure, panels = charts.row(len(measures))
     for axes, name in zip(panels, measures):
-        _draw_measure(axes, scores, name)
+        _draw_measure(axes, scores, name, models or [(scores, {"color": ACCENT, "label": "model"})])
         axes.set(xlabel="lead (days)", title=titles[name], ylim=(None if name in _CAN_BE_NEGATIVE else 0, None))
         axes.grid(True)
     charts.legend(figure, panels)
@@ -82,16 +109,18 @@ def _by_lead(scores: xr.Dataset, titles: Mapping[str, str], title: str) -> Pictu
     return Picture.of(title, caption, figure)
 
 
-def _draw_measure(axes: Axes, scores: xr.Dataset, name: str) -> None:
+def _draw_measure(axes: Axes, scores: xr.Dataset, name: str, models: Models) -> None:
     days = scores.lead_days.values
     marker = "o" if len(days) < 4 else None
+    for own, line in models:
+        axes.plot(own.lead_days.values, own[name].sel(forecast="model"), marker=marker, zorder=3, **line)
+        if f"{name}_interval" in own:
+            low, high = own[f"{name}_interval"].sel(forecast="model").values.T
+            axes.fill_between(own.lead_days.values, low, high, color=line["color"], alpha=0.2, lw=0)
     for forecast, (colour, style) in _LINES.items():
         values = scores[name].sel(forecast=forecast)
         if values.notnull().any():
             axes.plot(days, values, style, color=colour, label=forecast.replace("_", " "), marker=marker)
-    if f"{name}_interval" in scores:
-        low, high = scores[f"{name}_interval"].sel(forecast="model").values.T
-        axes.fill_between(days, low, high, color=ACCENT, alpha=0.2, lw=0)
     if name == "spread_skill":
         axes.axhline(1, color="black", lw=0.8)
 

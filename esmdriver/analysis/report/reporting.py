@@ -1,4 +1,4 @@
-"""`report`: one self-contained HTML page about a run, a campaign, a training, a score or a comparison."""
+"""`report`: one self-contained HTML page about any piece of work, a score, a comparison or a sensitivity."""
 
 import os
 from pathlib import Path
@@ -6,12 +6,13 @@ from pathlib import Path
 import matplotlib
 import xarray as xr
 
-from esmdriver.analysis.report import of_comparison, of_run, of_score, of_training
+from esmdriver.analysis import sensitivity_file
+from esmdriver.analysis.report import of_comparison, of_run, of_score, of_sensitivity, of_sweep, of_training
 from esmdriver.analysis.report.page import STYLE, Page
 from esmdriver.errors import InputError
 from esmdriver.rundir import ownership
 from esmdriver.rundir.directory import RunDirectory
-from esmdriver.rundir.results import open_run
+from esmdriver.rundir.results import Sweep, open_run
 
 
 def report(subject: str | os.PathLike[str]) -> Path:
@@ -21,8 +22,8 @@ def report(subject: str | os.PathLike[str]) -> Path:
     An earlier report is replaced, unless it has been edited. Of an unfinished run, the complete records are drawn.
 
     Args:
-        subject: The directory of a run, a campaign or a training, or a file that the command `esmdriver score` or
-            `esmdriver compare` wrote.
+        subject: The directory of a run, a campaign, a sweep or a training, or a file that the command `score`,
+            `compare` or `sensitivity` wrote. A run's page also draws any `sensitivity.nc` in its directory.
 
     Returns:
         The path of the page.
@@ -41,13 +42,28 @@ def _page_of_directory(path: Path) -> Page:
     directory = RunDirectory(path.absolute())
     if "train" in directory.provenance.get("namelist", {}):
         return of_training.page(directory)
-    return of_run.page(open_run(path))
+    derivatives = _derivatives_in(path)
+    if derivatives and not directory.provenance:
+        return of_sensitivity.page(derivatives)
+    results = open_run(path)
+    page = of_sweep.page(results) if isinstance(results, Sweep) else of_run.page(results)
+    if derivatives:
+        page.sections |= of_sensitivity.page(derivatives).sections
+    return page
+
+
+def _derivatives_in(directory: Path) -> Path | None:
+    path = directory / sensitivity_file.NAME
+    mark = ownership.mark_at(path)
+    return path if mark and mark.kind == "sensitivity" else None
 
 
 def _page_of_file(path: Path) -> Page:
     mark = ownership.mark_at(path)
-    if not mark or mark.kind not in ("score", "comparison"):
-        raise InputError(f"{path} is neither a run's directory nor a file from `score` or `compare`.")
+    if not mark or mark.kind not in ("score", "comparison", "sensitivity"):
+        raise InputError(f"{path} is neither a run's directory nor a file from `score`, `compare` or `sensitivity`.")
+    if mark.kind == "sensitivity":
+        return of_sensitivity.page(path)
     with xr.open_datatree(path, decode_times=False, decode_timedelta=False) as tree:
         tree.load()
         return of_score.page(tree.to_dataset()) if mark.kind == "score" else of_comparison.page(tree)

@@ -19,10 +19,13 @@ _LABELS = {"K": "°C", "m2": "million km²", "J m-2": "GJ m⁻²", "J": "ZJ", "1
 
 @dataclass(frozen=True)
 class Scale:
-    """How an array with these attributes is shown: as a `value`, a `spread`, or a `change` that is centred on zero."""
+    """How an array with these attributes is shown: as a `value`, a `spread`, or a `change` that is centred on zero.
+
+    A `response` is a change that may be confined to a few cells, so its colours reach to its very peak.
+    """
 
     attrs: Mapping[str, Any]
-    kind: Literal["value", "spread", "change"] = "value"
+    kind: Literal["value", "spread", "change", "response"] = "value"
 
     @property
     def is_ice(self) -> bool:
@@ -32,8 +35,13 @@ class Scale:
     @property
     def label(self) -> str:
         """The units of what is `shown`."""
+        return _LABELS.get(self.attrs["units"], self.symbol)
+
+    @property
+    def symbol(self) -> str:
+        """The stored units, as they are printed."""
         units = self.attrs["units"]
-        return _LABELS.get(units, units.replace("-1", "⁻¹").replace("-2", "⁻²"))
+        return "" if units == "1" else units.replace("-1", "⁻¹").replace("-2", "⁻²")
 
     def shown(self, values: np.ndarray) -> np.ndarray:
         """Returns stored values in the units that people read."""
@@ -47,13 +55,13 @@ class Scale:
         units = self.attrs["units"]
         finite = shown[np.isfinite(shown)] if np.isfinite(shown).any() else np.zeros(1)
         low, high = np.percentile(finite, (0.3, 99.7))
-        if self.is_ice or low == high:
+        if self.is_ice or low == high or self.kind == "response":
             low = finite.min()
             high = finite.max()
         if self.kind == "spread":
             return cmocean.cm.amp, 0, high or 1
         has_both_signs = low < 0 < high and units not in ("K", "J m-2")
-        if self.kind == "change" or self._is_anomaly or has_both_signs:
+        if self.kind in ("change", "response") or self._is_anomaly or has_both_signs:
             reach = max(-low, high) or 1
             return cmocean.cm.balance_r if self.is_ice else cmocean.cm.balance, -reach, reach
         name = "ice" if self.is_ice else _COLOUR_MAPS.get(units, "deep")

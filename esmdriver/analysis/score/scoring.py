@@ -19,7 +19,8 @@ from esmdriver.analysis.score.scorer import Plan, Request, Scorer, score_start, 
 from esmdriver.analysis.stored import StoredStream, streams_with_records
 from esmdriver.clock import DAY
 from esmdriver.errors import InputError, suggest
-from esmdriver.rundir.results import Results, open_run
+from esmdriver.rundir.joining import along_axes
+from esmdriver.rundir.results import Results, Sweep, open_run
 from esmdriver.runtime.kernels import choice_for, giving_way
 from esmdriver.runtime.tasks import run_tasks
 from esmdriver.sources.archive import releasing_files
@@ -51,6 +52,7 @@ def score(
 
     Args:
         runs: The directory of a run or a campaign, or a list of several that differ only in their starts and seeds.
+            A sweep's points are scored apart, and give the result its axes.
         truth: A path, `"climatology"`, or any source as a namelist gives it, such as
             `{"path": "truth.zarr", "member": 0}`. It is regridded to the stream.
         stream: The name of the history stream to score. It must hold means or instants. By default, the first
@@ -83,7 +85,23 @@ def score(
     request = arguments.validated(Request, given)
     if request.compute.device.startswith("cuda"):
         log.warning("Scores are computed on the CPU, whatever compute.device says.")
-    streams = _open_starts([runs] if isinstance(runs, str | os.PathLike) else runs, stream)
+    opened = [open_run(path) for path in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    sweep = next((results for results in opened if isinstance(results, Sweep)), None)
+    if sweep is None:
+        return _score_starts(opened, stream, request)
+    if len(opened) > 1:
+        raise InputError(f"{sweep.directory} is a sweep, whose points are different experiments. Score it by itself.")
+    sweep.require_every_start()
+    parts = {name: _score_starts([point], stream, request) for name, point in sweep.points.items()}
+    if not parts:
+        raise InputError(f"No point of {sweep.directory} has begun.")
+    comment = " ".join(dict.fromkeys(part.comment for part in parts.values()))
+    return along_axes(parts, sweep.labels, "The score").assign_attrs(title=sweep.directory.name, comment=comment)
+
+
+def _score_starts(opened: Sequence[Results], stream: str | None, request: Request) -> xr.Dataset:
+    """Returns the scores of the runs or campaigns of one experiment, pooled by lead."""
+    streams = _open_starts(opened, stream)
     plan = Plan(
         request=request.resolved(),
         first_run=str(streams[0].run.directory),
@@ -106,9 +124,8 @@ def score(
     return _labelled(pool.measures(request.measures, _block_length(streams)), scorer, streams)
 
 
-def _open_starts(paths: Sequence[AnyPath], name: str | None) -> list[StoredStream]:
+def _open_starts(opened: Sequence[Results], name: str | None) -> list[StoredStream]:
     """Returns the stream of each start that has a record, in the order of time."""
-    opened = [open_run(path) for path in paths]
     name = _stream_to_score(opened[0], name)
     streams = []
     for results in opened:

@@ -10,12 +10,13 @@ from esmdriver.commands.status import time_left
 from esmdriver.errors import InputError
 from esmdriver.files import is_url
 from esmdriver.namelist.period import folder_of
+from esmdriver.namelist.sweep import folder_of_point, points_of
 from esmdriver.preparation.destination import NOTHING_COMPLETE, work_directory
 from esmdriver.rundir import lock, ownership, restart
 from esmdriver.rundir.completeness import Contents
 from esmdriver.rundir.directory import RunDirectory
 from esmdriver.rundir.lifecycle import kind_of
-from esmdriver.rundir.results import Campaign, NotWritten, Run
+from esmdriver.rundir.results import Campaign, NotWritten, Run, Sweep
 from esmdriver.training.losses import LOSSES, read_losses
 
 Facts = dict[str, Any]
@@ -24,9 +25,9 @@ Facts = dict[str, Any]
 def status(directory: str | os.PathLike[str]) -> dict[str, Any]:
     """Returns the facts about the work in a directory, as `esmdriver status --json` prints them. It writes nothing.
 
-    For a run, a campaign, a training or a prepared store they include:
+    For a run, a campaign, a sweep, a training or a prepared store they include:
 
-    - `kind`: `run`, `campaign`, `training` or `preparation`.
+    - `kind`: `run`, `campaign`, `sweep`, `training` or `preparation`.
     - `state`: `running`, `finished`, `stopped`, `failed` or `killed`. It is `incomplete` if a campaign has lost a
       start, or a store on a local disk has lost records. `outcome` gives the reason.
     - `progress`: the share that is done, from 0 to 1.
@@ -34,7 +35,7 @@ def status(directory: str | os.PathLike[str]) -> dict[str, Any]:
     - `models`: each model's type, by its name. `edits`: those of the namelist.
 
     A run also has `reached`: the date that it is at while it runs, and otherwise the date from which it would go on.
-    A campaign has `starts`, with the state of each. For a folder that holds several directories of work, `kind` is
+    A campaign has `starts`, and a sweep `points`, with the state of each. For a folder of work, `kind` is
     `folder`, and `work` has the facts of each. There, and among starts, a damaged one has the state `unreadable`.
     """
     found = RunDirectory(os.path.abspath(directory))
@@ -45,6 +46,8 @@ def status(directory: str | os.PathLike[str]) -> dict[str, Any]:
     kind = kind_of(found.provenance["namelist"])
     if kind == "training":
         return _of_training(found)
+    if kind == "sweep":
+        return _of_sweep(Sweep(directory))
     return _of_run(Run(directory)) if kind == "run" else _of_campaign(Campaign(directory))
 
 
@@ -129,6 +132,7 @@ def _of_run(run: Run) -> Facts:
         "precision": {name: _precisions(name, run.provenance) for name in run.provenance["numerics"]},
         "reference_kernels": run.provenance.get("reference_kernels", []),
         "fallbacks": run.provenance.get("fallbacks", {}),
+        "set_from_python": last_leg.get("forcing_read", {}).get("set_from_python", {}),
         "same_platform": all(leg["platform"] == legs[0]["platform"] for leg in legs),
         "changed_inputs": sorted({path for leg in legs for path in leg.get("changed_inputs", [])}),
     }
@@ -156,10 +160,6 @@ def _of_campaign(campaign: Campaign) -> Facts:
         outcome = f"incomplete: it had finished, and has since lost {len(lost)} of its starts"
     begun = {start: facts for start, facts in found.items() if facts["kind"] == "run"}
     progress = sum(facts["progress"] for facts in begun.values()) / len(campaign.starts)
-    precisions: dict[str, set[str]] = {}
-    for facts in begun.values():
-        for name, used in facts["precision"].items():
-            precisions.setdefault(name, set()).update(used)
     about = campaign.provenance["about"]
     return {
         **_common(campaign.directory, "campaign", outcome, legs),
@@ -173,8 +173,50 @@ def _of_campaign(campaign: Campaign) -> Facts:
         "problems": {
             start: found[start]["outcome"] for start in found if states[start] in ("unreadable", "incomplete")
         },
+        **_numerics_of(list(begun.values())),
+    }
+
+
+def _of_sweep(sweep: Sweep) -> Facts:
+    legs = sweep.provenance["legs"]
+    outcome = _outcome(sweep.directory, legs)
+    folders = {name: folder_of_point(sweep.directory, name) for name in points_of(sweep.labels)}
+    found = {name: _listed(folder) for name, folder in folders.items() if (folder / "provenance.json").exists()}
+    states = {name: found[name]["state"] if name in found else "waiting" for name in folders}
+    lost = [name for name, state in states.items() if state != "finished"]
+    if outcome == "finished" and lost:
+        outcome = f"incomplete: it had finished, and has since lost {len(lost)} of its points"
+    begun = [facts for facts in found.values() if facts["kind"]]
+    progress = sum(facts["progress"] for facts in begun) / len(folders)
+    types: dict[str, dict[str, None]] = {}
+    for facts in begun:
+        for name, kind in facts["models"].items():
+            types.setdefault(name, {})[kind] = None
+    return {
+        **_common(sweep.directory, "sweep", outcome, legs),
+        "progress": progress,
+        "seconds_left": time_left.of_campaign(begun, progress),
+        "models": {name: " or ".join(kinds) for name, kinds in types.items()},
+        "edits": begun[0]["edits"] if begun else [],
+        "axes": sweep.labels,
+        "keys": {axis: own["key"] for axis, own in sweep.namelist["sweep"].items()},
+        "points": states,
+        "problems": {
+            name: found[name]["outcome"] for name in found if states[name] in ("unreadable", "incomplete", "failed")
+        },
+        **_numerics_of(begun),
+    }
+
+
+def _numerics_of(parts: list[Facts]) -> Facts:
+    """Returns the precisions and the reference kernels that any of several runs has used."""
+    precisions: dict[str, set[str]] = {}
+    for facts in parts:
+        for name, used in facts["precision"].items():
+            precisions.setdefault(name, set()).update(used)
+    return {
         "precision": {name: sorted(used) for name, used in precisions.items()},
-        "reference_kernels": sorted({kernel for facts in begun.values() for kernel in facts["reference_kernels"]}),
+        "reference_kernels": sorted({kernel for facts in parts for kernel in facts["reference_kernels"]}),
     }
 
 

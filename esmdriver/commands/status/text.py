@@ -40,7 +40,12 @@ def lines(facts: Facts) -> list[str]:
     """Returns the facts of one piece of work as lines for a terminal."""
     if facts["kind"] == "preparation":
         return _of_preparation(facts)
-    headings = {"run": _heading_of_run, "campaign": _heading_of_campaign, "training": _heading_of_training}
+    headings = {
+        "run": _heading_of_run,
+        "campaign": _heading_of_campaign,
+        "sweep": _heading_of_sweep,
+        "training": _heading_of_training,
+    }
     what, how_far = headings[facts["kind"]](facts)
     out = [
         f"{facts['directory']}: {what}",
@@ -50,10 +55,16 @@ def lines(facts: Facts) -> list[str]:
     out += [f"{name} is {facts['models'][name]}: {about}" for name, about in facts.get("about", {}).items()]
     precisions = ", ".join(f"{name} in {' and '.join(used)}" for name, used in facts["precision"].items())
     out.append(f"Precision: {precisions or 'not yet chosen'}, with {describe_kernels(facts['reference_kernels'])}")
-    out += describe_changes(facts.get("fallbacks", {}), facts["edits"])
+    if facts["kind"] == "sweep":
+        out += [f"{axis} sets {facts['keys'][axis]}: {', '.join(labels)}" for axis, labels in facts["axes"].items()]
+    else:
+        out += describe_changes(facts.get("fallbacks", {}), facts["edits"])
     if facts["kind"] == "run":
         out += _details_of_run(facts)
-    out += [f"The start {start} is {outcome}" for start, outcome in facts.get("problems", {}).items()]
+    out += [
+        f"The {'point' if 'points' in facts else 'start'} {name} is {outcome}"
+        for name, outcome in facts.get("problems", {}).items()
+    ]
     if facts.get("last_epoch"):
         out.append("Loss: {train:.4g} in training, {validate:.4g} in validation".format(**facts["last_epoch"]))
     return out
@@ -80,6 +91,11 @@ def _heading_of_campaign(facts: Facts) -> tuple[str, str]:
     return f"a campaign of {len(facts['starts'])} starts, with {facts['members']} members each", counts
 
 
+def _heading_of_sweep(facts: Facts) -> tuple[str, str]:
+    counts = ", ".join(f"{count} {state}" for state, count in Counter(facts["points"].values()).items())
+    return f"a sweep of {len(facts['points'])} points", counts
+
+
 def _heading_of_training(facts: Facts) -> tuple[str, str]:
     return f"a training of {facts['models']['model']}", f"Epoch {facts['epochs_done']} of {facts['epochs']}"
 
@@ -92,6 +108,8 @@ def _details_of_run(facts: Facts) -> list[str]:
         out.append(f"Damaged restarts: {', '.join(facts['damaged_restarts'])}")
     if not facts["same_platform"]:
         out.append("The legs ran on different hardware or software, so the run is not bit for bit an unbroken one.")
+    for field, (first, last) in facts["set_from_python"].items():
+        out.append(f"A script has set {field}, first at {first} and last at {last}.")
     if facts["changed_inputs"]:
         out.append(f"Inputs that changed between legs: {', '.join(facts['changed_inputs'])}")
     if facts["seconds"]:

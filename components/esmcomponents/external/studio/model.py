@@ -99,6 +99,7 @@ class Earth2Studio:
             ),
             inputs=loaded.inputs,
             precision=precisions[0] if precisions else None,
+            differentiable=False,
             goes_first=all(end <= 0 for need in imports for _, end in need.when),
         )
 
@@ -171,6 +172,33 @@ class Earth2Studio:
         if elapsed == declared.step and step.members[:2] == range(2):
             self._warn_if_members_agree(new_state)
         return new_state, self._outputs.frames(new_state, step.wanted)
+
+    def fields_in(self, state: Tensors, step: Step) -> Tensors:
+        """Returns the variables that the model's next step starts from."""
+        places = self._places(state).items()
+        return {name: packing.show_gaps(state[key][place]) / factor for name, (key, place, factor) in places}
+
+    def add_to_state(self, state: Tensors, increments: Tensors, step: Step) -> tuple[Tensors, Tensors]:
+        """Returns the state with increments of some variables. Their gaps stay as they are."""
+        changed = dict(state)
+        places = self._places(state)
+        for name, increment in increments.items():
+            key, place, factor = places[name]
+            changed[key] = changed[key].clone()
+            changed[key][place] += (increment.nan_to_num(0) * factor).to(changed[key].dtype)
+        return changed, {}
+
+    def _places(self, state: Tensors) -> dict[str, tuple[str, tuple[Any, ...], float]]:
+        """Returns each prognostic export's key in the state, its index there, and the factor to the model's units."""
+        places: dict[str, tuple[str, tuple[Any, ...], float]] = {}
+        for number, slot in enumerate(self._declared.inputs):
+            for position, variable in enumerate(slot.variables):
+                own = self._outputs.variables.get(variable.name)
+                if own and f"{INITIAL}{number}" in state:
+                    places[own.name] = f"{INITIAL}{number}", np.s_[:, :, position], variable.factor
+                elif own:
+                    places[own.name] = key_of(own), np.s_[:, :], own.factor
+        return places
 
     def _own_fields(self, state: Tensors, sea_surface: Tensors, is_first: bool) -> list[Tensor]:
         """Returns the initial fields or the last outputs. An atmosphere's own SST gives way to an ocean model's."""

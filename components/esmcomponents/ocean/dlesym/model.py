@@ -11,7 +11,7 @@ from esmcomponents.ocean.dlesym.recipe import Blocks, Dilations, Recipe
 from esmcomponents.ocean.emulation.component import RANDOM, EmulatedOcean, EmulatorSettings
 from esmcomponents.ocean.emulation.inflation import inflated, noise_for_draws
 from esmcomponents.ocean.emulation.recipe import Depths, Names, Widths
-from esmdriver.component import Tensors
+from esmdriver.component import Tensors, add_to_fields
 from esmdriver.namelist.values import GridName
 from esmdriver.step import Step
 from esmkernels.backends import current_choice
@@ -98,12 +98,7 @@ class Dlesym(EmulatedOcean):
 
     def initialize(self, initial: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         """Returns the two initial frames with their land filled, and the later of them."""
-        emulator = self.emulator
-
-        def fill_land(fields: Tensors) -> Tensors:
-            return emulator.unpack(emulator.fill(emulator.pack(fields, emulator.fields)))
-
-        state = step.map(fill_land, self.initial_or_typical(initial), any_size_up_to=self._joined_members())
+        state = self._with_land_filled(self.initial_or_typical(initial), step)
         return state, {name: frames[:, 1:] for name, frames in state.items()}
 
     def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
@@ -116,6 +111,18 @@ class Dlesym(EmulatedOcean):
 
         state = step.map(in_graph, state, inputs, noise, any_size_up_to=self._joined_members())
         return state, state
+
+    def add_to_state(self, state: Tensors, increments: Tensors, step: Step) -> tuple[Tensors, Tensors]:
+        """Returns the state with increments of some fields, and with its land filled anew."""
+        return self._with_land_filled(add_to_fields(state, increments), step), {}
+
+    def _with_land_filled(self, fields: Tensors, step: Step) -> Tensors:
+        emulator = self.emulator
+
+        def fill_land(batch: Tensors) -> Tensors:
+            return emulator.unpack(emulator.fill(emulator.pack(batch, emulator.fields)))
+
+        return step.map(fill_land, fields, any_size_up_to=self._joined_members())
 
     def _advance_batch(self, state: Tensors, inputs: Tensors, noise: Tensors, season: Tensors) -> Tensors:
         emulator = self.emulator

@@ -79,10 +79,10 @@ class EmulatedOcean:
         stored = None
         if untrained:
             recipe = self.Recipe(**{"type": settings.type} | settings.recipe_keys)
-            emulator = random_emulator(self.Learner.Emulator, recipe, self.RANDOM_DEPTH).requires_grad_(False)
+            emulator = random_emulator(self.Learner.Emulator, recipe, self.RANDOM_DEPTH).requires_grad_(False).eval()
         elif emulator is None:
             stored = weights.load(settings.weights, settings.type)
-            emulator = self._stored_emulator(stored, settings).requires_grad_(False)
+            emulator = self._stored_emulator(stored, settings).requires_grad_(False).eval()
         self.trained: list[str] | None = stored.model.get("trained") if stored else None  # The parts, in order.
         self.emulator = emulator.to(setup.device)
         self.emulator.inflation = settings.inflation

@@ -104,6 +104,12 @@ class LatLonChannels(Channels):
         values = torch.addcmul(mean, state.flatten(1, 2).mT.contiguous()[:, None], self.state_std)
         return self.unpack(values.clamp_(*self.limits))
 
+    def bounded(self, state: Tensor, season: Tensors) -> Tensor:
+        """Clamps to the next frame's bounds. In training gradients pass straight through, so a value can leave one."""
+        if not (self.training and state.requires_grad):
+            return state.clamp(season["low"], season["high"])
+        return state.detach().clamp(season["low"], season["high"]) + (state - state.detach())
+
     def external_inputs(self, forcing: Tensors, season: Tensors) -> Tensor:
         """Returns the inputs that do not depend on the ocean: the maps, and the forcing up to the next frame."""
         parts = [season["maps"], self.to_grid(self.embedding[None])]
@@ -130,12 +136,6 @@ def join_channels(*parts: Tensor) -> Tensor:
     """Concatenates along the channels. A part with a batch axis of one serves the whole batch."""
     batch = max(map(len, parts))
     return torch.cat([part.expand(batch, *part.shape[1:]) for part in parts], -1)
-
-
-def bounded(state: Tensor, season: Tensors) -> Tensor:
-    """Clamps to the bounds of the next frame. Gradients pass straight through, so that a value can leave its bound."""
-    within = state.detach().clamp(season["low"], season["high"])
-    return within + (state - state.detach()) if state.requires_grad else within
 
 
 def patchify(x: Tensor, size: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from esmcomponents.ocean.emulation.channels import Variable
-from esmcomponents.ocean.emulation.latlon import LatLonChannels, bounded, join_channels
+from esmcomponents.ocean.emulation.latlon import LatLonChannels, join_channels
 from esmcomponents.ocean.oceanflow.operator import Operator
 from esmcomponents.ocean.oceanflow.patterns import Perlin, grid_sum, smoothing
 from esmcomponents.ocean.oceanflow.recipe import Recipe
@@ -119,7 +119,7 @@ class Emulator(LatLonChannels):
     def advance(self, state: Tensor, season: Tensors, prepared: Tensors) -> Tensor:
         """Returns the next frame of the deterministic reference."""
         change = self.reference(self.state_inputs(state, season), **prepared)
-        return bounded(torch.addcmul(state * season["damping"], change, season["tendency_std"]), season)
+        return self.bounded(torch.addcmul(state * season["damping"], change, season["tendency_std"]), season)
 
     def anchor(self, before: Tensor, after: Tensor, spread: Tensor, external: Tensor, season: Tensors) -> Anchor:
         """Returns the anchor (equation 3), from the reference ensemble's means before and after, and its spread."""
@@ -137,7 +137,7 @@ class Emulator(LatLonChannels):
         correction = without_global_mean(correction * unit)
         correction = without_global_mean(CORRECTION_BOUND * torch.tanh(correction / CORRECTION_BOUND))
         return Anchor(
-            mean=bounded(after + correction, season),
+            mean=self.bounded(after + correction, season),
             spread=nn.functional.softplus(raw_spread - 1) * self.sea,
             embedding=hidden.float().mean((1, 2)),
         )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -119,6 +120,21 @@ class OceanFlow(EmulatedOcean):
             reported = transport(before, after, self._perlin_noise("residual", step))
         frames = step.map(lambda batch: emulator.denormalise(batch[NORMALISED], season), {NORMALISED: reported})
         return state, frames
+
+    def fields_in(self, state: Tensors, step: Step) -> Tensors:
+        """Returns the reference members as fields. They are what is stepped, before the flow shapes them."""
+        emulator = self.emulator
+        mean = emulator.mean_at(emulator.phase(step.calendar, step.end))[: emulator.channels]
+        normalised = state["reference"].flatten(1, 2).mT[:, None]
+        return emulator.unpack(mean.double() + normalised.double() * emulator.state_std)
+
+    def add_to_state(self, state: Tensors, increments: Tensors, step: Step) -> tuple[Tensors, Tensors]:
+        """Returns the reference members with increments of some fields."""
+        emulator = self.emulator
+        reference = state["reference"]
+        nothing = emulator.unpack(torch.zeros_like(reference.flatten(1, 2).mT[:, None], dtype=torch.float64))
+        change = emulator.pack({**nothing, **increments}, emulator.fields) / emulator.state_std
+        return {"reference": (reference + emulator.to_grid(change)[:, 0]).float()}, {}
 
     def _advance_reference(self, before: Tensor, inputs: Tensors, season: Tensors, members: ShardedMembers) -> Tensor:
         emulator = self.emulator

@@ -100,7 +100,7 @@ class Transport:
         reference_spread = self._global_spread(reference)
         own_spread = self._global_spread(departures)
         departures = departures * (SPREAD_FLOOR * reference_spread / own_spread).clamp(min=1)
-        with torch.no_grad():
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self._emulator.training):
             lowest, highest = self._members.reduce(departures, "min", "max")
             fits_below = (mean - self._season["low"]) / (-lowest).clamp(min=1e-20)
             fits_above = (self._season["high"] - mean) / highest.clamp(min=1e-20)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from esmcomponents.ocean.emulation.channels import Variable
 from esmcomponents.ocean.emulation.inflation import inflated
-from esmcomponents.ocean.emulation.latlon import LatLonChannels, bounded, join_channels
+from esmcomponents.ocean.emulation.latlon import LatLonChannels, join_channels
 from esmcomponents.ocean.phyoceancast import diffusion
 from esmcomponents.ocean.phyoceancast.denoiser import UNet
 from esmcomponents.ocean.phyoceancast.graph import GraphModule
@@ -83,7 +83,7 @@ class Emulator(LatLonChannels):
         if not self.guess:
             return features, mean, tendency_std
         shift, gain, spread = self.guess(features).float().chunk(3, -1)
-        mean = bounded(torch.addcmul(mean, torch.addcmul(shift, gain, latest), tendency_std), season)
+        mean = self.bounded(torch.addcmul(mean, torch.addcmul(shift, gain, latest), tendency_std), season)
         least, most = SPREAD_BOUNDS
         spread = (functional.softplus(spread) + least).clamp(max=most) * tendency_std
         return features, mean, spread
@@ -116,4 +116,4 @@ class Emulator(LatLonChannels):
         draws = [torch.addcmul(mean, diffusion.solve(denoise, noise, levels), spread) for noise in normal]
         if len(draws) == 1:
             return draws[0]
-        return inflated([bounded(draw, season) for draw in draws], self.inflation, season["low"], season["high"])
+        return inflated([self.bounded(draw, season) for draw in draws], self.inflation, season["low"], season["high"])

@@ -12,7 +12,7 @@ from esmcomponents.ocean.slab import physics
 from esmcomponents.ocean.slab.weather import Weather
 from esmcomponents.seasons import Sun, seasonal
 from esmdriver.clock import DAY, Duration
-from esmdriver.component import Export, Import, Setup, Spec, Tensors
+from esmdriver.component import Export, Import, Setup, Spec, Tensors, add_to_fields
 from esmdriver.grids.shapes import named_grid
 from esmdriver.namelist.values import AnySource, ComponentSettings, GridName, Several, Span
 from esmdriver.step import Step
@@ -21,6 +21,7 @@ from esmkernels.transfer import to_device
 SPUN_UP = Climatology.Settings(type="climatology", path=["builtin:slab-state"])
 NOW = ((0, 0),)
 STATE = ("thetao", "sit", "weather")  # It has its fields' names, so that other runs can start from it.
+INSTANTS = frozenset({"sst", "thetao", "sit", "sic", "ohc"})  # The exports that the state decides.
 ABOUT = (
     "A physical slab ocean with thermodynamic sea ice, flux-corrected to the 1991-2020 SST climatology. "
     "It has no ocean dynamics, and its ensemble spread comes from synthetic weather."
@@ -119,9 +120,25 @@ class Slab:
         noise = step.noise("weather", parts, *Weather.shape)
         return _state_and_frames(step.map(integrate, state, {**inputs, "noise": noise}))
 
+    def add_to_state(self, state: Tensors, increments: Tensors, step: Step) -> tuple[Tensors, Tensors]:
+        """Returns the state with increments of `thetao` or `sit`, and the fields that follow from it."""
+        state = add_to_fields(state, increments)
+
+        def instants(columns: Tensors) -> dict[str, Tensor]:
+            temperature = columns["thetao"][:, 0]
+            ice = columns["sit"][:, 0]
+            return _frames(physics.Stepped(temperature, ice, ice, ice), INSTANTS)
+
+        return state, step.map(instants, state)
+
 
 def _results(columns: physics.Stepped, wanted: frozenset[str]) -> dict[str, Tensor]:
     """The columns' state and the wanted frames, in the one mapping that `Step.map` needs."""
+    state = {"state/thetao": columns.temperature[:, None], "state/sit": columns.volume[:, None]}
+    return state | _frames(columns, wanted)
+
+
+def _frames(columns: physics.Stepped, wanted: frozenset[str]) -> dict[str, Tensor]:
     temperature = columns.temperature
     ice = columns.volume
     makers = {
@@ -133,8 +150,7 @@ def _results(columns: physics.Stepped, wanted: frozenset[str]) -> dict[str, Tens
         "hfds": lambda: columns.surface_flux,
         "hfcorr": lambda: columns.dynamics_flux,
     }
-    state = {"state/thetao": temperature[:, None], "state/sit": ice[:, None]}
-    return state | {name: makers[name]().float()[:, None] for name in wanted}
+    return {name: makers[name]().float()[:, None] for name in wanted}
 
 
 def _state_and_frames(results: dict[str, Tensor]) -> tuple[Tensors, Tensors]:

@@ -163,9 +163,10 @@ def settle(sst: Tensor, volume: Tensor) -> tuple[Tensor, Tensor]:
     Heat left over from melting all the ice warms the water, and water below the freezing point turns to ice.
     """
     kelvin_per_metre = FUSION / (WATER * THICKNESS[0])
+    # At a bound, `clamp` passes a gradient on and `relu` does not. So each joule counts once there too.
     sst = sst - kelvin_per_metre * volume.clamp(max=0)
-    new_ice = (FREEZING - sst).clamp(min=0) / kelvin_per_metre
-    return sst.clamp(min=FREEZING), volume.clamp(min=0) + new_ice
+    new_ice = (FREEZING - sst).relu() / kelvin_per_metre
+    return sst.clamp(min=FREEZING), volume.relu() + new_ice
 
 
 def batch_size(cells: int, device: torch.device) -> int:
