@@ -31,6 +31,9 @@ nav:
       - Tutorial: tutorial.md
   - Recipes:
       - recipes.md
+      - studies.md
+      - stepping.md
+      - sensitivity.md
       - era5.md
       - published.md
       - fme.md

@@ -109,8 +109,8 @@ def _finding(root: xr.Dataset) -> str:
     event = root.event_values.attrs
     first, second = root.probability.values
     words = (
-        f"The mean from {event.get('period', 'its start')} has {event['event']} in {first:.0%} of the members of {root.attrs['first']}, "
-        f"and in {second:.0%} of those of {root.attrs['second']}."
+        f"The mean from {event.get('period', 'its start')} has {event['event']} in {first:.0%} of the members of "
+        f"{root.attrs['first']}, and in {second:.0%} of those of {root.attrs['second']}."
     )
     if np.isnan(root.probability_ratio):
         return words
@@ -132,12 +132,19 @@ def save(result: xr.Dataset | xr.DataTree, path: Path) -> Path:
     """Writes a score or a comparison as NetCDF, with the checksum that marks it as ours, and returns the path."""
     require_output(path, result.attrs["esmdriver_kind"])
     result = result.copy()
-    with netCDF4.Dataset("in memory", memory=result.to_netcdf(engine="netcdf4")) as file:
+    with netCDF4.Dataset("in memory", memory=_as_netcdf(result)) as file:
         result.attrs = result.attrs | output_checksums.checksum_attribute(file)
-    content = result.to_netcdf(engine="netcdf4")  # The netCDF library would call a full disk a lack of permission.
+    content = _as_netcdf(result)  # The netCDF library would call a full disk a lack of permission.
     with files.writing(path), files.replacing(path) as aside:
         aside.write_bytes(content)
     return path
+
+
+def _as_netcdf(result: xr.Dataset | xr.DataTree) -> memoryview:
+    """Each group gets all its coordinates, so that it can be opened by itself."""
+    if isinstance(result, xr.DataTree):
+        return result.to_netcdf(engine="netcdf4", write_inherited_coords=True)
+    return result.to_netcdf(engine="netcdf4")
 
 
 def _number(value: float | xr.DataArray, sign: str = "", digits: int = 3) -> str:

@@ -18,13 +18,14 @@ FOLDER = "sweep"
 MAX_POINTS = 10_000
 MAX_LABEL = 100  # Characters, once it is a folder's name.
 
-# What all points share, and the names that output already uses for its axes.
+# What all points share, and the plain names that output, comparisons and scores already use.
 _SHARED_KEYS = re.compile(
     r"run|run\.(directory|calendar)|(run\.start|sweep|extends|prepare)(\..*)?|compute(?!\.(precision|kernels)$).*"
 )
 _TAKEN = re.compile(
     r"(init_|lead_)?time|member|depth(_\d+)?|lat|lon|cell|crs|bnds|wet_area|statistic|region|side|sample"
-    r"|field|lead|forecast|rank|wavenumber|of|bound|quantity|starts"
+    r"|field|lead|forecast|rank|wavenumber|of|bound|quantity|starts|probability|rmse|mae|bias|acc|pearson|ssim|crps"
+    r"|spread|spectrum"
 )
 
 Labels = Mapping[str, Sequence[str]]  # Those of each axis.

@@ -109,7 +109,7 @@ def test_each_ocean_member_gets_its_atmosphere_member():
         history={"out": stream("ws10")},
     )
     assert esmdriver.run(namelist)["out"].ws10[-1, :, 0].values.tolist() == [10, 11, 12]
-    with pytest.raises(InputError, match="has 3 members, and the run has 4"):
-        esmdriver.check(namelist, ["ensemble.members=4", "run.directory=other"])
+    larger = esmdriver.run(namelist, ["ensemble.members=4", "run.directory=other"])
+    assert larger["out"].ws10[-1, :, 0].values.tolist() == [10, 11, 12, 10]
     with pytest.raises(InputError, match="type: forecast"):
         Probe({"path": "ens.zarr"}).source_field("ws10")

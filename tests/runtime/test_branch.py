@@ -110,7 +110,7 @@ def test_what_a_branch_may_not_do():
     for change, message in [
         ({}, "repeat the control's edits"),
         ({"edits": [warm, wind | {"from": "2001-02-09"}]}, r"edits\.1 begins before"),
-        ({"edits": [warm, wind]}, "Give it 'from: 2001-02-10'"),
+        ({"edits": [warm, wind]}, "Let it begin at 2001-02-10"),
         ({"edits": [warm, {"fields": "sst", "add": 1, "target": "initial"}]}, "Leave 'branch' out"),
         ({"edits": [warm], "ensemble": {"seed": 1}}, "ensemble.seed is 0 in the control"),
         ({"edits": [warm], "components": {"ocean": {"weather": 2}}}, "components.ocean.weather"),

@@ -102,10 +102,16 @@ class Transport:
         departures = departures * (SPREAD_FLOOR * reference_spread / own_spread).clamp(min=1)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self._emulator.training):
             lowest, highest = self._members.reduce(departures, "min", "max")
-            fits_below = (mean - self._season["low"]) / (-lowest).clamp(min=1e-20)
-            fits_above = (self._season["high"] - mean) / highest.clamp(min=1e-20)
-            share = torch.minimum(fits_below, fits_above).clamp(0, 1)
+            fits_below = _share_that_fits(-lowest, mean - self._season["low"])
+            fits_above = _share_that_fits(highest, self._season["high"] - mean)
+            share = torch.minimum(fits_below, fits_above)
         return mean + self.departures(departures * share)
 
     def _global_spread(self, departures: Tensor) -> Tensor:
         return grid_sum(self.std(departures) ** 2).sqrt()
+
+
+def _share_that_fits(departure: Tensor, room: Tensor) -> Tensor:
+    """Returns a share from 0 to 1. The room is limited first, since an infinite ratio has no derivative."""
+    departure = departure.clamp(min=1e-20)
+    return room.clamp(min=0).minimum(departure) / departure
