@@ -102,7 +102,7 @@ def test_the_command_leaves_a_run_as_it_is_and_report_draws_it():
     assert xr.load_dataset("run/sensitivity.nc").index_value == pytest.approx(run["out"].nino34.values[-1, 0], abs=1e-4)
     assert Path("run/provenance.json").read_text() == before
     assert "nino34" in Path(esmdriver.report("run/sensitivity.nc")).read_text()
-    with pytest.raises(InputError, match="ensemble.seed"):
+    with pytest.raises(InputError, match=r"ensemble\.seed"):
         esmdriver.sensitivity(path, "nino34", overrides=["ensemble.seed=5"])
 
 

@@ -47,7 +47,7 @@ def test_thresholds_days_and_intensities_agree():
     within = np.zeros((len(DATES), 1, 12), bool)
     peaks = []
     for column in range(12):
-        events, _, _ = detect(ordinals, sst[:, 2, column].astype(float), climatologyPeriod=[1993, 2002])
+        events, _, _ = detect(ordinals, sst[:, 2, column].copy(), climatologyPeriod=[1993, 2002])
         for first, last in zip(events["time_start"], events["time_end"]):
             within[:, 0, column] |= (ordinals >= first) & (ordinals <= last)
         peaks.append((events["intensity_max"].max(), events["intensity_cumulative"].sum()))
@@ -55,7 +55,6 @@ def test_thresholds_days_and_intensities_agree():
     # Its year has 366 days and ours 365, so thresholds differ a little, and a day that ties may decide an event.
     ours = out.isel(lat=2)
     theirs = monthly(within, "1993-01-01").sum()[:, 0].values
-    print((ours.mhw_days.round() == theirs).mean().item(), ours.mhw_days.sum().item(), theirs.sum())
     assert (ours.mhw_days.round() == theirs).mean() > 0.98
     assert ours.mhw_days.sum() == pytest.approx(theirs.sum(), rel=0.01)
     np.testing.assert_allclose(ours.mhw_intensity.max("time"), np.array(peaks)[:, 0], atol=0.02)
