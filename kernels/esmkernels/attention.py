@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from esmkernels.backends import dispatch
+from esmkernels.autograd import differentiable, needs_gradient
 from esmkernels.threads import rowwise
 
 _MAX_BATCH = 1 << 15  # On a GPU, torch makes the batch an axis of its launch, whose size is limited.
@@ -12,7 +12,7 @@ _MAX_BATCH = 1 << 15  # On a GPU, torch makes the batch an axis of its launch, w
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
     """Returns torch's attention on `(group, head, token, channel)`, with the groups shared out among the cores."""
-    if torch.is_grad_enabled() or queries.is_cuda:
+    if queries.is_cuda or needs_gradient(queries, keys, values, bias):
         return functional.scaled_dot_product_attention(queries, keys, values, bias)
 
     def attend_into(destination: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> None:
@@ -31,15 +31,8 @@ def attend_columns(x: Tensor, positions: Tensor, strength: Tensor, heads: int) -
     if positions.shape != x.shape[-2:] or x.shape[-1] % heads:
         shapes = f"{tuple(x.shape)} and {tuple(positions.shape)}"
         raise ValueError(f"{heads} heads and the shapes {shapes} do not fit together")
-    if torch.is_grad_enabled():
-        return reference(x, positions, strength, heads)
-    x, positions, strength = (tensor.detach().float().contiguous() for tensor in (x, positions, strength.view(1)))
-    return dispatch(
-        "attention",
-        x.device,
-        tuned=lambda module: module.attend_columns(x, positions, strength, heads),
-        reference=lambda: reference(x, positions, strength, heads),
-    )
+    inputs = [tensor.float().contiguous() for tensor in (x, positions, strength.view(1))]
+    return differentiable("attention", "attend_columns", reference, inputs, heads)
 
 
 def reference(x: Tensor, positions: Tensor, strength: Tensor, heads: int) -> Tensor:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from esmkernels.backends import current_choice
 from esmkernels.layers import Layer, capped_gelu
 
 
@@ -36,12 +35,7 @@ class Axial(Layer):
         """Returns the convolution of `[batch, row, column, channel]`."""
         if x.ndim != 4 or x.shape[3] != len(self.bias):
             raise ValueError(f"the layer takes {len(self.bias)} channels on a grid, not the shape {tuple(x.shape)}")
-        if not torch.is_grad_enabled():
-            return self._dispatch([x.detach().float().contiguous()], skip=None)
-        if x.is_cuda or not self.weight.requires_grad or current_choice().is_disabled("cpu.axial"):
-            return self.reference(x)
-        y = _Differentiable.apply(x.float().contiguous(), self.weight, self.bias, self.dilation)
-        return capped_gelu(y) if self.activated else y
+        return self._differentiable([x.float().contiguous()], skip=None)
 
     def tuned(self, module: ModuleType, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
         """Returns the result from a kernel's module."""
@@ -59,26 +53,3 @@ class Axial(Layer):
         y = y + functional.conv2d(wrapped.permute(0, 3, 1, 2), east[:, :, None], **options)
         y = y.permute(0, 2, 3, 1)
         return capped_gelu(y) if self.activated else y
-
-
-class _Differentiable(torch.autograd.Function):
-    """The convolution with a backward pass by the CPU's kernels. That of torch is many times slower."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
-        from esmkernels.cpu.axial import axial
-
-        ctx.save_for_backward(x, weight)
-        ctx.dilation = dilation
-        return axial(x.detach(), weight.detach(), bias.detach(), dilation, activated=False)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        from esmkernels.cpu.axial import axial, weight_gradient
-
-        x, weight = (tensor.detach() for tensor in ctx.saved_tensors)
-        grad = grads[0].detach().float().contiguous()
-        x_grad = axial(grad, weight.flip(1), torch.zeros(x.shape[3]), ctx.dilation, activated=False)
-        weight_grad = weight_gradient(x, grad, weight.shape[1], ctx.dilation)
-        bias_grad = grad.sum((0, 1, 2))
-        return x_grad, weight_grad, bias_grad, None

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from esmkernels.backends import dispatch
+from esmkernels.autograd import differentiable
 
 
 def gated_mix(x: Tensor, gate: Tensor, mixing: Tensor) -> Tensor:
@@ -12,10 +12,8 @@ def gated_mix(x: Tensor, gate: Tensor, mixing: Tensor) -> Tensor:
     if gate.shape != (*x.shape[:-1], groups) or mixing.shape != (groups, groups) or x.shape[-1] % groups:
         shapes = [tuple(tensor.shape) for tensor in (x, gate, mixing)]
         raise ValueError(f"the shapes {shapes} do not fit together")
-    if torch.is_grad_enabled():
-        return reference(x, gate, mixing)
-    inputs = [tensor.detach().float().contiguous() for tensor in (x, gate, mixing)]
-    return dispatch("factors", x.device, lambda module: module.gated_mix(*inputs), lambda: reference(*inputs))
+    inputs = [tensor.float().contiguous() for tensor in (x, gate, mixing)]
+    return differentiable("factors", "gated_mix", reference, inputs)
 
 
 def reference(x: Tensor, gate: Tensor, mixing: Tensor) -> Tensor:

@@ -30,11 +30,11 @@ class GRU(Layer):
         No state counts as zero, and takes a third of the arithmetic.
         """
         parts = [x] if state is None else [x, state]
-        if torch.is_grad_enabled():
+        if self.needs_gradient(*parts):
             return self.reference(*parts)
         if state is not None and state.shape != x.shape:
             raise ValueError(f"a state of shape {tuple(state.shape)} does not fit an input of {tuple(x.shape)}")
-        return self._dispatch(checked_parts(parts, len(parts) * self.channels), None)
+        return self.run_kernel(checked_parts(parts, len(parts) * self.channels))
 
     def tuned(self, module: ModuleType, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
         """Returns the result from a kernel's module."""

@@ -123,6 +123,15 @@ def _missing_corner(top: np.ndarray, left: np.ndarray, scheme: Scheme) -> np.nda
     return np.stack([np.where(up >= across, from_top, from_left), np.where(up > across, from_top, from_left)], -1)
 
 
+def tap_places(nside: int, dilation: int) -> np.ndarray:
+    """Returns the place of the padded faces, in C order, that each `[tap, cell]` of a 3x3 convolution reads."""
+    side = nside + 2 * dilation
+    places = np.arange(12 * side**2).reshape(12, side, side)
+    windows = [slice(k * dilation, k * dilation + nside) for k in range(3)]
+    to_nested = np.argsort(faces(nside).ravel())
+    return np.stack([places[:, down, across].ravel()[to_nested] for down in windows for across in windows])
+
+
 def _mean_of(table: np.ndarray, cells: int) -> Sparse:
     """Returns the matrix whose every row is the mean of the cells in that row of `table`."""
     rows, terms = table.shape

@@ -1,8 +1,8 @@
 """The fused layers that networks are built from, on channels-last `[batch, cell, channel]` tensors.
 
-With gradients enabled a call runs the plain torch reference, and otherwise the tuned kernel of its device. An input may
-come in two *parts*, which act as if they were joined along the channels, and a *skip* is a tensor that is added to the
-result. Both save a pass through memory.
+A call runs the tuned kernel of its device, and `esmkernels.backward` has the backward passes. An input may come in two
+*parts*, which act as if they were joined along the channels, and a *skip* is a tensor that is added to the result. Both
+save a pass through memory.
 
 The result of a linear map, or of a sum with a skip, is float32. On a GPU other results may have the type of the matrix
 operands.
@@ -10,18 +10,20 @@ operands.
 An operand that overflows float16 gives NaN. Infinity would not do, since the activation's cap would hide it.
 """
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from importlib import import_module
 from types import ModuleType
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from esmkernels import halo
+from esmkernels.autograd import differentiable, differentiates_references, needs_gradient
 from esmkernels.backends import current_choice, dispatch
 from esmkernels.healpix import Scheme
 from esmkernels.precision import OPERANDS
@@ -59,7 +61,7 @@ class Layer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.precision = "float32"
-        self._packed: tuple[Hashable, Any] = (None, None)
+        self._packed: dict[Hashable, tuple[Hashable, Any]] = {}
 
     @property
     def operand(self) -> torch.dtype:
@@ -83,15 +85,41 @@ class Layer(nn.Module):
     def packed(self, pack: Callable[..., T], *options: Hashable) -> T:
         """Returns `pack(self, *options)`, the weights as a kernel lays them out. It is cached until they change."""
         versions = [(parameter.data_ptr(), parameter._version) for parameter in self.parameters()]
-        key = (pack, options, self.precision, *versions)
-        cached_key, weights = self._packed
-        if cached_key != key:
+        stamp = (self.precision, *versions)
+        cached_stamp, weights = self._packed.get((pack, options), (None, None))
+        if cached_stamp != stamp:
             with torch.no_grad():
                 weights = pack(self, *options)
-            self._packed = (key, weights)  # In one step, since other threads may be reading it.
+            self._packed[pack, options] = (stamp, weights)  # In one step, since other threads may be reading it.
         return weights
 
-    def _dispatch(self, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
+    def replace(self, **changes: Any) -> Self:
+        """Returns a layer with these attributes or parameters changed, which shares all others with this one."""
+        layer = copy.copy(self)
+        layer._parameters = dict(self._parameters)
+        layer._modules = dict(self._modules)
+        layer._packed = {}
+        for name, value in changes.items():
+            setattr(layer, name, value)
+        return layer
+
+    def needs_gradient(self, *inputs: Tensor | None) -> bool:
+        """Returns whether autograd must record a call with these inputs."""
+        return torch.is_grad_enabled() and needs_gradient(*inputs, *self.parameters())
+
+    def _differentiable(self, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
+        """Returns `run_kernel`, with a backward pass if anything needs a gradient."""
+        if not self.needs_gradient(*parts, skip):
+            return self.run_kernel(parts, skip)
+        if differentiates_references(parts[0].device):
+            return self.reference(*parts, skip=skip)
+        return import_module("esmkernels.backward.layer").recorded(self, parts, skip)  # It imports this module.
+
+    def run_kernel(self, parts: Sequence[Tensor], skip: Tensor | None = None) -> Tensor:
+        """Returns the layer's result with no backward pass, for contiguous inputs whose shapes have been checked."""
+        parts = [part.detach() for part in parts]
+        skip = None if skip is None else skip.detach()
+
         def self_test(module: ModuleType) -> None:
             import_module("esmkernels.selftest").require_layer(self, module, parts, skip)  # It imports this module.
 
@@ -155,13 +183,11 @@ class Conv3x3(Layer):
 
     def forward(self, *x: Tensor, skip: Tensor | None = None) -> Tensor:
         """Returns `skip + activation(convolution(x))`, for `x` in one or two parts."""
-        if torch.is_grad_enabled():
-            return self.reference(*x, skip=skip)
         if skip is not None:
             if skip.shape != (*x[0].shape[:2], len(self.bias)):
                 raise ValueError(f"a skip of shape {tuple(skip.shape)} does not fit the layer's output")
-            skip = skip.detach().float().contiguous()
-        return self._dispatch(checked_parts(x, self.weight.shape[1]), skip)
+            skip = skip.float().contiguous()
+        return self._differentiable(checked_parts(x, self.weight.shape[1]), skip)
 
     def tuned(self, module: ModuleType, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
         """Returns the result from a kernel's module."""
@@ -202,13 +228,11 @@ class Pointwise(Layer):
 
         `skip` is added last, and may be one for the whole batch.
         """
-        if torch.is_grad_enabled():
-            return self.reference(*x, skip=skip)
         parts = checked_parts([part.flatten(1, -2) for part in x], self.weights[0].shape[1])
         shape = (*x[0].shape[:-1], len(self.biases[-1]))
         if skip is not None:
-            skip = skip.detach().float().expand(shape).contiguous().flatten(1, -2)
-        return self._dispatch(parts, skip).reshape(shape)
+            skip = skip.float().expand(shape).contiguous().flatten(1, -2)
+        return self._differentiable(parts, skip).reshape(shape)
 
     def tuned(self, module: ModuleType, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
         """Returns the result from a kernel's module."""
@@ -247,7 +271,7 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         """Returns `input @ weight.T + bias`."""
-        if torch.is_grad_enabled() or not input.is_cuda:
+        if not input.is_cuda or needs_gradient(input, self.weight, self.bias):
             return super().forward(input)
         x, weight, bias = (tensor.detach().float().contiguous() for tensor in (input, self.weight, self.bias))
         return dispatch(
@@ -263,17 +287,9 @@ def noise_norm(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
 
     `gain` and `shift` are `[batch, channel]`, or `[1, channel]` for the whole batch.
     """
-    if torch.is_grad_enabled():
-        return noise_norm_reference(x.flatten(1, -2), gain, shift).view(x.shape)
-    gain, shift = (part.detach().float().expand(len(x), x.shape[-1]).contiguous() for part in (gain, shift))
-    flat = x.detach().flatten(1, -2).contiguous()
-    out = dispatch(
-        "norm",
-        x.device,
-        tuned=lambda module: module.noise_norm(flat, gain, shift),
-        reference=lambda: noise_norm_reference(flat, gain, shift),
-    )
-    return out.view(x.shape)
+    gain, shift = (part.float().expand(len(x), x.shape[-1]).contiguous() for part in (gain, shift))
+    flat = x.flatten(1, -2).contiguous()
+    return differentiable("norm", "noise_norm", noise_norm_reference, [flat, gain, shift]).view(x.shape)
 
 
 def noise_norm_reference(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
@@ -294,4 +310,4 @@ def checked_parts(parts: Sequence[Tensor], channels: int) -> list[Tensor]:
     same_cells = len({shape[:2] for shape in shapes}) == 1
     if len(parts) > 2 or not same_cells or sum(shape[2] for shape in shapes) != channels:
         raise ValueError(f"the layer takes {channels} channels in one or two parts, not tensors of shapes {shapes}")
-    return [part.detach().contiguous() for part in parts]
+    return [part.contiguous() for part in parts]

@@ -36,12 +36,12 @@ class NormedPair(Layer):
 
         `modulation[batch, 1, :]` holds the first norm's scales, then its shifts, and so on for the other two.
         """
-        if torch.is_grad_enabled():
+        if self.needs_gradient(x, modulation):
             return self.reference(x, modulation)
         expected = (len(x), 1, 4 * self.channels + 2 * self.hidden)
         if modulation.shape != expected:
             raise ValueError(f"the modulation has the shape {tuple(modulation.shape)}, not {expected}")
-        return self._dispatch([*checked_parts([x], self.channels), modulation.detach().float()], None)
+        return self.run_kernel([*checked_parts([x], self.channels), modulation.float()])
 
     def scales_and_shifts(self, modulation: Tensor) -> list[Tensor]:
         """Returns each norm's share of the modulation, as `[batch, 2, channel]`."""

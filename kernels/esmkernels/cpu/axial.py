@@ -1,4 +1,4 @@
-"""The axial convolution on `[batch, row, column, channel]`, and the gradient of its weights.
+"""The axial convolution on `[batch, row, column, channel]`.
 
 It computes four neighbouring columns at a time, so that each weight is loaded once for four sums. Columns are found
 through a table of offsets, which wraps them round the globe. A *line* is a row, counted through the whole batch.
@@ -8,11 +8,10 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from esmkernels.cpu.gemm import activate
-from esmkernels.cpu.simd import LANES, Vector, fma, inlined, kernel, load_masked, prefetch, splat, store_up_to
+from esmkernels.cpu.simd import LANES, Vector, fma, inlined, kernel, load_masked, prefetch, store_up_to
 from esmkernels.memory import empty
 from esmkernels.threads import GRAIN, parallel_ranges
 
@@ -38,7 +37,7 @@ def axial(x: Tensor, weight: Tensor, bias: Tensor, dilation: int, activated: boo
     stencil = _Stencil(
         weight=weight.numpy(),
         bias=bias.numpy(),
-        column_offsets=_column_offsets(columns, channels, weight.shape[1] // 2 * dilation),
+        column_offsets=column_offsets(columns, channels, weight.shape[1] // 2 * dilation),
         dilation=dilation,
         activated=activated,
     )
@@ -47,17 +46,8 @@ def axial(x: Tensor, weight: Tensor, bias: Tensor, dilation: int, activated: boo
     return out
 
 
-def weight_gradient(x: Tensor, grad: Tensor, size: int, dilation: int) -> Tensor:
-    """Returns the gradient of the weights, from the input and the gradient of the result before any activation."""
-    _, _, columns, channels = x.shape
-    out = torch.zeros(2, size, channels)
-    column_offsets = _column_offsets(columns, channels, size // 2 * dilation)
-    _weight_gradient(x.numpy(), grad.numpy(), out.numpy(), column_offsets, dilation)
-    return out
-
-
 @cache
-def _column_offsets(columns: int, channels: int, reach: int) -> np.ndarray:
+def column_offsets(columns: int, channels: int, reach: int) -> np.ndarray:
     """Returns where each column starts in its row, from `reach` before the first to beyond the last."""
     return np.arange(-reach, columns + reach + 4) % columns * channels
 
@@ -110,31 +100,3 @@ def _axial(x: np.ndarray, stencil: _Stencil, out: np.ndarray, first: int, last: 
                     for k, total in enumerate(sums):
                         target = start + offsets[column + reach + k]
                         store_up_to(out, target, activate(total) if activated else total, left)
-
-
-@kernel
-def _weight_gradient(x: np.ndarray, grad: np.ndarray, out: np.ndarray, offsets: np.ndarray, dilation: int) -> None:
-    """Adds to each tap's gradient, a line at a time, the sum of `grad` times the input that the tap reads."""
-    batch, rows, columns, channels = x.shape
-    size = out.shape[1]
-    stride = columns * channels
-    half = size // 2
-    for line in range(batch * rows):
-        for tap in range(2 * size):
-            if tap < size:
-                rows_north = (tap - half) * dilation
-                east_tap = half
-            else:
-                rows_north = 0
-                east_tap = tap - size
-            if 0 <= line % rows + rows_north < rows:
-                for c in range(0, channels, LANES):
-                    left = channels - c
-                    grad_start = line * stride + c
-                    x_start = (line + rows_north) * stride + c
-                    total = splat(0)
-                    for column in range(columns):
-                        value = load_masked(x, x_start + offsets[np.uint64(column + east_tap * dilation)], left)
-                        total = fma(value, load_masked(grad, grad_start + column * channels, left), total)
-                    target = tap * channels + c
-                    store_up_to(out, target, total + load_masked(out, target, left), left)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from esmkernels.cpu.gemm import ROWS, Matrix, Span, product, to_bfloat16
+from esmkernels.cpu.gemm import ROWS, Matrix, Span, add_transposed_product, product, to_bfloat16
 from esmkernels.cpu.simd import LANES, inlined, load_masked, stage, store
 
 CELLS = 6 * ROWS  # In a block.
@@ -78,4 +78,16 @@ def multiply(
         depth=(inputs + 1) // 2 if bfloat16 else inputs,
         bfloat16=bfloat16,
         upcoming=upcoming,
+    )
+
+
+@inlined
+def add_outer_products(left: np.ndarray, right: np.ndarray, sums: np.ndarray, rows: int, left_channels: int) -> None:
+    """Adds to `sums[left channel, right channel]`, which is padded to whole vectors, the products in each cell."""
+    add_transposed_product(
+        a=Matrix(left, 0, left.shape[1]),
+        b=Matrix(right, 0, right.shape[1]),
+        c=Matrix(sums, 0, sums.shape[1]),
+        rows=left_channels,
+        depth=rows,
     )

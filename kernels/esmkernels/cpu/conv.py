@@ -2,7 +2,7 @@
 
 A *tile* is 4 x 4 output cells, which depend on 6 x 6 inputs. The kernel takes TILES of them at a time through:
 
-1. `_read_tile`, which transforms each tile's inputs into 36 components for each channel;
+1. `read_tile`, which transforms each tile's inputs into 36 components for each channel;
 2. one matrix product over the channels for each component, with weights that were transformed when they were packed;
 3. `_write_tile`, which transforms the 36 results back into 16 cells.
 
@@ -38,7 +38,7 @@ B = 1.5
 TILES = 32
 
 
-class _TileTables(NamedTuple):
+class TileTables(NamedTuple):
     """The cells of each tile of one batch element."""
 
     reads: np.ndarray  # [tile, 2, 36]: each input is the mean of two cells, mostly the same one twice.
@@ -52,7 +52,7 @@ class _PackedLayer(NamedTuple):
     bias: np.ndarray
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """One part of the input, flattened. An absent part has no channels."""
 
     values: np.ndarray
@@ -70,7 +70,7 @@ class _Output(NamedTuple):
     channels: int
 
 
-class _Scratch(NamedTuple):
+class Scratch(NamedTuple):
     """One thread's working memory."""
 
     slots: np.ndarray
@@ -80,42 +80,49 @@ class _Scratch(NamedTuple):
 
 def conv3x3(layer: Conv3x3, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
     """Returns the layer's result for one or two parts `[batch, cell, channel]`."""
-    tables = _tile_tables(nside_of(parts[0]), layer.dilation, layer.scheme)
+    tables = tile_tables(nside_of(parts[0]), layer.dilation, layer.scheme)
     packed = layer.packed(_pack)
     outputs, inputs = layer.weight.shape[:2]
     batch, cells, channels = parts[0].shape
     out = empty(batch, cells, outputs)
-    x = _Part(_flat(parts[0]), channels)
-    second = _Part(_flat(parts[-1]), inputs - channels)
+    x = Part(flat(parts[0]), channels)
+    second = Part(flat(parts[-1]), inputs - channels)
     output = _Output(
-        out=_flat(out),
-        skip=_flat(out if skip is None else skip),
+        out=flat(out),
+        skip=flat(out if skip is None else skip),
         has_skip=skip is not None,
         activated=layer.activated,
         cells=cells,
         channels=outputs,
     )
-    stride = odd_stride(max(outputs, x.channels + padded(second.channels)))
+    widest = max(outputs, x.channels + padded(second.channels))
 
     def work(first: int, last: int) -> None:
-        scratch = _Scratch(
-            slots=empty(37, TILES * stride + LANES).numpy(),
-            stride=stride,
-            patch=empty(36 * (stride + LANES)).numpy(),
-        )
-        _conv(x, second, tables, packed, output, scratch, first, last)
+        _conv(x, second, tables, packed, output, new_scratch(TILES, widest), first, last)
 
     products = TILES * 36 * inputs * outputs
     parallel_ranges(work, batch * len(tables.reads), grain=TILES * (1 + PRODUCT_GRAIN // products))
     return out
 
 
-def _flat(tensor: Tensor) -> np.ndarray:
+def new_scratch(tiles: int, channels: int) -> Scratch:
+    """Returns the working memory for so many tiles at a time."""
+    stride = odd_stride(channels)
+    return Scratch(
+        slots=empty(37, tiles * stride + LANES).numpy(),
+        stride=stride,
+        patch=empty(36 * (stride + LANES)).numpy(),
+    )
+
+
+def flat(tensor: Tensor) -> np.ndarray:
+    """Returns a contiguous tensor as a kernel reads it."""
     return tensor.float().numpy().reshape(-1)
 
 
 @cache
-def _tile_tables(nside: int, dilation: int, scheme: healpix.Scheme) -> _TileTables:
+def tile_tables(nside: int, dilation: int, scheme: healpix.Scheme) -> TileTables:
+    """Returns the cells that the tiles of a convolution read and write."""
     # Along one axis of a face: where each tile begins, and the six lines that it reads of the padded face.
     corners = [first + k for first in range(0, nside, 4 * dilation) for k in range(min(dilation, nside - first))]
     lines = np.array(corners)[:, None] + dilation * np.arange(6)
@@ -130,25 +137,31 @@ def _tile_tables(nside: int, dilation: int, scheme: healpix.Scheme) -> _TileTabl
     writes = cells[:, written[:, None, :, None], written[None, :, None, :]].reshape(-1, 16)
 
     nested = np.argsort(writes[:, 0])
-    return _TileTables(reads[nested].transpose(0, 2, 1).astype(np.int32, "C"), writes[nested].astype(np.int32))
+    return TileTables(reads[nested].transpose(0, 2, 1).astype(np.int32, "C"), writes[nested].astype(np.int32))
+
+
+@cache
+def weight_transform() -> Tensor:
+    """Returns the float64 matrix that takes three taps along one axis to their six components."""
+    points = [0, A, -A, B, -B]
+    finite_rows = [np.array([1, p, p * p]) / np.prod([p - q for q in points if q != p]) for p in points]
+    return torch.tensor(np.array([*finite_rows, [0, 0, 1]]))
 
 
 def _pack(layer: Conv3x3) -> _PackedLayer:
-    points = [0, A, -A, B, -B]
-    finite_rows = [np.array([1, p, p * p]) / np.prod([p - q for q in points if q != p]) for p in points]
-    transform = torch.tensor(np.array([*finite_rows, [0, 0, 1]]))
+    transform = weight_transform()
     weight = torch.einsum("ak,bl,oikl->abio", transform, transform, layer.weight.double())
     return _PackedLayer(pack(weight), functional.pad(layer.bias, (0, LANES)).numpy())
 
 
 @kernel
 def _conv(
-    x: _Part,
-    second: _Part,
-    tables: _TileTables,
+    x: Part,
+    second: Part,
+    tables: TileTables,
     layer: _PackedLayer,
     output: _Output,
-    scratch: _Scratch,
+    scratch: Scratch,
     first: int,
     last: int,
 ) -> None:
@@ -162,9 +175,9 @@ def _conv(
         rows = min(TILES, last - start)
         for row in range(rows):
             batch, tile = divmod(start + row, tiles)
-            _read_tile(x, batch * output.cells, tables.reads, tile, scratch, row * stride)
+            read_tile(x, batch * output.cells, tables.reads, tile, scratch, row * stride)
             if second.channels:
-                _read_tile(second, batch * output.cells, tables.reads, tile, scratch, row * stride + x.channels)
+                read_tile(second, batch * output.cells, tables.reads, tile, scratch, row * stride + x.channels)
         for k in range(36):
             product(
                 a=Matrix(slots, (k + 1) * slot_size, stride),
@@ -181,7 +194,7 @@ def _conv(
 
 
 @inlined
-def _upcoming(x: _Part, second: _Part, output: _Output, first_tile: int, k: int) -> Span:
+def _upcoming(x: Part, second: Part, output: _Output, first_tile: int, k: int) -> Span:
     """Returns what the k-th of the 36 products prefetches: a ninth of one of four arrays' next cells.
 
     In nested order a run of tiles is a run of cells. These tiles' cells are written next, and then the following
@@ -200,7 +213,7 @@ def _upcoming(x: _Part, second: _Part, output: _Output, first_tile: int, k: int)
 
 
 @kernel
-def _read_tile(part: _Part, first_cell: int, reads: np.ndarray, tile: int, scratch: _Scratch, offset: int) -> None:
+def read_tile(part: Part, first_cell: int, reads: np.ndarray, tile: int, scratch: Scratch, offset: int) -> None:
     """Transforms one tile of a part into slots 1 to 36, from `offset` on in each."""
     x, channels = part
     slots, _, patch = scratch
@@ -225,7 +238,7 @@ def _read_tile(part: _Part, first_cell: int, reads: np.ndarray, tile: int, scrat
 
 @kernel
 def _write_tile(
-    output: _Output, first_cell: int, writes: np.ndarray, tile: int, scratch: _Scratch, offset: int, bias: np.ndarray
+    output: _Output, first_cell: int, writes: np.ndarray, tile: int, scratch: Scratch, offset: int, bias: np.ndarray
 ) -> None:
     """Transforms one tile back from slots 0 to 35, adds the bias, the activation and the skip, and stores it."""
     slots, _, patch = scratch

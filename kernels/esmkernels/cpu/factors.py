@@ -9,7 +9,7 @@ from esmkernels.cpu.simd import LANES, fma, kernel, load_masked, prefetch, splat
 from esmkernels.memory import empty
 from esmkernels.threads import GRAIN, parallel_ranges
 
-_PREFETCH_CELLS = 4  # How far ahead it prefetches.
+PREFETCH_CELLS = 4  # How far ahead it prefetches.
 
 
 def gated_mix(x: Tensor, gate: Tensor, mixing: Tensor) -> Tensor:
@@ -32,8 +32,8 @@ def _gated_mix(x: np.ndarray, gate: np.ndarray, mixing: np.ndarray, out: np.ndar
             left = group_width - c
             for group in range(groups):
                 target = start + group * group_width
-                prefetch(x, target + _PREFETCH_CELLS * channels)
-                prefetch(out, target + _PREFETCH_CELLS * channels)
+                prefetch(x, target + PREFETCH_CELLS * channels)
+                prefetch(out, target + PREFETCH_CELLS * channels)
                 total = splat(0)
                 for source_group in range(groups):
                     weight = mixing[group, source_group]

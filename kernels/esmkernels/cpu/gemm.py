@@ -4,6 +4,8 @@ The weights are packed once into *panels* of up to three vectors of columns, eac
 *block* of the result, ROWS rows by one panel, stays in registers for the whole sum, which always runs in the same
 order. So a value depends only on its own row, whatever the batch, the tiling or the number of cores.
 
+A weight's gradient is a sum over cells. `add_transposed_product` computes it with the same blocks, and packs nothing.
+
 With bfloat16, each 32 bits of an operand hold two successive terms of the sum, and one instruction adds both products.
 """
 
@@ -19,7 +21,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from esmkernels.cpu import simd
-from esmkernels.cpu.simd import FLOATS, I64, LANES, Vector, absolute, fma, inlined, kernel, maximum, minimum, splat
+from esmkernels.cpu.simd import (
+    FLOATS,
+    I64,
+    LANES,
+    Vector,
+    absolute,
+    fma,
+    inlined,
+    kernel,
+    less_than,
+    maximum,
+    minimum,
+    splat,
+)
 from esmkernels.layers import CAP, GELU_RANGE, GELU_TAIL
 
 ROWS = 8 if LANES == 16 else 4  # Times three vectors, this leaves a few registers for the operands.
@@ -102,9 +117,14 @@ class _Operand(NamedTuple):
     stride: Any
 
 
-def _emit_block(builder: Any, operands: list[_Operand], depth: Any, vectors: int, bfloat16: bool) -> None:
+def _emit_block(
+    builder: Any, operands: list[_Operand], depth: Any, vectors: int, bfloat16: bool, transposed: bool
+) -> None:
     """Emits the code for one block. Python's loops are unrolled, so that each sum has a register of its own."""
     a, b, c, upcoming = operands
+    a_row_step = I64(1) if transposed else a.stride
+    a_term_step = a.stride if transposed else I64(1)
+    b_term_step = b.stride if transposed else I64(vectors * LANES)
 
     def vector_at(pointer: Any, offset: Any) -> Any:
         return builder.bitcast(builder.gep(pointer, [offset]), FLOATS.as_pointer())
@@ -116,27 +136,28 @@ def _emit_block(builder: Any, operands: list[_Operand], depth: Any, vectors: int
         return simd.emit_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *factors)
 
     sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(vectors)] for _ in range(ROWS)]
-    a_rows = [builder.gep(a.pointer, [builder.mul(a.stride, I64(i))]) for i in range(ROWS)]
+    a_rows = [builder.gep(a.pointer, [builder.mul(a_row_step, I64(i))]) for i in range(ROWS)]
     with cgutils.for_range(builder, depth) as loop:
         simd.emit_prefetch(builder, builder.gep(upcoming.pointer, [builder.mul(loop.index, upcoming.stride)]))
-        b_row = builder.gep(b.pointer, [builder.mul(loop.index, I64(vectors * LANES))])
+        b_row = builder.gep(b.pointer, [builder.mul(loop.index, b_term_step)])
+        a_term = builder.mul(loop.index, a_term_step)
         columns = [builder.load(vector_at(b_row, I64(j * LANES)), align=4) for j in range(vectors)]
         for a_row, row_sums in zip(a_rows, sums):
-            value = simd.emit_splat(builder, builder.load(builder.gep(a_row, [loop.index])))
+            value = simd.emit_splat(builder, builder.load(builder.gep(a_row, [a_term])))
             for column, total in zip(columns, row_sums):
                 builder.store(multiply_add(value, column, builder.load(total)), total)
     for i, row_sums in enumerate(sums):
         for j, total in enumerate(row_sums):
             offset = builder.add(builder.mul(c.stride, I64(i)), I64(j * LANES))
-            builder.store(builder.load(total), vector_at(c.pointer, offset), align=4)
+            target = vector_at(c.pointer, offset)
+            value = builder.load(total)
+            if transposed:
+                value = builder.fadd(value, builder.load(target, align=4))
+            builder.store(value, target, align=4)
 
 
-@intrinsic
-def _block(_: Any, a: Any, b: Any, c: Any, upcoming: Any, depth: Any, variant: Any) -> Any:
-    """Computes one block of `c = a b`, and prefetches one row of the matrix `upcoming` for each term of the sum.
-
-    `variant` is the panel's number of vectors, plus PANEL_VECTORS for bfloat16. Each has its own code.
-    """
+def _block_code(transposed: bool, *matrix_types: Any) -> tuple[Any, Any]:
+    """Returns the signature and code of `_block` or `_transposed_block`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         *matrices, depth, chosen = args
@@ -145,14 +166,29 @@ def _block(_: Any, a: Any, b: Any, c: Any, upcoming: Any, depth: Any, variant: A
             array, start, stride = cgutils.unpack_tuple(builder, matrix)
             data = context.make_array(matrix_type[0])(context, builder, array).data
             operands.append(_Operand(builder.gep(data, [start]), stride))
-        for bfloat16 in (False, True) if HAS_BFLOAT16 else (False,):
+        for bfloat16 in (False, True) if HAS_BFLOAT16 and not transposed else (False,):
             for vectors in range(1, PANEL_VECTORS + 1):
                 variant = vectors + PANEL_VECTORS if bfloat16 else vectors
                 with builder.if_then(builder.icmp_signed("==", chosen, I64(variant))):
-                    _emit_block(builder, operands, depth, vectors, bfloat16)
+                    _emit_block(builder, operands, depth, vectors, bfloat16, transposed)
         return context.get_dummy_value()
 
-    return types.none(a, b, c, upcoming, types.int64, types.int64), generate
+    return types.none(*matrix_types, types.int64, types.int64), generate
+
+
+@intrinsic
+def _block(_: Any, a: Any, b: Any, c: Any, upcoming: Any, depth: Any, variant: Any) -> Any:
+    """Computes one block of `c = a b`, and prefetches one row of the matrix `upcoming` for each term of the sum.
+
+    `variant` is the panel's number of vectors, plus PANEL_VECTORS for bfloat16. Each has its own code.
+    """
+    return _block_code(False, a, b, c, upcoming)
+
+
+@intrinsic
+def _transposed_block(_: Any, a: Any, b: Any, c: Any, upcoming: Any, depth: Any, vectors: Any) -> Any:
+    """Computes one block of `c += a.T b` in float32, and prefetches as `_block` does."""
+    return _block_code(True, a, b, c, upcoming)
 
 
 @kernel
@@ -179,6 +215,28 @@ def product(a: Matrix, b: Matrix, c: Matrix, rows: int, depth: int, bfloat16: bo
         first += width
 
 
+@kernel
+def add_transposed_product(a: Matrix, b: Matrix, c: Matrix, rows: int, depth: int) -> None:
+    """Computes `c += a.T b`, where `a` and `b` have `depth` rows.
+
+    It fills `c` to its stride, and to a whole block of rows. Meanwhile it prefetches the next block of rows.
+    """
+    columns = c.stride
+    prefetch_stride = -(-ROWS * columns // (depth * -(-columns // PANEL)))
+    for row in range(0, rows, ROWS):
+        a_columns = Matrix(a.array, a.start + row, a.stride)
+        prefetch_start = c.start + (row + ROWS) * columns
+        first = 0
+        while first < columns:
+            width = _panel_width(first, columns)
+            panel = Matrix(b.array, b.start + first, b.stride)
+            result = Matrix(c.array, c.start + row * columns + first, columns)
+            prefetched = Matrix(c.array, prefetch_start, prefetch_stride)
+            _transposed_block(a_columns, panel, result, prefetched, depth, width // LANES)
+            prefetch_start += prefetch_stride * depth
+            first += width
+
+
 @intrinsic
 def to_bfloat16(_: Any, low: Any, high: Any) -> Any:
     """Returns two vectors rounded to bfloat16, in the bits of one."""
@@ -202,3 +260,19 @@ def activate(x: Vector) -> Vector:
     p2 = p * p
     p4 = p2 * p2
     return minimum(CAP, fma(p4 * p4, t * -1, maximum(0, x)))
+
+
+@inlined
+def activation_slope(x: Vector) -> Vector:
+    """Returns the derivative of `activate`."""
+    t = minimum(GELU_RANGE, absolute(x))
+    p = splat(GELU_TAIL[0])
+    p_slope = p
+    for k in range(1, len(GELU_TAIL) - 1):
+        p = fma(p, t, GELU_TAIL[k])
+        p_slope = fma(p_slope, t, p)
+    p = fma(p, t, GELU_TAIL[-1])
+    p2 = p * p
+    tail_slope = (p2 * p2) * (p2 * p) * fma(t * 8, p_slope, p)  # The derivative of t p(t)^8.
+    slope = fma(less_than(0, x), fma(tail_slope, -2, 1), tail_slope)
+    return slope * less_than(x, CAP)

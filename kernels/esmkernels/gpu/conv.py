@@ -37,9 +37,7 @@ def _tap_table(nside: int, dilation: int, scheme: healpix.Scheme, device: torch.
     is_mean = halos[..., 0] != halos[..., 1]
     rows = halos[..., 0].copy()
     rows[is_mean] = 12 * nside**2 + np.arange(is_mean.sum())
-    windows = [slice(k * dilation, k * dilation + nside) for k in range(3)]
-    to_nested = np.argsort(healpix.faces(nside).ravel())
-    table = np.stack([rows[:, down, across].ravel()[to_nested] for down in windows for across in windows])
+    table = rows.ravel()[healpix.tap_places(nside, dilation)]
     return torch.tensor(table, dtype=torch.int32, device=device), torch.tensor(halos[is_mean], device=device)
 
 
