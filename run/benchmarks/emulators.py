@@ -22,28 +22,41 @@ from esmdriver.fields import FIELDS
 from esmdriver.parallel.communicator import Communicator
 from esmdriver.parallel.ensemble import Ensemble
 from esmdriver.step import Step
-from esmkernels import layers
+from esmkernels import backends, layers
 from esmkernels.threads import CORES, limit_cores
 
 Advance = Callable[..., dict]
 
+FUSED = ("pointwise", "axial", "norm", "factors", "attention")  # The operations that eager torch takes in pieces.
 SMALL = {"grid": "22.5deg", "depth": [25, 75]}
 TINY = {
+    "dlesym": {"grid": "hpx4", "widths": [8, 8], "blocks": 1},
     "oceanflow": SMALL | {part: {"widths": [8, 8], "blocks": [1, 1]} for part in ("reference", "velocity")},
     "phyoceancast": SMALL
     | {"widths": [8, 8], "features": 8, "graph": {"mesh": 2, "layers": 1}, "physics": {"scales": 1}},
 }
 
 
-def stepper(kind: str, options: Options, members: int) -> tuple[object, Advance]:
-    """A model, and a function that takes its first step from a random state."""
-    component, device = registry.component_class(kind), options.device
-    settings = component.Settings(
-        type=kind, weights="random", model={"seasons": 0} | (TINY[kind] if options.tiny else {})
-    )
-    model, random = component(settings, Setup(Calendar(), 0, DAY, device, "float32")), torch.Generator().manual_seed(0)
-    spec, emulator = model.spec, model.emulator
-    emulator.tendency_std[:] = 0.1 * emulator.state_std
+def built(kind: str, options: Options, **keys: object) -> object:
+    """A component with these keys of the namelist."""
+    component = registry.component_class(kind)
+    return component(component.Settings(type=kind, **keys), Setup(Calendar(), 0, DAY, options.device, "float32"))
+
+
+def with_random_weights(kind: str, options: Options) -> object:
+    """An emulator at its paper's size."""
+    shape = TINY[kind] if options.tiny else {}
+    keys = shape if kind == "dlesym" else {"model": {"seasons": 0} | shape}
+    model = built(kind, options, weights="random", **keys)
+    model.emulator.tendency_std[:] = 0.1 * model.emulator.state_std
+    return model
+
+
+def first_step(model: object, members: int) -> tuple[dict, dict, Step]:
+    """The arguments of `advance`, with a random state and random forcing."""
+    spec = model.spec
+    device = model.device
+    random = torch.Generator().manual_seed(0)
 
     def fields(needs: list, count: int) -> dict:
         shapes = {need.name: (1, count, *[len(need.depth or [])] * bool(need.depth), spec.grid.cells) for need in needs}
@@ -56,18 +69,23 @@ def stepper(kind: str, options: Options, members: int) -> tuple[object, Advance]
     step = Step(Calendar(), 0, DAY, wanted, Ensemble(members, batch, Communicator()), batch, device, (0,))
     with torch.no_grad():
         state, _ = model.initialize(fields(spec.exports, model.HISTORY), replace(step, end=0))
-    inputs = fields(spec.imports, model.FORCING)
+    return state, fields(spec.imports, model.FORCING), step
+
+
+def stepper(kind: str, options: Options, members: int) -> tuple[object, Advance]:
+    """A model, and a function that takes its first step from a random state."""
+    model = with_random_weights(kind, options)
+    state, inputs, step = first_step(model, members)
     return model, lambda **changes: model.advance(state, inputs, replace(step, **changes))[1]
 
 
 @contextmanager
 def eager(model: object, through_onednn: bool = False) -> Iterator[None]:
-    """The same modules as plain torch, one operation at a time on all cores. Nothing asks for gradients."""
+    """The same modules as plain torch, one operation at a time on all cores."""
     limit_cores(1)
-    plain = patch.object(
-        layers.Pointwise, "_linear", lambda self, x, k: functional.linear(x, self.weights[k], self.biases[k])
-    )
-    with torch.enable_grad(), model.graphs.bypassed(), nullcontext() if through_onednn else plain:
+    plain = patch.object(layers.Pointwise, "_linear", staticmethod(functional.linear))
+    choice = backends.KernelChoice({backends.kernel_name(operation, model.device) for operation in FUSED})
+    with torch.no_grad(), backends.using(choice), model.graphs.bypassed(), nullcontext() if through_onednn else plain:
         yield
     limit_cores(CORES)
 
