@@ -136,7 +136,9 @@ class Trainer:
         def loss_and_gradient(terms: dict[str, Tensor]) -> Tensor:
             """One flat tensor, so that the processes need only one exchange."""
             loss = self._weighted_loss(terms)
-            gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
+            # Checkpointing repeats calls, which must see this thread's choice of kernels on a GPU too.
+            with torch.autograd.set_multithreading_enabled(False):
+                gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
             has_gradient[:] = [gradient is not None for gradient in gradients]
             return torch.cat([loss.detach()[None], *(x.flatten() for x in gradients if x is not None)])
 
