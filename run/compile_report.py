@@ -10,7 +10,9 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -37,7 +39,7 @@ SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 SIZES = ("CHANNELS", "SECOND_CHANNELS", "INPUTS", "OUTPUTS", "TAPS", "MEMBERS", "BLOCK_TERMS")
 MAIN_TENSORS = ("x", "weight", "up_weight")
 
-LINE = "{kernel:<11}{shape:<76}{registers:>10}{spilled:>9}{shared:>8}{tensor_cores:>14}{async_loads!s:>13}"
+LINE = "{kernel:<21}{shape:<76}{registers:>10}{spilled:>9}{shared:>8}{tensor_cores:>14}{async_loads!s:>13}"
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,12 @@ def launch_other_kernels() -> None:
     attention.attend_columns(torch.zeros(8, 36, 16), torch.zeros(36, 16), torch.ones(()), 2)
 
 
+def wide_layers() -> list[layers.Layer]:
+    """Returns the widest layers whose results one program holds whole, and some of the lat-lon emulators'."""
+    dense = [layers.Dense(*widths) for widths in [(256, 1024, 256), (192, 384, 192), (128, 128, 186), (372, 256)]]
+    return [layers.Conv3x3(192, 192), layers.Pointwise(192, 768, 192), *dense]
+
+
 def launch_matrix_layers(precision: str, quick: bool) -> None:
     """Launches the convolutions of the paper-size network, or with `quick` those of its largest block."""
     card = torch.device("cuda")
@@ -134,12 +142,41 @@ def launch_matrix_layers(precision: str, quick: bool) -> None:
         network.decoder[0][0]([x, x], x)
         return
     network(x[..., :56], torch.zeros(1, 32))
-    # The widest results that one program holds whole, and some of the lat-lon emulators' layers.
-    wide = [layers.Conv3x3(192, 192), layers.Pointwise(192, 768, 192)]
-    dense = [layers.Dense(*widths) for widths in [(256, 1024, 256), (192, 384, 192), (128, 128, 186), (372, 256)]]
-    for layer in (*wide, *dense):
+    for layer in wide_layers():
         layers.set_precision(layer, precision, card)
         layer(torch.zeros(1, 49152, next(layer.parameters()).shape[1]))
+
+
+def backpropagate(operation: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> None:
+    """Launches an operation and its backward pass."""
+    with torch.enable_grad():
+        operation(*(x.detach().requires_grad_() for x in inputs)).sum().backward()
+
+
+def launch_other_backward_passes() -> None:
+    """Launches the backward pass of each operation that is not a matrix layer."""
+    cells = torch.zeros(1, 90, 180, 256)
+    backpropagate(layers.noise_norm, cells, cells[:, 0, 0], cells[:, 0, 0])
+    backpropagate(axial.Axial(256, activated=True), cells)
+    backpropagate(factors.gated_mix, cells, cells[..., :4], torch.eye(4))
+    attend = partial(attention.attend_columns, heads=2)
+    backpropagate(attend, torch.zeros(8, 36, 16), torch.zeros(36, 16), torch.ones(()))
+
+
+def launch_matrix_backward_passes(precision: str, quick: bool) -> None:
+    """Launches the backward passes of the paper-size network, or with `quick` those of its commonest block."""
+    card = torch.device("cuda")
+    network = UNet(56, 46)
+    layers.set_precision(network, precision, card)
+    x = torch.zeros(1, 49152, 136)
+    if quick:
+        backpropagate(lambda given: network.encoder[0][1]([given], given), x)
+        return
+    for learns in (True, False):
+        backpropagate(network.requires_grad_(learns), x[..., :56], torch.zeros(1, 32))
+    for layer in wide_layers():
+        layers.set_precision(layer, precision, card)
+        backpropagate(layer, torch.zeros(1, 49152, next(layer.parameters()).shape[1]))
 
 
 def launch_demo(kind: str, precision: str) -> None:
@@ -151,7 +188,9 @@ def launch_demo(kind: str, precision: str) -> None:
 
 
 @torch.no_grad()
-def compile_for(capability: int, precisions: list[str], quick: bool, others: bool, demos: list[str]) -> list[Report]:
+def compile_for(
+    capability: int, precisions: list[str], quick: bool, others: bool, demos: list[str], backward: bool = False
+) -> list[Report]:
     """Returns a report on each kernel that these launches compile."""
     limit_cores(1)
     compiler = Compiler(capability)
@@ -165,10 +204,12 @@ def compile_for(capability: int, precisions: list[str], quick: bool, others: boo
         mock.patch.object(backends, "kernel_name", lambda operation, device: f"gpu.{operation}"),
         mock.patch.object(gemm, "shared_memory", lambda device: SHARED_MEMORY[capability]),
     ):
+        launch_others = launch_other_backward_passes if backward else launch_other_kernels
+        launch_layers = launch_matrix_backward_passes if backward else launch_matrix_layers
         if others:
-            launch_other_kernels()
+            launch_others()
         for precision in precisions:
-            launch_matrix_layers(precision, quick)
+            launch_layers(precision, quick)
             for kind in demos:
                 launch_demo(kind, precision)
     return list(compiler.reports.values())
@@ -182,6 +223,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="of the matrix layers, only the largest block's")
     parser.add_argument("--layers-only", action="store_true", help="no kernels but the matrix layers")
     parser.add_argument("--demo", metavar="TYPE", action="append", default=[], help="also a step of its demo weights")
+    parser.add_argument("--backward", action="store_true", help="the kernels of calls that need gradients")
     parser.add_argument("--json", action="store_true")
     given = parser.parse_args()
     reports = compile_for(
@@ -190,6 +232,7 @@ def main() -> None:
         quick=given.quick,
         others=not given.layers_only,
         demos=given.demo,
+        backward=given.backward,
     )
     rows = [asdict(report) for report in reports]
     if given.json:

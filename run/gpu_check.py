@@ -53,7 +53,7 @@ def parts(stand_in: bool) -> dict[str, Part]:
     bench = ["run/bench.py", "--device", "cuda", "--tiny" if stand_in else "--quick"]
     on_card = [*tests, "tests/gpu/test_on_card.py"]
     short = ["run.length=16d", "run.stop=null", "ensemble.members=10"] if stand_in else []
-    kernels = ["tests/kernels/test_kernels.py", "-k", "triton or reference"]
+    kernels = ["tests/kernels/test_kernels.py", "tests/kernels/test_gradients.py", "-k", "triton or reference"]
     return {
         "demo": Part("the demo, against the CPU", [*on_card, "-k", "demo"], 150),
         "headline": Part("50 members at paper size for 5 years", [*bench, "headline"], 180),

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
 
 from esmkernels.backends import EVERY_KERNEL, current_choice, dispatch, using
 
@@ -26,18 +27,18 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def differentiates_references(device: torch.device) -> bool:
+def differentiates_references() -> bool:
     """Returns whether gradients are left to torch, which differentiates the references.
 
     One failed kernel does not count: gradient checkpointing needs a call to save the same tensors when it is repeated.
     """
-    return device.type == "cuda" or current_choice().is_disabled(EVERY_KERNEL)
+    return current_choice().is_disabled(EVERY_KERNEL)
 
 
 def record(
     forward: Callable[[], Tensor], backward: Backward, inputs: Sequence[Tensor | None], saved: Sequence[Tensor]
 ) -> Tensor:
-    """Returns `forward()`, which is a function of `inputs`, and records its backward pass.
+    """Returns `forward()` in float32, which is a function of `inputs`, and records its backward pass.
 
     `saved` are those of the inputs that `backward` reads. It must hold none itself, or checkpointing cannot free them.
     """
@@ -54,7 +55,8 @@ class _Recorded(torch.autograd.Function):
         ctx.backward_pass = backward
         ctx.choice = current_choice()
         ctx.save_for_backward(*saved)
-        return forward().detach()  # A recycled buffer is a view, which autograd would not let a caller change in place.
+        result = forward().float()  # Its gradient gets the same type, and would underflow in float16.
+        return result.detach()  # A recycled buffer is a view, which autograd would not let a caller change in place.
 
     @staticmethod
     @once_differentiable
@@ -72,11 +74,14 @@ class _Recorded(torch.autograd.Function):
         )
 
 
-def reference_gradients(reference: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> Sequence[Tensor]:
-    """Returns the gradient of each of a reference's inputs, by running it again under autograd."""
+def reference_gradients(
+    reference: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor, parameters: Sequence[Tensor] = ()
+) -> Sequence[Tensor]:
+    """Returns the gradients of a reference's inputs and then of its parameters, by running it under autograd."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    with torch.enable_grad():
-        return torch.autograd.grad(reference(*leaves), leaves, grad)
+    # A self-test may run within gradient checkpointing, whose own hooks must not see what the reference saves.
+    with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+        return torch.autograd.grad(reference(*leaves), [*leaves, *parameters], grad)
 
 
 def differentiable(
@@ -111,6 +116,6 @@ def differentiable(
 
     if not needs_gradient(*inputs):
         return forward()
-    if differentiates_references(device):
+    if differentiates_references():
         return plain(*inputs)
     return record(forward, backward, inputs, saved=inputs)

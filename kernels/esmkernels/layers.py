@@ -5,7 +5,7 @@ A call runs the tuned kernel of its device, and `esmkernels.backward` has the ba
 save a pass through memory.
 
 The result of a linear map, or of a sum with a skip, is float32. On a GPU other results may have the type of the matrix
-operands.
+operands, unless they need a gradient.
 
 An operand that overflows float16 gives NaN. Infinity would not do, since the activation's cap would hide it.
 """
@@ -111,7 +111,7 @@ class Layer(nn.Module):
         """Returns `run_kernel`, with a backward pass if anything needs a gradient."""
         if not self.needs_gradient(*parts, skip):
             return self.run_kernel(parts, skip)
-        if differentiates_references(parts[0].device):
+        if differentiates_references():
             return self.reference(*parts, skip=skip)
         return import_module("esmkernels.backward.layer").recorded(self, parts, skip)  # It imports this module.
 

@@ -5,7 +5,8 @@ zero, or enormous, as for any other. The tests find wrong indices and compiler f
 """
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
 from typing import NamedTuple
@@ -16,13 +17,15 @@ import torch
 from torch import Tensor
 
 from esmkernels import attention, axial, backends, elementwise, factors, gru, layers, noise, normed, sparse, statistics
+from esmkernels.autograd import reference_gradients
+from esmkernels.backward import activation, weights
 from esmkernels.precision import torch_precision
 
 # As a share of the largest value. Each is over five times the largest rounding error that the tests have seen.
 LAYER_TOLERANCE = {"float32": 1e-3, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
 TOLERANCE = 1e-4
 
-_passed: set[Hashable] = set()  # The layers and inputs that `require_layer` has tested.
+_passed: set[Hashable] = set()  # The layers and inputs that `_require_once` has tested.
 
 
 class Mismatch(Exception):
@@ -37,6 +40,7 @@ class _Comparison(NamedTuple):
 
 
 _Test = Callable[[ModuleType, torch.device], list[_Comparison]]
+_LayerTest = Callable[[layers.Layer, Sequence[Tensor]], list[_Comparison]]
 
 
 def require_close(got: Tensor, expected: Tensor, tolerance: float) -> None:
@@ -66,12 +70,45 @@ def require_operation(operation: str, module: ModuleType, device: torch.device) 
 
 def require_layer(layer: layers.Layer, module: ModuleType, parts: Sequence[Tensor], skip: Tensor | None) -> None:
     """Tests the GPU kernel that a layer needs for inputs like these. Triton compiles one for each shape and type."""
-    inputs = parts if skip is None else [*parts, skip]
+
+    def compare(test_layer: layers.Layer, inputs: Sequence[Tensor]) -> list[_Comparison]:
+        return [_compare_layer(test_layer, module, inputs[: len(parts)], None if skip is None else inputs[-1])]
+
+    _require_once((module, len(parts)), compare, layer, parts if skip is None else [*parts, skip])
+
+
+def require_weight_gradient(layer: layers.Layer, module: ModuleType, parts: Sequence[Tensor], grad: Tensor) -> None:
+    """Tests the GPU kernel for the gradient of a linear layer's weight, for inputs like these."""
+
+    def compare(test_layer: layers.Layer, inputs: Sequence[Tensor]) -> list[_Comparison]:
+        *test_parts, test_grad = inputs
+        got = module.weight_gradient(test_layer, test_parts, test_grad)
+        with _in_plain_float32(test_layer, grad.device):
+            return [_Comparison(got, weights.reference(test_layer, test_parts, test_grad)[len(parts)])]
+
+    _require_once(module, compare, layer, [*parts, grad])
+
+
+def require_pair_gradients(layer: layers.Layer, module: ModuleType, x: Tensor, grad: Tensor, learns: bool) -> None:
+    """Tests the GPU kernels for the backward pass of a pair of 1x1 convolutions, for inputs like these."""
+
+    def compare(test_layer: layers.Layer, inputs: Sequence[Tensor]) -> list[_Comparison]:
+        test_x, test_grad = inputs
+        got = module.gradients(test_layer, test_x, test_grad, learns)
+        with _in_plain_float32(test_layer, grad.device):
+            expected = weights.reference(test_layer, [test_x], test_grad)
+        return [_Comparison(ours, theirs) for ours, theirs in zip(got, expected) if ours is not None]
+
+    _require_once((module, learns), compare, layer, [x, grad])
+
+
+def _require_once(kernel: Hashable, compare: _LayerTest, layer: layers.Layer, inputs: Sequence[Tensor]) -> None:
+    """Runs a test on a random layer and random inputs like these, unless this kernel has passed on such before."""
     layouts = tuple((tensor.shape[1:], tensor.dtype, tensor.device) for tensor in inputs)
-    signature = (module, layer.signature(), len(parts), layouts)
+    signature = (kernel, layer.signature(), layouts)
     if signature in _passed:
         return
-    generator = torch.Generator(parts[0].device).manual_seed(0)
+    generator = torch.Generator(inputs[0].device).manual_seed(0)
 
     def random_like(tensor: Tensor) -> Tensor:
         batch = min(2, len(tensor))
@@ -79,13 +116,12 @@ def require_layer(layer: layers.Layer, module: ModuleType, parts: Sequence[Tenso
 
     test_layer = copy.deepcopy(layer)
     _randomise_weights(test_layer, generator)
-    test_parts = [random_like(part) for part in parts]
-    test_skip = None if skip is None else random_like(skip)
-    got, expected = _compare_layer(test_layer, module, test_parts, test_skip)
-    require_close(got, expected, LAYER_TOLERANCE[layer.precision])
+    for got, expected in compare(test_layer, [random_like(tensor) for tensor in inputs]):
+        require_close(got, expected, LAYER_TOLERANCE[layer.precision])
     _passed.add(signature)
 
 
+@torch.no_grad()
 def _randomise_weights(layer: layers.Layer, generator: torch.Generator) -> None:
     """Gives a layer weights that keep its results of order one."""
     output_axis = -1 if isinstance(layer, axial.Axial) else 0
@@ -99,9 +135,16 @@ def _compare_layer(
 ) -> _Comparison:
     """Runs a layer's kernel, and its reference in float32. The layer is left in float32."""
     got = layer.tuned(module, parts, skip)
-    layer.precision = "float32"
-    with backends.references_only(), torch_precision("float32", got.device):
+    with _in_plain_float32(layer, got.device):
         return _Comparison(got, layer.reference(*parts, skip=skip))
+
+
+@contextmanager
+def _in_plain_float32(layer: layers.Layer, device: torch.device) -> Iterator[None]:
+    """Makes a layer's reference exact to float32 in this context. The layer is left in float32."""
+    layer.precision = "float32"
+    with backends.references_only(), torch_precision("float32", device), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def _random(*shape: int) -> Tensor:
@@ -180,6 +223,28 @@ def _test_streams(module: ModuleType, device: torch.device) -> list[_Comparison]
     return [_Comparison(speed, elementwise.speed(u, v)), _Comparison(total, u + 0.5 * v)]
 
 
+def _test_activation(module: ModuleType, device: torch.device) -> list[_Comparison]:
+    x, other = 4 * _random(2, 7, 301)
+    (x_grad,) = reference_gradients(activation.reference, [x], other)
+    return [
+        _Comparison(module.activated(x.to(device), None), activation.reference(x)),
+        _Comparison(module.activated(*_on(device, x, other)), activation.reference(x, other)),
+        _Comparison(module.input_gradient(*_on(device, x, other)), x_grad),
+    ]
+
+
+def _backward_test(reference: Callable[..., Tensor], shapes: Sequence[tuple[int, ...]], *options: int) -> _Test:
+    """Returns a test for `gradients` of an operation whose result has the shape of its first input."""
+
+    def test(module: ModuleType, device: torch.device) -> list[_Comparison]:
+        *inputs, grad = (_random(*shape).roll(k) for k, shape in enumerate([*shapes, shapes[0]]))
+        got = module.gradients(*_on(device, *inputs, grad), *options)
+        expected = reference_gradients(lambda *leaves: reference(*leaves, *options), inputs, grad)
+        return [_Comparison(ours, theirs) for ours, theirs in zip(got, expected, strict=True)]
+
+    return test
+
+
 def _layer_test(make_layer: Callable[[], layers.Layer], *part_shapes: tuple[int, ...]) -> _Test:
     def test(module: ModuleType, device: torch.device) -> list[_Comparison]:
         with torch.random.fork_rng([]):  # Making a layer draws its first weights.
@@ -200,6 +265,10 @@ _TESTS: dict[str, _Test] = {
     "attention": _test_attention,
     "noise": _test_noise,
     "streams": _test_streams,
+    "activation": _test_activation,
+    "norm_backward": _backward_test(layers.noise_norm_reference, [(3, 301, 12), (3, 12), (3, 12)]),
+    "factors_backward": _backward_test(factors.reference, [(3, 301, 12), (3, 301, 3), (3, 3)]),
+    "attention_backward": _backward_test(attention.reference, [(2, 5, 7, 12), (7, 12), (1,)], 2),
     "conv": _layer_test(lambda: layers.Conv3x3(5, 19), (2, 48, 5)),
     "pointwise": _layer_test(lambda: layers.Pointwise(5, 21, 19), (2, 48, 5)),
     "normed": _layer_test(lambda: normed.NormedPair(19, 37), (2, 50, 19), (2, 1, 150)),

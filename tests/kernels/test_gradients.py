@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from esmkernels import attention, axial, backends, factors, layers, threads
+from esmkernels import attention, axial, backends, factors, layers, selftest, threads
 from esmkernels.precision import torch_precision
 
 TOLERANCE = 2e-5  # Of the largest value. Winograd's transforms round to about a fifth of this.
@@ -78,7 +78,7 @@ def assert_all_close(got, expected, tolerance=TOLERANCE):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * float(theirs.abs().max()))
 
 
-@pytest.fixture(params=["numba"])
+@pytest.fixture(params=["numba", pytest.param("triton", marks=pytest.mark.triton)])
 def device(request):
     return torch.device("cpu") if request.param == "numba" else request.getfixturevalue("triton_device")
 
@@ -87,6 +87,51 @@ def device(request):
 def test_gradients_are_the_references(device, name):
     case = Case(CASES[name], device)
     assert_all_close(case.gradients(), case.expected())
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("conv on one cell a face", "bfloat16"),
+        ("pair", "bfloat16"),
+        ("pair", "tf32"),
+        ("conv on one cell a face", "float16"),
+    ],
+)
+def test_small_gradients_survive_a_lower_precision(triton_device, name, precision):
+    case = Case(CASES[name], triton_device)
+    expected = case.expected()
+    layers.set_precision(case.operation, precision, torch.device("cuda"))
+    got = [1e9 * tensor for tensor in case.gradients(lambda: 1e-9 * case())]
+    assert_all_close(got, expected, selftest.LAYER_TOLERANCE[precision] / 2)
+
+
+@pytest.mark.triton
+def test_a_gpu_sums_over_several_pieces_and_tiles(triton_device, monkeypatch):
+    monkeypatch.setattr("esmkernels.gpu.sums.PIECE", 32)
+    case = Case(lambda: (layers.Dense(200, 70), [(2, 37, 200)], None), triton_device)
+    assert_all_close(case.gradients(), case.expected())
+
+
+@pytest.mark.triton
+def test_self_tests_pass_and_notice_a_wrong_gradient(triton_device, monkeypatch):
+    from esmkernels.gpu import pair_backward, pointwise_backward, sums
+
+    for operation in ("activation", "norm_backward", "factors_backward", "attention_backward"):
+        selftest.try_kernel(operation, triton_device)
+    x = torch.zeros(1, 20, 5, device=triton_device)
+    tests = [
+        lambda: selftest.require_weight_gradient(layers.Dense(5, 5).to(x.device), pointwise_backward, [x], x),
+        lambda: selftest.require_pair_gradients(layers.Dense(5, 9, 5).to(x.device), pair_backward, x, x, learns=True),
+    ]
+    for module, test in zip((pointwise_backward, pair_backward), tests):
+        with torch.no_grad():
+            test()
+            monkeypatch.setattr(selftest, "_passed", set())
+            monkeypatch.setattr(module, "sum_over_cells", lambda *given: sums.sum_over_cells(*given).flip(0))
+            with pytest.raises(selftest.Mismatch):
+                test()
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -20,7 +20,7 @@ def recorded(x: Tensor, skip: Tensor | None) -> Tensor:
 
 
 def activate(x: Tensor, skip: Tensor | None = None) -> Tensor:
-    """Returns `skip + capped_gelu(x)` in float32, for contiguous tensors of one shape."""
+    """Returns `skip + capped_gelu(x)`, for contiguous float32 tensors of one shape."""
     return dispatch(
         "activation",
         x.device,
@@ -35,11 +35,11 @@ def input_gradient(x: Tensor, grad: Tensor) -> Tensor:
         "activation",
         x.device,
         tuned=lambda module: module.input_gradient(x, grad),
-        reference=lambda: reference_gradients(reference, [x.float()], grad)[0],
+        reference=lambda: reference_gradients(reference, [x], grad)[0],
     )
 
 
 def reference(x: Tensor, skip: Tensor | None = None) -> Tensor:
     """Returns `activate` with plain torch."""
-    y = capped_gelu(x.float())
+    y = capped_gelu(x)
     return y if skip is None else y + skip

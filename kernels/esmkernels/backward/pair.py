@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from esmkernels import selftest
 from esmkernels.autograd import Gradients
 from esmkernels.backends import dispatch
 from esmkernels.backward import weights
@@ -22,5 +23,6 @@ def gradients(layer: Pointwise, parts: Sequence[Tensor], grad: Tensor, learns: b
         grad.device,
         tuned=lambda module: module.gradients(layer, x, grad, learns),
         reference=lambda: weights.reference(layer, [x], grad),
+        self_test=lambda module: selftest.require_pair_gradients(layer, module, x, grad, learns),
     )
     return *x_grad.split([part.shape[-1] for part in parts], -1), *parameter_grads

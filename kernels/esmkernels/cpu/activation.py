@@ -14,7 +14,7 @@ from esmkernels.threads import GRAIN, parallel_ranges
 def activated(x: Tensor, skip: Tensor | None) -> Tensor:
     """Returns `skip + capped_gelu(x)`."""
     out = empty(*x.shape)
-    arrays = [tensor.float().numpy().reshape(-1) for tensor in (x, x if skip is None else skip, out)]
+    arrays = [tensor.numpy().reshape(-1) for tensor in (x, x if skip is None else skip, out)]
     parallel_ranges(partial(_activated, *arrays, skip is not None), x.numel(), GRAIN)
     return out
 
@@ -22,7 +22,7 @@ def activated(x: Tensor, skip: Tensor | None) -> Tensor:
 def input_gradient(x: Tensor, grad: Tensor) -> Tensor:
     """Returns `grad` times the activation's slope at `x`."""
     out = empty(*x.shape)
-    arrays = [tensor.float().numpy().reshape(-1) for tensor in (x, grad, out)]
+    arrays = [tensor.numpy().reshape(-1) for tensor in (x, grad, out)]
     parallel_ranges(partial(_input_gradient, *arrays), x.numel(), GRAIN)
     return out
 

@@ -1,5 +1,7 @@
 """Attention over the levels of a column, which is small enough to stay in one program's registers."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -10,15 +12,20 @@ _SMALLEST_SIDE = 16  # Of an operand of `tl.dot`.
 
 def attend_columns(x: Tensor, positions: Tensor, strength: Tensor, heads: int) -> Tensor:
     """Returns `x + strength * attention` for `x[..., level, channel]`. Queries and keys are `x + positions`."""
+    return by_heads(_attend, x, positions, heads, strength=strength)
+
+
+def by_heads(kernel: Any, x: Tensor, positions: Tensor, heads: int, **others: Tensor) -> Tensor:
+    """Returns the result of a kernel, each of whose programs takes one head of one column."""
     out = torch.empty_like(x)
     levels, channels = positions.shape
     head_width = channels // heads
     columns = x.numel() // positions.numel()
     grid = (columns, heads)
-    _attend[grid](
+    kernel[grid](
         x=x,
         positions=positions,
-        strength=strength,
+        **others,
         out=out,
         scale=head_width**-0.5,
         LEVELS=levels,
@@ -29,6 +36,30 @@ def attend_columns(x: Tensor, positions: Tensor, strength: Tensor, heads: int) -
         enable_fp_fusion=True,
     )
     return out
+
+
+@triton.jit
+def own_head(
+    LEVELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    HEAD_WIDTH: tl.constexpr,
+    BLOCK_LEVELS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+):
+    """Returns where the column of a program of `by_heads` starts, its head's offsets in it, and which of them exist."""
+    level = tl.arange(0, BLOCK_LEVELS)[:, None]
+    channel = tl.arange(0, BLOCK_CHANNELS)[None, :]
+    column_start = tl.program_id(0).to(tl.int64) * (LEVELS * CHANNELS)
+    offset = level * CHANNELS + tl.program_id(1) * HEAD_WIDTH + channel
+    return column_start, offset, (level < LEVELS) & (channel < HEAD_WIDTH)
+
+
+@triton.jit
+def exponentiated_scores(keys, scale, LEVELS: tl.constexpr):
+    """Returns the softmax of each level's scores, but for the division by their sum."""
+    scores = tl.dot(keys, tl.trans(keys), input_precision="tf32x3") * scale
+    scores = tl.where(tl.arange(0, keys.shape[0])[None, :] < LEVELS, scores, float("-inf"))
+    return tl.exp(scores - tl.max(scores, 1)[:, None])
 
 
 @triton.jit
@@ -45,15 +76,8 @@ def _attend(
     BLOCK_CHANNELS: tl.constexpr,
 ):
     """A program computes one head of one column."""
-    level = tl.arange(0, BLOCK_LEVELS)
-    channel = tl.arange(0, BLOCK_CHANNELS)[None, :]
-    offset = level[:, None] * CHANNELS + tl.program_id(1) * HEAD_WIDTH + channel
-    inside = (level[:, None] < LEVELS) & (channel < HEAD_WIDTH)
-    column_start = tl.program_id(0).to(tl.int64) * (LEVELS * CHANNELS)
+    column_start, offset, inside = own_head(LEVELS, CHANNELS, HEAD_WIDTH, BLOCK_LEVELS, BLOCK_CHANNELS)
     values = tl.load(x + column_start + offset, inside, 0.0)
-    keys = values + tl.load(positions + offset, inside, 0.0)
-    scores = tl.dot(keys, tl.trans(keys), input_precision="tf32x3") * scale
-    scores = tl.where(level[None, :] < LEVELS, scores, float("-inf"))
-    weights = tl.exp(scores - tl.max(scores, 1)[:, None])
+    weights = exponentiated_scores(values + tl.load(positions + offset, inside, 0.0), scale, LEVELS)
     attended = tl.dot(weights, values, input_precision="tf32x3") / tl.sum(weights, 1)[:, None]
     tl.store(out + column_start + offset, values + tl.load(strength) * attended, inside)

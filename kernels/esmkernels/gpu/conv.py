@@ -19,15 +19,20 @@ from esmkernels.layers import Conv3x3
 
 def conv3x3(layer: Conv3x3, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
     """Returns the layer's result for one or two parts `[batch, cell, channel]`."""
-    table, averaged_cells = _tap_table(nside_of(parts[0]), layer.dilation, layer.scheme, parts[0].device)
-    parts = [part.to(layer.operand) for part in parts]  # Once, because the taps read each value nine times.
-    parts = [part.clone() if part.data_ptr() % 16 else part for part in parts]  # The kernel counts on alignment.
-    extra_rows = [part[:, averaged_cells].mean(2).contiguous() for part in parts]
+    parts, taps = with_taps(layer, parts, layer.operand)
     packed = layer.packed(_pack, parts[0].shape[2])
     # What joins the residual stream is float32. Anything else is only ever a matrix operand.
     dtype = layer.operand if skip is None else torch.float32
-    taps = gemm.Taps(table, extra_rows)
     return gemm.multiply(parts, packed, dtype=dtype, activated=layer.activated, skip=skip, taps=taps)
+
+
+def with_taps(layer: Conv3x3, parts: Sequence[Tensor], operand: torch.dtype) -> tuple[list[Tensor], gemm.Taps]:
+    """Returns the parts as matrix operands, and where the layer's taps read them."""
+    table, averaged_cells = _tap_table(nside_of(parts[0]), layer.dilation, layer.scheme, parts[0].device)
+    parts = [part.to(operand) for part in parts]  # Once, because the taps read each value nine times.
+    parts = [part.clone() if part.data_ptr() % 16 else part for part in parts]  # The kernel counts on alignment.
+    extra_rows = [part[:, averaged_cells].mean(2).contiguous() for part in parts]
+    return parts, gemm.Taps(table, extra_rows)
 
 
 @cache

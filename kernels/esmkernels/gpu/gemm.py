@@ -219,7 +219,7 @@ class Output(NamedTuple):
     inside: tl.tensor  # Which of them exist.
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """In a kernel: pointers to one part of the input, for one batch element, and to the weights that multiply it."""
 
     x: tl.tensor
@@ -227,7 +227,7 @@ class _Part(NamedTuple):
     weight: tl.tensor
 
 
-class _Cells(NamedTuple):
+class Cells(NamedTuple):
     """In a kernel: the cells that a program computes, and the table through which they read."""
 
     cell: tl.tensor
@@ -235,7 +235,7 @@ class _Cells(NamedTuple):
     table: tl.tensor
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     """In a kernel: the shape of the packed weights and how to multiply by them, all known at compile time."""
 
     taps: int
@@ -252,14 +252,30 @@ def overflow_as_nan(x):
 
 
 @triton.jit
+def _polynomial(t):
+    return ((((((_P0 * t + _P1) * t + _P2) * t + _P3) * t + _P4) * t + _P5) * t + _P6) * t + _P7
+
+
+@triton.jit
 def activate(x):
     """Returns the capped GELU, by the polynomial that `esmkernels.layers` describes. A NaN stays one."""
     t = tl.minimum(tl.abs(x), _GELU_RANGE)
-    p = ((((((_P0 * t + _P1) * t + _P2) * t + _P3) * t + _P4) * t + _P5) * t + _P6) * t + _P7
+    p = _polynomial(t)
     p *= p
     p *= p
     capped = tl.minimum(x, _CAP, tl.PropagateNan.ALL)
     return tl.maximum(capped, 0.0, tl.PropagateNan.ALL) - t * (p * p)
+
+
+@triton.jit
+def activation_slope(x):
+    """Returns the derivative of `activate`."""
+    t = tl.minimum(tl.abs(x), _GELU_RANGE, tl.PropagateNan.ALL)
+    p = _polynomial(t)
+    p_slope = (((((7 * _P0 * t + 6 * _P1) * t + 5 * _P2) * t + 4 * _P3) * t + 3 * _P4) * t + 2 * _P5) * t + _P6
+    p2 = p * p
+    tail_slope = (p2 * p2) * (p2 * p) * (p + 8 * t * p_slope)  # The derivative of t p(t)^8.
+    return tl.where(x >= _CAP, 0.0, tl.where(x > 0, 1 - tail_slope, tail_slope))
 
 
 @triton.jit
@@ -283,6 +299,21 @@ def store_tile(total, output, first_column, OUTPUTS: tl.constexpr, ACTIVATION: t
 
 
 @triton.jit
+def rows_of_tap(x, extra, cells, tap, TAPS: tl.constexpr, CHANNELS: tl.constexpr):
+    """Returns a pointer to the row that a tap reads, for each of some `Cells`."""
+    if TAPS == 1:
+        rows = x + cells.cell.to(tl.int64) * CHANNELS
+    else:
+        source = tl.load(cells.table + tap * cells.total + cells.cell).to(tl.int64)
+        is_cell = source < cells.total
+        rows = tl.where(is_cell, x + source * CHANNELS, extra + (source - cells.total) * CHANNELS)
+        # The compiler loses sight of the rows' alignment, and would then copy a value at a time.
+        ROW_BYTES: tl.constexpr = CHANNELS * x.dtype.element_ty.primitive_bitwidth // 8
+        rows = tl.multiple_of(rows, min(ROW_BYTES & -ROW_BYTES, 16))
+    return rows
+
+
+@triton.jit
 def _add_channels(
     main,
     tail,
@@ -298,15 +329,7 @@ def _add_channels(
     for k in range(LAYOUT.taps * STEPS):
         tap = k // STEPS
         channel = FIRST + k % STEPS * DEPTH + tl.arange(0, DEPTH)
-        if LAYOUT.taps == 1:
-            rows = part.x + cells.cell.to(tl.int64) * CHANNELS
-        else:
-            source = tl.load(cells.table + tap * cells.total + cells.cell).to(tl.int64)
-            is_cell = source < cells.total
-            rows = tl.where(is_cell, part.x + source * CHANNELS, part.extra + (source - cells.total) * CHANNELS)
-            # The compiler loses sight of the rows' alignment, and would then copy a value at a time.
-            ROW_BYTES: tl.constexpr = CHANNELS * part.x.dtype.element_ty.primitive_bitwidth // 8
-            rows = tl.multiple_of(rows, min(ROW_BYTES & -ROW_BYTES, 16))
+        rows = rows_of_tap(part.x, part.extra, cells, tap, LAYOUT.taps, CHANNELS)
         if FIRST + STEPS * DEPTH <= CHANNELS:
             values = tl.load(rows[:, None] + channel[None, :])
         else:
@@ -322,7 +345,7 @@ def _add_channels(
 
 
 @triton.jit
-def _add_part(main, tail, part, cells, LAYOUT: tl.constexpr, CHANNELS: tl.constexpr, DEPTH: tl.constexpr):
+def add_part(main, tail, part, cells, LAYOUT: tl.constexpr, CHANNELS: tl.constexpr, DEPTH: tl.constexpr):
     """Adds all the channels of one part: in steps of DEPTH, and what is left in steps of 16."""
     PADDED: tl.constexpr = (CHANNELS + 15) // 16 * 16
     FULL_STEPS: tl.constexpr = PADDED // DEPTH
@@ -363,7 +386,7 @@ def _multiply(
 ):
     """A program computes ROWS cells by MAIN + TAIL outputs of one batch element."""
     PADDED_CHANNELS: tl.constexpr = (CHANNELS + 15) // 16 * 16
-    LAYOUT: tl.constexpr = _Layout(
+    LAYOUT: tl.constexpr = Layout(
         taps=TAPS,
         outputs=COLUMN_BLOCKS * (MAIN + TAIL),
         inputs=PADDED_CHANNELS + (SECOND_CHANNELS + 15) // 16 * 16,
@@ -375,23 +398,23 @@ def _multiply(
     cell = tl.program_id(0) // COLUMN_BLOCKS * ROWS + tl.arange(0, ROWS)
     inside = cell < cells
     # Rows past the end read the last cell again, which spares the loads a mask.
-    reading = _Cells(cell=tl.minimum(cell, cells - 1), total=cells, table=table)
+    reading = Cells(cell=tl.minimum(cell, cells - 1), total=cells, table=table)
     main = zero_tile(ROWS, MAIN)
     tail = zero_tile(ROWS, TAIL)
 
-    first_part = _Part(
+    first_part = Part(
         x=x + batch * cells * CHANNELS,
         extra=x_extra + batch * extra_rows * CHANNELS,
         weight=weight + first_column * LAYOUT.inputs,
     )
-    main, tail = _add_part(main, tail, first_part, reading, LAYOUT, CHANNELS, DEPTH)
+    main, tail = add_part(main, tail, first_part, reading, LAYOUT, CHANNELS, DEPTH)
     if SECOND_CHANNELS:
-        second_part = _Part(
+        second_part = Part(
             x=second + batch * cells * SECOND_CHANNELS,
             extra=second_extra + batch * extra_rows * SECOND_CHANNELS,
             weight=first_part.weight + PADDED_CHANNELS,
         )
-        main, tail = _add_part(main, tail, second_part, reading, LAYOUT, SECOND_CHANNELS, DEPTH)
+        main, tail = add_part(main, tail, second_part, reading, LAYOUT, SECOND_CHANNELS, DEPTH)
 
     output = Output(out=out, bias=bias, skip=skip, row=batch * cells + cell, inside=inside)
     store_tile(main, output, first_column, OUTPUTS, ACTIVATION, SKIP)
