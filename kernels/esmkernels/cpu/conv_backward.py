@@ -47,9 +47,9 @@ def weight_gradient(layer: Conv3x3, parts: Sequence[Tensor], grad: Tensor) -> Te
         _add_tiles(x, second, result, cells, tables, input_scratch, grad_scratch, sums, first, last)
 
     sums = sum_in_pieces(add, (36, padded(inputs), padded(outputs)), batch * len(tables.reads), _GRAIN)
-    to_taps = torch.kron(weight_transform(), weight_transform()).T.float()
-    by_tap = to_taps @ sums[:, :inputs, :outputs].flatten(1)
-    return by_tap.view(3, 3, inputs, outputs).permute(3, 2, 0, 1).contiguous()
+    to_taps = torch.kron(weight_transform(), weight_transform()).T
+    by_tap = to_taps @ sums[:, :inputs, :outputs].flatten(1).double()
+    return by_tap.float().view(3, 3, inputs, outputs).permute(3, 2, 0, 1).contiguous()
 
 
 @kernel
