@@ -10,14 +10,14 @@ import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from benchmarks.common import Options, have, row, show, timed
+from benchmarks.common import Options, have, process, row, show, timed
 from benchmarks.peer import peer_network, to_faces
 from esmcomponents.ocean.dlesym.network import UNet
 from esmkernels import backends, layers
 from esmkernels.graph import Graphs
 from esmkernels.halo import nside_of
 from esmkernels.precision import OPERANDS
-from esmkernels.threads import CORES, parallel
+from esmkernels.threads import CORES, parallel, single_threaded
 
 PAPER = (136, 64, 34)
 TOLERANCE = {"float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
@@ -139,28 +139,62 @@ def calls(options: Options) -> None:
                 _compare(label, network, x, precision, thorough)
 
 
+def _gradients(module: nn.Module, *given: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+    return torch.autograd.grad(module(*given).square().sum(), list(module.parameters()))
+
+
+def _our_gradients(network: UNet, x: torch.Tensor) -> torch.Tensor:
+    """As in `train`, each core takes a micro-batch, and the weights are new. Returns the first layer's gradient."""
+    torch.autograd.graph.increment_version(list(network.parameters()))
+    batches = x.chunk(1 if x.is_cuda else CORES)
+    results = {}
+
+    def work(k: int) -> None:
+        results[k] = _gradients(network, batches[k], None)
+
+    parallel(work, len(batches))
+    return sum(result[0] for result in results.values())
+
+
+def one_training_step(side: str, nside: int, widths: tuple[int, ...], members: int) -> None:
+    """Builds both networks, and takes one step with `ours`, with the `peer`, or with `neither`."""
+    network = _build(nside, widths, torch.device("cpu"))
+    peer = _channels_last(peer_network(network, nside))
+    x = torch.randn(members, 12 * nside**2, 56)
+    faces = to_faces(x)
+    if side == "ours":
+        with single_threaded():
+            _our_gradients(network, x)
+    elif side == "peer":
+        _gradients(peer, faces)
+
+
+def _training_memory(nside: int, widths: tuple[int, ...], members: int) -> str:
+    """What a step adds to the peak resident memory of a process, for each member."""
+    peaks = {}
+    for side in ("neither", "ours", "peer"):
+        arguments = (side, nside, widths, members)
+        _, peaks[side] = process("-c", f"from benchmarks import network; network.one_training_step{arguments}")
+    ours, peer = ((peaks[side] - peaks["neither"]) / members for side in ("ours", "peer"))
+    return f"{ours:.2g} GB, against {peer:.2g} GB"
+
+
 def training_step(options: Options) -> None:
     """forward and backward through the network, for each member, in float32"""
     paper = (4, (8, 8), 2) if options.tiny else (64, PAPER, 2)
     for nside, widths, members in options.sizes([paper], [(16, (32, 24, 24), 8), (32, (96, 48, 24), 2)]):
         network = _build(nside, widths, options.device)
         x = torch.randn(members, 12 * nside**2, 56, device=options.device)
-        parts, results = x.chunk(1 if options.gpu else CORES), {}
-
-        def gradients(module: nn.Module, *given: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-            return torch.autograd.grad(module(*given).square().sum(), list(module.parameters()))
-
-        def work(k: int, network: UNet = network, parts: tuple = parts, results: dict = results) -> None:
-            results[k] = gradients(network, parts[k], None)
-
-        ours, peers = timed(partial(parallel, work, len(parts)), ours=True), {}
+        ours = timed(partial(_our_gradients, network, x), ours=True, runs=5)
+        note = f"first step {show(ours.first)}"
+        peers = {}
         if have("fme"):
             shipped = peer_network(network, nside).to(options.device)
             for name, peer in {"fme as shipped": shipped, "channels-last": _channels_last(shipped)}.items():
-                theirs = timed(partial(gradients, peer, to_faces(x)))
-                first = sum(result[0] for result in results.values())
-                assert any(
-                    g.shape == first.shape and (g - first).abs().max() < 1e-2 * first.abs().max() for g in theirs.result
-                )
+                theirs = timed(partial(_gradients, peer, to_faces(x)), runs=5)
+                errors = [(g - ours.result).abs().max() for g in theirs.result if g.shape == ours.result.shape]
+                assert min(errors) < 1e-2 * ours.result.abs().max()
                 peers[name] = theirs.seconds / members
-        row(f"nside {nside}, {'/'.join(map(str, widths))}, {members} members", ours.seconds / members, peers)
+            if widths == PAPER and not options.gpu:
+                note += f"; {_training_memory(nside, widths, members)}"
+        row(f"nside {nside}, {'/'.join(map(str, widths))}, {members} members", ours.seconds / members, peers, note)
