@@ -4,12 +4,10 @@ import tempfile
 import time
 import weakref
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import numpy as np
 import torch
 import xarray as xr
-from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
@@ -23,7 +21,7 @@ from esmdriver.grids.shapes import named_grid
 from esmdriver.namelist import training as schema
 from esmdriver.training.data import Batch, Stored, TrainingSet
 from esmdriver.training.loader import Loader
-from esmkernels import axial, layers, noise
+from esmkernels import backends, noise
 
 COARSER = {
     "dlesym": ["model.grid=hpx16"],
@@ -66,18 +64,16 @@ def _learner(recipe):
 
 
 def _one_sample(learner, stage: schema.Stage) -> tuple[int, int]:
-    """The operations and the peak bytes of a forward and backward pass in mixed precision, as a GPU would do it."""
+    """The operations and the peak bytes of a forward and backward pass in mixed precision.
+
+    They are those of the references, since torch cannot count within a kernel. The tuned kernels keep fewer tensors.
+    """
     module, length = learner.module, learner.window(stage)
     values = {
         v.name: torch.rand(1, length, *[v.levels] * bool(v.depth), module.grid.cells)
         for v in (*module.fields, *module.forcing)
     }
-    with (
-        patch.object(layers, "linear", functional.linear),
-        patch.object(layers.Pointwise, "forward", layers.Pointwise.reference),
-        patch.object(axial.Axial, "forward", axial.Axial.reference),
-        Peak() as peak,
-    ):
+    with backends.references_only(), Peak() as peak:
         with torch.autocast("cpu", torch.bfloat16):
             terms = learner.loss(Batch(values, [0]), stage, lambda label, *shape: noise.normal([label], [0], 0, shape))
         torch.autograd.grad(sum(terms.values()), list(module.parameters()), allow_unused=True)
