@@ -84,7 +84,7 @@ class Layer(nn.Module):
 
     def packed(self, pack: Callable[..., T], *options: Hashable) -> T:
         """Returns `pack(self, *options)`, the weights as a kernel lays them out. It is cached until they change."""
-        versions = [(parameter.data_ptr(), parameter._version) for parameter in self.parameters()]
+        versions = [(id(parameter), parameter.data_ptr(), parameter._version) for parameter in self.parameters()]
         stamp = (self.precision, *versions)
         cached_stamp, weights = self._packed.get((pack, options), (None, None))
         if cached_stamp != stamp:
@@ -151,13 +151,20 @@ class Layer(nn.Module):
 
 
 def set_precision(network: nn.Module, precision: str, device: torch.device) -> str:
-    """Sets the precision of a network's layers, and returns the one in use. A CPU has float32, and perhaps bfloat16."""
-    if device.type == "cpu" and not (precision == "bfloat16" and _cpu_multiplies_bfloat16()):
+    """Sets the precision of a network's layers, and returns the one in use."""
+    if not has_precision(precision, device):
         precision = "float32"
     for layer in network.modules():
         if isinstance(layer, Layer):
             layer.precision = precision
     return precision
+
+
+def has_precision(precision: str, device: torch.device) -> bool:
+    """Returns whether a device's kernels can multiply in a precision. A CPU has float32, and perhaps bfloat16."""
+    if device.type != "cpu" or precision == "float32":
+        return True
+    return precision == "bfloat16" and _cpu_multiplies_bfloat16()
 
 
 def _cpu_multiplies_bfloat16() -> bool:

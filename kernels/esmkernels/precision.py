@@ -15,6 +15,13 @@ def round_to_tf32(x: torch.Tensor) -> torch.Tensor:
     return ((x.view(torch.int32) + last_place // 2) & -last_place).view(torch.float32)
 
 
+def asked_of_torch(device: torch.device) -> str:
+    """Returns the precision in which torch would now convolve float32 tensors on a device."""
+    if torch.is_autocast_enabled(device.type):
+        return str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")
+    return "tf32" if device.type == "cuda" and torch.backends.cudnn.allow_tf32 else "float32"
+
+
 @contextmanager
 def torch_precision(precision: str, device: torch.device) -> Iterator[None]:
     """Makes torch's own GPU operations keep to a precision, whatever the process had asked of them.

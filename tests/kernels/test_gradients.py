@@ -80,7 +80,9 @@ def assert_all_close(got, expected, tolerance=TOLERANCE):
 
 @pytest.fixture(params=["numba", pytest.param("triton", marks=pytest.mark.triton)])
 def device(request):
-    return torch.device("cpu") if request.param == "numba" else request.getfixturevalue("triton_device")
+    device = torch.device("cpu") if request.param == "numba" else request.getfixturevalue("triton_device")
+    with torch_precision("float32", device):
+        yield device
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -107,11 +109,30 @@ def test_small_gradients_survive_a_lower_precision(triton_device, name, precisio
     assert_all_close(got, expected, selftest.LAYER_TOLERANCE[precision] / 2)
 
 
+@pytest.mark.parametrize("name", ["conv in parts", "linear in parts", "pair", "norm"])
+def test_mixed_precision_on_a_cpu(name):
+    case = Case(CASES[name])
+    expected = case.expected()
+    case.inputs[0] = case.inputs[0].detach().bfloat16().requires_grad_()
+    got = case.gradients(torch.autocast("cpu", torch.bfloat16)(case.__call__))
+    assert_all_close([tensor.float() for tensor in got], expected, selftest.LAYER_TOLERANCE["bfloat16"] / 2)
+
+
+def test_autocast_rounds_only_calls_that_need_gradients():
+    case = Case(CASES["pair"])
+    exact = case()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert not torch.equal(case(), exact)
+        with torch.no_grad():
+            assert torch.equal(case(), exact)
+
+
 @pytest.mark.triton
 def test_a_gpu_sums_over_several_pieces_and_tiles(triton_device, monkeypatch):
     monkeypatch.setattr("esmkernels.gpu.sums.PIECE", 32)
     case = Case(lambda: (layers.Dense(200, 70), [(2, 37, 200)], None), triton_device)
-    assert_all_close(case.gradients(), case.expected())
+    with torch_precision("float32", triton_device):
+        assert_all_close(case.gradients(), case.expected())
 
 
 @pytest.mark.triton

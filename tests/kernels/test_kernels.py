@@ -365,22 +365,23 @@ def test_a_gpu_draws_numpys_noise(triton_device, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("capability", "kilobytes", "options"),
+    ("capability", "kilobytes", "options", "kernels"),
     [
-        (90, 227, ["--precision", "float16", "--precision", "tf32"]),
-        (89, 99, ["--precision", "float16", "--precision", "tf32", "--layers-only"]),
-        (80, 163, ["--precision", "float16", "--precision", "tf32", "--layers-only"]),
+        (90, 227, ["--precision", "float16", "--precision", "tf32"], 14),
+        (90, 227, ["--precision", "bfloat16", "--backward"], 15),
+        (89, 99, ["--precision", "float16", "--precision", "tf32", "--layers-only"], 2),
+        (80, 163, ["--precision", "float16", "--precision", "tf32", "--layers-only"], 2),
     ],
 )
-def test_kernels_compile_for_each_kind_of_card(capability, kilobytes, options):
+def test_kernels_compile_for_each_kind_of_card(capability, kilobytes, options, kernels):
     pytest.importorskip("triton")
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     script = [sys.executable, ROOT / "run/compile_report.py", "--json", "--quick", "--capability", str(capability)]
     done = subprocess.run([*script, *options], env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and not done.stderr, done.stderr
     rows = json.loads(done.stdout)
-    products = {"_multiply", "_pair", "_attend"}
-    assert len({row["kernel"] for row in rows}) == (14 if capability == 90 else 2)
+    products = {"_multiply", "_pair", "_attend", "_sum_over_cells", "_pair_backward", "_attend_backward"}
+    assert len({row["kernel"] for row in rows}) == kernels
     for row in rows:
         assert row["shared"] <= kilobytes * 1024, row
         assert row["spilled"] <= (0 if capability == 90 else 32), row

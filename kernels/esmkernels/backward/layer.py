@@ -1,17 +1,30 @@
 """Records a layer's call for autograd."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from torch import Tensor
 
 from esmkernels.autograd import Gradients, needs_gradient, record
 from esmkernels.axial import Axial
 from esmkernels.backward import activation, pair, transposed, weights
-from esmkernels.layers import Conv3x3, Layer, Pointwise
+from esmkernels.layers import Conv3x3, Layer, Pointwise, has_precision
+from esmkernels.precision import asked_of_torch
+
+L = TypeVar("L", bound=Layer)
 
 
 def recorded(layer: Conv3x3 | Pointwise | Axial, parts: Sequence[Tensor], skip: Tensor | None) -> Tensor:
-    """Returns the layer's result, with a backward pass."""
+    """Returns the layer's result, with a backward pass.
+
+    Like its reference, a float32 layer follows torch's autocast and TF32 setting. Training relies on that.
+    """
+    device = parts[0].device
+    asked = asked_of_torch(device)
+    if layer.precision == "float32" and asked != "float32":
+        if not has_precision(asked, device):
+            return layer.reference(*parts, skip=skip)
+        layer = layer.packed(_in_precision, asked)
     inner_skip = None if layer.activated else skip
     if isinstance(layer, Pointwise) and len(layer.weights) == 2:
         y = _recorded_pair(layer, parts, inner_skip)
@@ -57,6 +70,10 @@ def _recorded_pair(layer: Pointwise, parts: Sequence[Tensor], skip: Tensor | Non
         inputs=[*parts, *parameters, skip],
         saved=[*parameters, *parts],
     )
+
+
+def _in_precision(layer: L, precision: str) -> L:
+    return layer.replace(precision=precision)
 
 
 def _without_activation(layer: Layer) -> Layer:
