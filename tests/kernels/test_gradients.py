@@ -9,6 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from esmkernels import attention, axial, backends, factors, layers, selftest, threads
 from esmkernels.precision import torch_precision
+from kernels import test_kernels
+
+triton_device = test_kernels.triton_device  # A fixture.
 
 TOLERANCE = 2e-5  # Of the largest value. Winograd's transforms round to about a fifth of this.
 

@@ -33,11 +33,24 @@ from esmkernels import (
 from esmkernels.memory import empty
 from esmkernels.precision import torch_precision
 from helpers import ROOT
+from stand_in.interpreter import patch_interpreter
 
 GPU = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CARD = torch.device("cuda")
 TOLERANCE = {"float32": 1e-5, "tf32": 5e-3, "float16": 5e-3, "bfloat16": 3e-2}  # A few units of rounding.
 ALL = [*statistics.MOMENTS, *statistics.SCORES, "q0", "q10", "q50", "q97.5", "q100"]
+
+
+@pytest.fixture
+def triton_device(monkeypatch):
+    """Without a GPU, the public operations are pointed at the Triton kernels, which run in the interpreter."""
+    pytest.importorskip("triton")
+    if GPU.type == "cpu":
+        from triton.runtime import interpreter
+
+        patch_interpreter(interpreter)
+        monkeypatch.setattr(backends, "kernel_name", lambda operation, device: f"gpu.{operation}")
+    return GPU
 
 
 @pytest.fixture(params=["numba", "reference", pytest.param("triton", marks=pytest.mark.triton)])
