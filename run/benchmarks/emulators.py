@@ -43,9 +43,9 @@ def built(kind: str, options: Options, **keys: object) -> object:
     return component(component.Settings(type=kind, **keys), Setup(Calendar(), 0, DAY, options.device, "float32"))
 
 
-def with_random_weights(kind: str, options: Options) -> object:
-    """An emulator at its paper's size."""
-    shape = TINY[kind] if options.tiny else {}
+def with_random_weights(kind: str, options: Options, **changes: object) -> object:
+    """An emulator at its paper's size, but for these changes to its recipe."""
+    shape = (TINY[kind] if options.tiny else {}) | changes
     keys = shape if kind == "dlesym" else {"model": {"seasons": 0} | shape}
     model = built(kind, options, weights="random", **keys)
     model.emulator.tendency_std[:] = 0.1 * model.emulator.state_std

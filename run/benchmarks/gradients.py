@@ -10,7 +10,8 @@ from benchmarks.emulators import built, first_step, with_random_weights
 from esmkernels import backends
 from esmkernels.threads import CORES, limit_cores
 
-KINDS = ("dlesym", "oceanflow", "phyoceancast")
+# Changes to the papers' recipes. All 20 calls of PhyOceanCast's denoiser would keep over 15 GB for the backward pass.
+CHANGES = {"dlesym": {}, "oceanflow": {}, "phyoceancast": {"sampler": {"steps": 4}}}
 
 
 def passes(model: object) -> tuple[Callable[[], object], Callable[[], tuple[torch.Tensor, ...]]]:
@@ -50,9 +51,10 @@ def _compare(label: str, model: object, with_references: bool) -> None:
 def of_a_step(options: Options) -> None:
     """a micro-batch's step and its backward pass to the state, with frozen weights, on one core"""
     limit_cores(1)
-    for kind in KINDS:
+    for kind, changes in CHANGES.items():
         if not options.tiny:
             _compare(f"{kind}, demo", built(kind, options, weights=f"builtin:{kind}-demo"), with_references=True)
-        # At their papers' sizes the references of the other two need tens of gigabytes.
-        _compare(f"{kind}, random weights", with_random_weights(kind, options), options.tiny or kind == "dlesym")
+        model = with_random_weights(kind, options, **changes)
+        fits = options.tiny or kind == "dlesym"  # The references keep several times as much.
+        _compare(f"{kind}, paper size", model, with_references=fits)
     limit_cores(CORES)
