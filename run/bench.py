@@ -26,6 +26,7 @@ if __name__ == "__main__":
         common,
         driver,
         emulators,
+        experiments,
         external,
         gradients,
         host,
@@ -67,6 +68,8 @@ if __name__ == "__main__":
         "dlesym": published.dlesym_calls,
         "earth2studio": published_run.ocean,
         "commands": commands.everything,
+        "experiments": experiments.features,
+        "sensitivity": experiments.sensitivities,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))

@@ -163,6 +163,8 @@ def _gain(value: float) -> str:
     """Returns a factor to three digits, with no exponent."""
     if not np.isfinite(value):
         return "-"
+    if value > 1e4:
+        return "over 10000x"
     return np.format_float_positional(value, precision=3, fractional=False, trim="-") + "x"
 
 

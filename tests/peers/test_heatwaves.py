@@ -55,7 +55,7 @@ def test_thresholds_days_and_intensities_agree():
     # Its year has 366 days and ours 365, so thresholds differ a little, and a day that ties may decide an event.
     ours = out.isel(lat=2)
     theirs = monthly(within, "1993-01-01").sum()[:, 0].values
-    assert (ours.mhw_days.round() == theirs).mean() > 0.98
+    assert (ours.mhw_days.round() == theirs).mean() > 0.99
     assert ours.mhw_days.sum() == pytest.approx(theirs.sum(), rel=0.01)
     np.testing.assert_allclose(ours.mhw_intensity.max("time"), np.array(peaks)[:, 0], atol=0.02)
     np.testing.assert_allclose(ours.mhw_cumulative.sum("time"), np.array(peaks)[:, 1], rtol=0.04)

@@ -79,10 +79,13 @@ def small_maps(panels: Sequence[tuple[Grid, Panel]]) -> Figure:
     scale = panels[0][1].scale
     colour_map, low, high = scale.colours(np.concatenate([scale.shown(panel.values) for _, panel in panels]))
     colours = ScalarMappable(Normalize(low, high), colour_map)
-    for part, (grid, panel) in zip(figure.add_gridspec(rows, columns), panels):  # type: ignore[call-overload]
+    places = figure.add_gridspec(rows, 2 * columns)  # A map takes two, and a pair of poles one each.
+    for number, (grid, panel) in enumerate(panels):
+        row, column = divmod(number, columns)
         extents = _extents(grid, panel)
-        row = [figure.add_subplot(place) for place in part.subgridspec(1, len(extents))]
-        for axes, extent in zip(row, extents):
+        span = 2 // len(extents)
+        for first, extent in zip(range(2 * column, 2 * column + 2, span), extents):
+            axes = figure.add_subplot(places[row, first : first + span])
             _draw(axes, grid, extent, panel, colours)
             axes.set_title(panel.title, fontsize=10.5 if len(extents) == 1 else 8.5)
     figure.colorbar(
