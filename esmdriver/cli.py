@@ -198,28 +198,66 @@ def train(namelist: Namelist, overrides: Overrides = None, _plugins: Plugins = N
 
 @app.command()
 def score(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs or campaigns, which are pooled by lead.")],
-    truth: Annotated[str, typer.Option(metavar="SOURCE", help="A path, or a source as in a namelist: '{path: ...}'.")],
+    runs: Annotated[
+        list[Path],
+        typer.Argument(metavar="RUN...", help="Runs or campaigns, side by side. One experiment's starts are pooled."),
+    ],
+    truth: Annotated[
+        str, typer.Option(metavar="SOURCE", help="A path, a source as in a namelist, or for indices a CSV file.")
+    ],
     stream: Annotated[str | None, typer.Option(metavar="NAME", help="By default, the first with members.")] = None,
     climatology: Annotated[
         tuple[int, int] | None, typer.Option(metavar="FIRST LAST", help="The truth's years to make it from.")
     ] = None,
+    prepared_climatology: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="Takes the place of the truth's years.")
+    ] = None,
+    baselines: Annotated[
+        list[str] | None,
+        typer.Option("--baseline", metavar="NAME", help="persistence, climatology, damped_persistence or none."),
+    ] = None,
     regions: Regions = None,
-    variables: Annotated[list[str] | None, typer.Option("--variable", metavar="NAME", help="By default, all.")] = None,
+    variables: Annotated[
+        list[str] | None, typer.Option("--variable", metavar="NAME", help="Or an index. By default, all.")
+    ] = None,
     measures: Annotated[list[str] | None, typer.Option("--measure", metavar="NAME", help="By default, all.")] = None,
+    map_leads: Annotated[
+        list[str] | None, typer.Option("--map-lead", metavar="TIME", help="Such as 80d. By default, the last.")
+    ] = None,
+    map_depths: Annotated[
+        list[float] | None, typer.Option("--map-depth", metavar="METRES", help="By default, the top level.")
+    ] = None,
+    remove_drift: Annotated[
+        bool, typer.Option("--remove-drift", help="Subtracts each lead's mean error in the other years' starts.")
+    ] = False,
     compute: Annotated[str | None, typer.Option(metavar="SECTION", help="As in a namelist: '{processes: 8}'.")] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="By default, score.nc in the first run.")] = None,
     _plugins: Plugins = None,
 ) -> None:
-    """Measures skill against a reference, beside persistence and climatology."""
-    from esmdriver.analysis import tables
+    """Measures skill against a reference, beside other models, persistence and climatology."""
+    from esmdriver.analysis import score_table, tables
 
+    if climatology and prepared_climatology:
+        raise esmdriver.InputError("Give either --climatology or --prepared-climatology.")
     path = output or runs[0] / "score.nc"
     tables.require_output(path, "score")
-    scores = esmdriver.score(runs, truth, stream, climatology, regions or (), variables, measures, compute)
+    scores = esmdriver.score(
+        runs,
+        truth,
+        stream,
+        climatology or prepared_climatology,
+        regions or (),
+        variables,
+        measures,
+        compute,
+        baselines=baselines or None,
+        map_leads=map_leads or (),
+        map_depths=map_depths or (),
+        remove_drift=remove_drift,
+    )
     tables.save(scores, path)  # First, since whatever reads the table may stop reading.
-    print_table(*tables.of_score(scores))
-    print(tables.of_climatology(scores))
+    print_table(*score_table.table(scores))
+    print(*score_table.notes(scores), sep="\n")
     print(f"Wrote {path}, which `esmdriver report` draws.")
 
 

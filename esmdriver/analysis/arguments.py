@@ -14,9 +14,9 @@ S = TypeVar("S", bound=Settings)
 Regions = str | Sequence[str] | Mapping[str, Any]
 
 
-def source(given: Any) -> Any:
+def source(given: Any, option: str = "--truth") -> Any:
     """Returns a source as a namelist gives it. A path stands for `{path: PATH}`."""
-    given = _parsed(given, "--truth")
+    given = _parsed(given, option)
     return given if isinstance(given, Mapping) or given == "climatology" else {"path": given}
 
 

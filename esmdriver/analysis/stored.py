@@ -1,10 +1,10 @@
 """A run's stream, record by record, as tensors on a grid, for scores, comparisons and pictures."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,9 @@ from esmdriver.rundir.completeness import record_bounds
 from esmdriver.rundir.results import NotWritten, Results, Run
 from esmdriver.sources import stores
 from esmdriver.timerule import combine
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class StoredStream:
@@ -59,6 +62,11 @@ class StoredStream:
         """The share of each cell that is sea."""
         return self._on_whole_grid(self.whole_array("wet_area"), 0) / EARTH_RADIUS**2 / self.grid.area
 
+    @property
+    def quantities(self) -> list[str]:
+        """The names of what it has maps of."""
+        return self.settings["variables"]
+
     def has(self, name: str) -> bool:
         """Returns whether the store has an array."""
         return name in self._names
@@ -90,18 +98,11 @@ class StoredStream:
 
     def maps(self, names: Sequence[str], records: Sequence[int]) -> Iterator[dict[str, Tensor]]:
         """Yields some arrays at each record, as `(member or 1, level, cell)`. It reads one record ahead."""
+        return one_ahead(partial(self.record, names), records)
 
-        def read(record: int) -> dict[str, Tensor]:
-            return {name: self._map(name, record) for name in names}
-
-        with ThreadPoolExecutor(1, "esmdriver-read") as reader:
-            pending = []
-            for record in records:
-                pending.append(reader.submit(read, record))
-                if len(pending) > 1:
-                    yield pending.pop(0).result()
-            if pending:
-                yield pending.pop().result()
+    def record(self, names: Sequence[str], record: int) -> dict[str, Tensor]:
+        """Returns some arrays at one record, as `(member or 1, level, cell)`."""
+        return {name: self._map(name, record) for name in names}
 
     def _array(self, name: str) -> zarr.Array:
         if name not in self._arrays:
@@ -168,12 +169,24 @@ class MeanOverStarts(StoredStream):
             yield {name: combine((stream._map(name, record), 1.0) for stream in self._starts) for name in names}
 
 
-def streams_with_records(results: Results, name: str) -> list[StoredStream]:
-    """Returns the stream of each start that has a complete record."""
+def one_ahead(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Yields `read(item)` for each item, while another thread reads the next."""
+    with ThreadPoolExecutor(1, "esmdriver-read") as reader:
+        pending = []
+        for item in items:
+            pending.append(reader.submit(read, item))
+            if len(pending) > 1:
+                yield pending.pop(0).result()
+        if pending:
+            yield pending.pop().result()
+
+
+def streams_with_records(results: Results, name: str, kind: type[StoredStream] = StoredStream) -> list[StoredStream]:
+    """Returns the stream of each start that has a complete record, opened as a `kind`."""
     results.require_every_start()
     streams = []
     for run in results.runs.values():
         with suppress(NotWritten):
             if name in run.namelist["history"]:
-                streams.append(StoredStream(run, name))
+                streams.append(kind(run, name))
     return [stream for stream in streams if len(stream.bounds)]

@@ -1,4 +1,4 @@
-"""Scores and comparisons in a few rows, for the terminal and for reports; and the files that hold them whole."""
+"""Comparisons in a few rows, for the terminal and for reports; and the files that hold scores and comparisons."""
 
 import math
 from collections.abc import Iterator
@@ -15,58 +15,7 @@ from esmdriver.rundir.joining import AXES, each_point, in_words
 
 Table = tuple[list[str], list[list[str]]]  # The headings and the rows.
 
-MOST_LEADS = 7
 GAIN_EXPLAINED = "The gain from pairing is how many times more members two runs with different seeds would need."
-
-_HEADINGS = {"rmse": "RMSE", "crps": "CRPS", "acc": "ACC", "spread_skill": "spread/skill"}
-_BASELINES = {"persistence": "persistence", "damped_persistence": "damped", "climatology": "climatology"}
-
-
-def of_score(scores: xr.Dataset) -> Table:
-    """Returns the main measures at a few leads, and at a few levels of each field."""
-    headings: list[str] = []
-    rows = []
-    for point, part in each_point(scores):
-        own_headings, own_rows = _of_one_score(part)
-        headings = [*point, *own_headings]
-        rows += [[*point.values(), *row] for row in own_rows]
-    return headings, rows
-
-
-def _of_one_score(scores: xr.Dataset) -> Table:
-    columns = _score_columns(scores)
-    has_regions = "region" in scores.dims
-    rows = []
-    for field in some_fields(scores):
-        of_field = scores.sel(field=field)
-        for region in scores.region.values.tolist() if has_regions else [None]:
-            of_region = of_field.sel(region=region) if has_regions else of_field
-            labels = [field, region] if region else [field]
-            for lead in _some_leads(of_field):
-                at = of_region.sel(lead=lead)
-                numbers = [_number(at[name].sel(forecast=forecast)) for name, forecast in columns]
-                rows.append([*labels, f"{float(at.lead_days):.4g}", str(int(at.starts)), *numbers])
-    headings = ["field", "region"] if has_regions else ["field"]
-    return [*headings, "lead (d)", "starts", *columns.values()], rows
-
-
-def of_climatology(scores: xr.Dataset) -> str:
-    """Returns a sentence on where a score's climatology comes from, or on why it has none."""
-    if scores.available_starts.sel(forecast="climatology").any():
-        return f"The climatology is made from {scores.attrs.get('climatology', 'the truth')}."
-    return (
-        "Climatology, damped persistence and measures of anomalies such as ACC are left out: "
-        "they need a truth that also covers the same dates in other years."
-    )
-
-
-def some_fields(scores: xr.Dataset) -> list[str]:
-    """Returns the top, middle and bottom level of each quantity."""
-    fields = []
-    for quantity in dict.fromkeys(scores.quantity.values):
-        levels = scores.field.values[scores.quantity.values == quantity]
-        fields += [str(field) for field in levels[np.unique([0, len(levels) // 2, len(levels) - 1])]]
-    return fields
 
 
 def of_comparison(tree: xr.DataTree) -> Table:
@@ -91,7 +40,7 @@ def _statistics(mean: xr.DataArray) -> list[str]:
     return [
         f"{statistics['first']:.6g}",
         f"{statistics['second']:.6g}",
-        _number(statistics["difference"], "+", digits),
+        number(statistics["difference"], "+", digits),
         "-" if np.isnan(statistics["low"]) else interval,
         _gain(statistics["pairing"]),
     ]
@@ -147,7 +96,8 @@ def _as_netcdf(result: xr.Dataset | xr.DataTree) -> memoryview:
     return result.to_netcdf(engine="netcdf4")
 
 
-def _number(value: float | xr.DataArray, sign: str = "", digits: int = 3) -> str:
+def number(value: float | xr.DataArray, sign: str = "", digits: int = 3) -> str:
+    """Returns a number for a table, or a dash for NaN."""
     return "-" if np.isnan(value) else f"{float(value):{sign}.{digits}g}"
 
 
@@ -170,31 +120,6 @@ def _gain(value: float) -> str:
 
 def _ratio(value: xr.DataArray) -> str:
     return "infinity" if np.isinf(value) else f"{float(value):.3g}"
-
-
-def _score_columns(scores: xr.Dataset) -> dict[tuple[str, str], str]:
-    """Returns the heading of each measure and forecast. With none of the main measures, it takes the others."""
-    columns = {}
-    for name, heading in _HEADINGS.items():
-        if name in scores:
-            columns[name, "model"] = heading
-            if name in ("rmse", "crps"):
-                columns |= {(name, forecast): short for forecast, short in _BASELINES.items()}
-    if columns:
-        return columns
-    for key, array in scores.drop_vars("available_starts", errors="ignore").items():
-        if set(array.dims) - {"region"} == {"field", "lead", "forecast"}:
-            columns[str(key), "model"] = str(key)
-    return columns
-
-
-def _some_leads(scores: xr.Dataset) -> list[int]:
-    """Returns some of the leads at which one field is scored, closer together at first."""
-    scored = scores.lead.values[scores.starts.values > 0]
-    if not len(scored):
-        return []
-    places = np.geomspace(1, len(scored), MOST_LEADS).round().astype(int) - 1
-    return scored[np.unique(places)].tolist()
 
 
 def means_in(group: xr.Dataset) -> Iterator[tuple[str, xr.DataArray]]:

@@ -284,7 +284,9 @@ def test_every_forecast_is_scored_on_the_same_starts():
     starts = [run.directory for run in hindcasts(truth, forecast, 3).runs.values()]
     pooled, later = (score(runs, "truth.nc", climatology=(2001, 2010)) for runs in (starts, starts[1:]))
     assert pooled.available_starts[0, 0].values.tolist() == [3, 2, 3, 2] and (pooled.starts == 2).all()
-    xr.testing.assert_allclose(pooled.drop_vars("available_starts"), later.drop_vars("available_starts"))
+    assert pooled.rmse_by_start[0].isnull().all()
+    of_one_start = ["available_starts", "truth_map", "climatology_map", "mean_map", "member_map"]
+    xr.testing.assert_allclose(pooled.isel(init_time=[1, 2]).drop_vars(of_one_start), later.drop_vars(of_one_start))
 
     truth["sst"][-4] = np.nan  # Nor has the third, so it is the baseline that is left out.
     truth.to_netcdf("sparse.nc")

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from importlib import resources
+from functools import lru_cache
 
 import contourpy
 import numpy as np
@@ -13,8 +12,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from scipy.ndimage import map_coordinates
 
+from esmdriver.analysis.report.land import land_share
 from esmdriver.analysis.report.scales import Scale
 from esmdriver.grids.shapes import Axis, Grid, Healpix, LatLon
 
@@ -55,10 +54,12 @@ class _Canvas:
 
 
 def maps(grid: Grid, panels: Sequence[Panel]) -> Figure:
-    """Returns a figure of maps side by side, each with its own colour bar."""
+    """Returns a figure of maps side by side, each with its own colour bar. Four make two rows."""
     extents = _extents(grid, panels[0])
-    figure = Figure((5.6 * len(panels), 3.8), layout="constrained")
-    for part, panel in zip(figure.subfigures(1, len(panels), squeeze=False)[0], panels):
+    columns = 2 if len(panels) == 4 else len(panels)
+    rows = len(panels) // columns
+    figure = Figure((5.6 * columns, 3.8 * rows), layout="constrained")
+    for part, panel in zip(figure.subfigures(rows, columns, squeeze=False).flat, panels):
         colour_map, low, high = panel.scale.colours(panel.scale.shown(panel.values))
         colours = ScalarMappable(Normalize(low, high), colour_map)
         row = list(part.subplots(1, len(extents), squeeze=False)[0])
@@ -159,14 +160,6 @@ def _label_box(axes: Axes, box: Box, height: int, width: int) -> None:
         axis.set_ticks((ticks - low) / (high - low) * (pixels - 1), [label(tick) for tick in ticks], fontsize=9)
 
 
-@cache
-def _land_share() -> np.ndarray:
-    """Returns the land's share of each quarter degree, from the south, and from one column west of longitude 0."""
-    with resources.files(__package__).joinpath("land.npz").open("rb") as file:
-        share = np.load(file)["fifteenths"] / np.float32(15)
-    return np.pad(share, ((0, 0), (1, 1)), "wrap")
-
-
 @lru_cache(6)
 def _canvas(extent: Extent) -> _Canvas:
     if isinstance(extent, tuple):
@@ -175,7 +168,7 @@ def _canvas(extent: Extent) -> _Canvas:
         lon, lat, edge = _pixels_of_globe()
     else:
         lon, lat, edge = _pixels_of_pole(extent)
-    land = map_coordinates(_land_share(), [4 * (lat + 90) - 0.5, 4 * (lon % 360) + 0.5], order=1, mode="nearest")
+    land = land_share(lat, lon)
     coasts = contourpy.contour_generator(z=np.ma.array(land, mask=edge < 0)).lines(0.5)
     outline = contourpy.contour_generator(z=edge).lines(0)
     lines = [np.asarray(line) for line in [*coasts, *outline] if len(line) > 8]

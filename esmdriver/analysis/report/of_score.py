@@ -7,12 +7,15 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
-from esmdriver.analysis import tables
-from esmdriver.analysis.report import charts, of_sweep
+from esmdriver.analysis import score_table
+from esmdriver.analysis.report import charts, of_sweep, score_maps, score_series
 from esmdriver.analysis.report.charts import Coordinate
 from esmdriver.analysis.report.page import Page, Picture
 from esmdriver.analysis.report.scales import ACCENT, INK, Scale
-from esmdriver.rundir.joining import AXES, each_point
+from esmdriver.analysis.report.score_series import Model
+from esmdriver.rundir.joining import AXES, each_point, in_words
+
+MOST_PANELS = 4
 
 _LINES = {  # Each baseline's colour and style.
     "persistence": ("#888888", ":"),
@@ -25,83 +28,111 @@ _ACROSS_FIELDS = {
     "nino34_correlation": "Niño 3.4 correlation",
     "geostrophy_error": "currents against the slope: error",
 }
-_CAN_BE_NEGATIVE = ("acc", "nino34_correlation")
-
-Models = Sequence[tuple[xr.Dataset, dict]]  # Scores whose model is drawn, each with the style of its line.
+_DIAGNOSTICS = {
+    "ssim": "structural similarity",
+    "tendency_error": "error of the mean tendency",
+    "variability_error": "error of the members' variability",
+}
+_CAN_BE_NEGATIVE = ("acc", "correlation", "nino34_correlation", "bias", "ssim")
 
 
 def page(scores: xr.Dataset) -> Page:
-    """Returns the table of a score, and the skill of a few fields by lead and by depth."""
+    """Returns the table of a score, and pictures of a few fields: their skill, their reliability and their maps."""
     attrs = scores.attrs
-    sections = _of_points(list(each_point(scores))) if AXES in attrs else _of_experiment(scores)
+    sections: dict[str, list[Picture | None]] = {}
+    subjects = _subjects(scores)
+    for field, (baselines, models) in subjects.items():
+        sections[field] = list(_of_field(baselines, models))
+
+    models = _models(scores)
+    for field in scores.map_field.values.tolist() if "map_field" in scores.dims else []:
+        sections.setdefault(field, []).extend(score_maps.pictures(models, field, attrs.get("map_start", "")))
+    in_first_region = [model.where(region=0) for model in models]
+    if "rmse" in scores:
+        for quantity in dict.fromkeys(scores.quantity.values[np.isfinite(scores.depth.values)]):
+            levels = [model.where(field=scores.quantity.values == quantity) for model in in_first_region]
+            sections[f"{quantity} by depth"] = [_by_depth(levels[:MOST_PANELS])]
+    _, first_point = next(each_point(scores.isel(region=0, missing_dims="ignore")))
+    sections["Across fields"] = [_by_lead(first_point, in_first_region, _ACROSS_FIELDS, "Indices and balances")]
+
     starts = "1 start" if attrs.get("runs") == 1 else f"{attrs.get('runs', 'several')} starts"
+    members = " or ".join(map(str, np.unique(attrs.get("members", "several"))))
     return Page(
         name=f"Skill of {scores.title}",
-        subtitle=f"{starts} of {attrs.get('members', 'several')} members, stream {attrs.get('stream', '')}",
-        notes=[scores.comment, f"The truth is {scores.truth}. {tables.of_climatology(scores)}"],
-        table=tables.of_score(scores),
-        sections={heading: pictures for heading, pictures in sections.items() if pictures},
+        subtitle=f"{starts} of {members} members, stream {attrs.get('stream', '')}",
+        notes=[scores.comment, " ".join(score_table.notes(scores))],
+        table=score_table.table(scores),
+        sections={heading: drawn for heading, pictures in sections.items() if (drawn := list(filter(None, pictures)))},
     )
 
 
-def _of_points(points: Sequence[tuple[dict[str, str], xr.Dataset]]) -> dict[str, list[Picture]]:
-    """Returns each field's skill by lead, with a line for each of a sweep's points, beside the first's baselines."""
-    _, first = points[0]
-    styles = of_sweep.line_styles([point for point, _ in points])
-    sections: dict[str, list[Picture]] = {}
-    for field in tables.some_fields(first):
-        for region in first.region.values.tolist() if "region" in first.dims else [None]:
-            place = {"field": field} | ({"region": region} if region else {})
-            models = [(part.sel(place), style) for (_, part), style in zip(points, styles)]
-            title = f"Skill by lead: {region}" if region else "Skill by lead"
-            if picture := _by_lead(first.sel(place), _titles(first.sel(place)), title, models):
-                sections.setdefault(field, []).append(picture)
-    return sections
+def _models(scores: xr.Dataset) -> list[Model]:
+    """Returns the models of a score, or the points of a sweep."""
+    if AXES in scores.attrs:
+        points = [(point, part) for point, part in each_point(scores) if part.starts.notnull().any()]
+        styles = of_sweep.line_styles([point for point, _ in points])
+        return [
+            Model(in_words(point), part.sel(forecast="model"), style) for (point, part), style in zip(points, styles)
+        ]
+    names = score_table.models_in(scores)
+    colours = [ACCENT] if len(names) == 1 else of_sweep.colours(len(names), are_ordered=False)
+    return [Model(name, scores.sel(forecast=name), {"color": own, "label": name}) for name, own in zip(names, colours)]
 
 
-def _of_experiment(scores: xr.Dataset) -> dict[str, list[Picture]]:
-    sections = {field: list(_of_field(scores.sel(field=field))) for field in tables.some_fields(scores)}
-    first_region = scores.isel(region=0, missing_dims="ignore")
-    if "rmse" in scores:
-        for quantity in dict.fromkeys(scores.quantity.values[np.isfinite(scores.depth.values)]):
-            levels = first_region.isel(field=scores.quantity.values == quantity)
-            sections[f"{quantity} by depth"] = [_by_depth(levels)]
-    if picture := _by_lead(first_region, _ACROSS_FIELDS, "Indices and balances"):
-        sections["Across fields"] = [picture]
-    return sections
+def _subjects(scores: xr.Dataset) -> dict[str, tuple[xr.Dataset, list[Model]]]:
+    """Returns the scores with the baselines, and the models, for all fields together and for some single ones."""
+    found = {}
+    for field, part in score_table.main_parts(scores):
+        part = part.assign_attrs(scores.attrs)
+        has_begun = (own for _, own in each_point(part) if own.starts.notnull().any())
+        found[field] = next(has_begun), _models(part)
+    return found
 
 
-def _titles(scores: xr.Dataset) -> dict[str, str]:
-    units = scores.field_units.item()
-    in_units = "" if units == "1" else f" ({units})"
-    return {
-        "rmse": f"RMSE{in_units}",
-        "crps": f"fair CRPS{in_units}",
-        "acc": "anomaly correlation",
-        "spread_skill": "spread / skill",
-    }
+def _of_field(scores: xr.Dataset, models: Sequence[Model]) -> Iterator[Picture | None]:
+    units = Scale({"units": scores.field_units.item()}, "spread").symbol
+    in_units = f" ({units})" if units else ""
+    errors = {"rmse": f"RMSE{in_units}", "crps": f"fair CRPS{in_units}"}
+    titles = errors | {"acc": "anomaly correlation", "correlation": "correlation", "spread_skill": "spread / skill"}
+    for place, (region, of_region) in enumerate(score_table.each_region(scores)):
+        ending = f": {region}" if region else ""
+        own = [model.where(region=place) for model in models]
+        yield _by_lead(of_region, own, titles, f"Skill by lead{ending}")
+        if "versus" in scores.dims:
+            yield _differences(own, errors | {"acc": "anomaly correlation"}, f"Differences{ending}")
+
+    scores = scores.isel(region=0, missing_dims="ignore")
+    models = [model.where(region=0) for model in models]
+    scored = np.flatnonzero(scores.starts.values > 0)
+    if not len(scored):
+        return
+    leads = scored[np.unique([0, len(scored) // 2, len(scored) - 1])].tolist()
+    yield from score_series.plumes(models)
+    yield score_series.by_start(models, leads, in_units)
+    yield _reliability(models, leads)
+    yield _by_lead(scores, models, {"bias": f"bias{in_units}"} | _DIAGNOSTICS, "Bias and structure")
+    yield _spectra([model.where(lead=leads[-1]) for model in models[:MOST_PANELS]])
 
 
-def _of_field(scores: xr.Dataset) -> Iterator[Picture]:
-    titles = _titles(scores)
-    by_title = {"Skill by lead": scores}
-    if "region" in scores.dims:
-        by_title = {f"Skill by lead: {region}": scores.sel(region=region) for region in scores.region.values}
-    pictures = [_by_lead(of_region, titles, title) for title, of_region in by_title.items()]
-    pictures.append(_ranks_and_spectrum(scores.isel(region=0, missing_dims="ignore")))
-    yield from filter(None, pictures)
-
-
-def _by_lead(scores: xr.Dataset, titles: Mapping[str, str], title: str, models: Models = ()) -> Picture | None:
-    """Returns a panel for each measure in `titles` that the score has, or None if it has none."""
-    measures = [name for name in titles if name in scores and scores[name].notnull().any()]
+def _by_lead(scores: xr.Dataset, models: Sequence[Model], titles: Mapping[str, str], title: str) -> Picture | None:
+    """Returns a panel for each measure in `titles` that the models have, beside the baselines in `scores`."""
+    measures = [name for name in titles if any(model.has(name) for model in models)]
     if not measures:
         return None
     figure, panels = charts.row(len(measures))
     for axes, name in zip(panels, measures):
-        _draw_measure(axes, scores, name, models or [(scores, {"color": ACCENT, "label": "model"})])
+        for model in models:
+            _draw_line(axes, model.scores, name, model.style)
+            if name == "rmse" and model.has("member_rmse"):
+                label = "single members" if model is models[-1] else None
+                _draw_line(axes, model.scores, "member_rmse", model.style | {"lw": 0.7, "label": label})
+        for forecast, (colour, style) in _LINES.items():
+            if "forecast" in scores[name].dims and forecast in scores.forecast.values:
+                line = {"color": colour, "ls": style, "label": forecast.replace("_", " "), "zorder": 2}
+                _draw_line(axes, scores[[name]].sel(forecast=forecast), name, line)
+        if name == "spread_skill":
+            axes.axhline(1, color="black", lw=0.8)
         axes.set(xlabel="lead (days)", title=titles[name], ylim=(None if name in _CAN_BE_NEGATIVE else 0, None))
-        axes.grid(True)
     charts.legend(figure, panels)
     caption = ""
     if any(f"{name}_interval" in scores for name in measures):
@@ -109,65 +140,97 @@ def _by_lead(scores: xr.Dataset, titles: Mapping[str, str], title: str, models: 
     return Picture.of(title, caption, figure)
 
 
-def _draw_measure(axes: Axes, scores: xr.Dataset, name: str, models: Models) -> None:
+def _draw_line(axes: Axes, scores: xr.Dataset, name: str, style: dict) -> None:
+    """Draws a measure by lead, and shades its interval if it has one."""
+    if scores[name].isnull().all():
+        return
     days = scores.lead_days.values
-    marker = "o" if len(days) < 4 else None
-    for own, line in models:
-        axes.plot(own.lead_days.values, own[name].sel(forecast="model"), marker=marker, zorder=3, **line)
-        if f"{name}_interval" in own:
-            low, high = own[f"{name}_interval"].sel(forecast="model").values.T
-            axes.fill_between(own.lead_days.values, low, high, color=line["color"], alpha=0.2, lw=0)
-    for forecast, (colour, style) in _LINES.items():
-        values = scores[name].sel(forecast=forecast)
-        if values.notnull().any():
-            axes.plot(days, values, style, color=colour, label=forecast.replace("_", " "), marker=marker)
-    if name == "spread_skill":
-        axes.axhline(1, color="black", lw=0.8)
+    line: dict = {"zorder": 3, "marker": "o" if len(days) < 4 else None}
+    axes.plot(days, scores[name], **line | style)
+    if f"{name}_interval" in scores:
+        low, high = scores[f"{name}_interval"].values.T
+        axes.fill_between(days, low, high, color=style["color"], alpha=0.2, lw=0)
+    axes.grid(True)
 
 
-def _ranks_and_spectrum(scores: xr.Dataset) -> Picture | None:
-    """Returns the rank histograms at the first, middle and last lead, and the spectrum at the last."""
-    scored = np.flatnonzero(scores.starts.values)
-    if not len(scored):
+def _differences(models: Sequence[Model], titles: Mapping[str, str], title: str) -> Picture | None:
+    first, *others = models
+    measures = [name for name in titles if first.has(f"{name}_difference")]
+    if not measures:
         return None
-    leads = scored[np.unique([0, len(scored) // 2, len(scored) - 1])].tolist()
-    ranked_leads = leads if "rank_histogram" in scores else []
-    has_spectrum = "spectrum" in scores and bool(scores.spectrum.notnull().any())
-    if not ranked_leads and not has_spectrum:
+    figure, panels = charts.row(len(measures))
+    for axes, name in zip(panels, measures):
+        for model in others:
+            _draw_line(axes, model.scores.isel(versus=0), f"{name}_difference", model.style)
+        axes.axhline(0, color="black", lw=0.8)
+        axes.set(xlabel="lead (days)", title=titles[name])
+    charts.legend(figure, panels)
+    caption = f"Each model less {first.name}, on the same starts."
+    if f"{measures[0]}_difference_interval" in first.scores:
+        caption += " Shading is the 95% interval of the paired difference."
+    return Picture.of(title, caption, figure)
+
+
+def _reliability(models: Sequence[Model], leads: Sequence[int]) -> Picture | None:
+    """Returns the rank histograms at some leads, and the coverage of central intervals at the last."""
+    ranked = [model for model in models if model.has("rank_histogram")]
+    covering = [model.where(lead=leads[-1]) for model in models if model.has("coverage")]
+    if not ranked and not covering:
         return None
-    figure, panels = charts.row(len(ranked_leads) + int(has_spectrum))
-    for axes, lead in zip(panels, ranked_leads):
-        _draw_ranks(axes, scores.isel(lead=lead))
-    if has_spectrum:
-        _draw_spectrum(panels[-1], scores.isel(lead=leads[-1]))
-    caption = "A reliable ensemble's ranks are flat, at 1. A U shape means too little spread." if ranked_leads else ""
-    return Picture.of("Rank histograms and spectra", caption, figure)
+    figure, panels = charts.row(len(leads) * bool(ranked) + bool(covering))
+    for axes, lead in zip(panels, leads if ranked else []):
+        _draw_ranks(axes, [model.where(lead=lead) for model in ranked])
+    if covering:
+        _draw_coverage(panels[-1], covering)
+    if len(models) > 1:
+        charts.legend(figure, panels)
+    caption = "A reliable ensemble has flat ranks, and coverage near the diagonal. A U shape means too little spread."
+    return Picture.of("Rank histograms and coverage", caption, figure)
 
 
-def _draw_ranks(axes: Axes, scores: xr.Dataset) -> None:
-    shares = scores.rank_histogram.values
-    axes.stairs(shares * len(shares), np.arange(len(shares) + 1) - 0.5, fill=True, color=INK, alpha=0.75)
+def _draw_ranks(axes: Axes, models: Sequence[Model]) -> None:
+    for model in models:
+        shares = model.scores.rank_histogram.dropna("rank").values
+        style = model.style if len(models) > 1 else {"fill": True, "color": INK, "alpha": 0.75}
+        axes.stairs(shares * len(shares), np.linspace(0, 1, len(shares) + 1), **style)
     axes.axhline(1, color="black", lw=0.8)
-    axes.set(xlabel="the truth's rank", title=f"ranks at {float(scores.lead_days):.4g} days")
+    axes.set(xlabel="the truth's rank, low to high", title=f"ranks at {models[0].days}")
 
 
-def _draw_spectrum(axes: Axes, scores: xr.Dataset) -> None:
-    wavenumbers = scores.wavenumber.values[1:]
-    for kind, colour, style in (("truth", "black", "-"), ("members", ACCENT, "-"), ("mean", ACCENT, "--")):
-        power = scores.spectrum.sel(of=kind).values[1:] + 1e-30  # A logarithmic axis cannot show 0.
-        axes.loglog(wavenumbers, power, style, color=colour, label=kind)
-    axes.xaxis.set_major_formatter(ScalarFormatter())
-    axes.yaxis.set_major_formatter("{x:.0e}")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_minor_formatter(NullFormatter())
-    axes.set(xlabel="zonal wavenumber", title=f"power at {float(scores.lead_days):.4g} days")
-    axes.legend(fontsize=9)
+def _draw_coverage(axes: Axes, models: Sequence[Model]) -> None:
+    for model in models:
+        axes.plot(model.scores.nominal_coverage, model.scores.coverage, "o-", ms=3, **model.style)
+    axes.plot([0, 1], [0, 1], color="black", lw=0.8)
+    axes.set(xlabel="central interval", title=f"coverage at {models[0].days}", xlim=(0, 1), ylim=(0, 1))
+    axes.grid(True)
 
 
-def _by_depth(scores: xr.Dataset) -> Picture:
-    figure, (axes,) = charts.row(1, 3.6)
-    lead = Coordinate("lead (days)", scores.lead_days.values)
-    depth = Coordinate("depth", scores.depth.values)
-    scale = Scale({"units": scores.field_units.values[0]}, "spread")
-    charts.section(axes, lead, depth, scores.rmse.sel(forecast="model").values, scale, title="RMSE")
-    return Picture.of("The model's error", "", figure)
+def _spectra(models: Sequence[Model]) -> Picture | None:
+    models = [model for model in models if model.has("spectrum")]
+    if not models:
+        return None
+    figure, panels = charts.row(len(models))
+    for axes, model in zip(panels, models):
+        scores = model.scores
+        for kind, colour, style in (("truth", "black", "-"), ("members", ACCENT, "-"), ("mean", ACCENT, "--")):
+            power = scores.spectrum.sel(of=kind).values[1:] + 1e-30  # A logarithmic axis cannot show 0.
+            axes.loglog(scores.wavenumber.values[1:], power, style, color=colour, label=kind)
+        axes.xaxis.set_major_formatter(ScalarFormatter())
+        axes.yaxis.set_major_formatter("{x:.0e}")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_minor_formatter(NullFormatter())
+        axes.set(xlabel="zonal wavenumber", title=model.name)
+        axes.sharey(panels[0])
+    charts.legend(figure, panels)
+    return Picture.of("Spectra", f"The power of the anomalies at {models[0].days}.", figure)
+
+
+def _by_depth(models: Sequence[Model]) -> Picture:
+    figure, panels = charts.row(len(models), 3.6)
+    for axes, model in zip(panels, models):
+        scores = model.scores
+        lead = Coordinate("lead (days)", scores.lead_days.values[scores.lead_days.notnull()])
+        depth = Coordinate("depth", scores.depth.values)
+        scale = Scale({"units": scores.field_units.values[0]}, "spread")
+        charts.section(axes, lead, depth, scores.rmse.values[:, : len(lead.values)], scale, title=model.name)
+    return Picture.of("RMSE", "", figure)

@@ -14,18 +14,28 @@ ACCENT = "#c2401b"
 # Each of these is by the units in the store.
 _COLOUR_MAPS = {"K": "thermal", "J m-2": "thermal", "1e-3": "haline", "m s-1": "speed", "1": "matter"}
 _DIVISORS = {"m2": 1e12, "J m-2": 1e9, "J": 1e21}
-_LABELS = {"K": "°C", "m2": "million km²", "J m-2": "GJ m⁻²", "J": "ZJ", "1": "", "1e-3": "g kg⁻¹"}
+_LABELS = {
+    "K": "°C",
+    "m2": "million km²",
+    "1e6 km2": "million km²",
+    "1e21 J": "ZJ",
+    "J m-2": "GJ m⁻²",
+    "J": "ZJ",
+    "1": "",
+    "1e-3": "g kg⁻¹",
+}
 
 
 @dataclass(frozen=True)
 class Scale:
     """How an array with these attributes is shown: as a `value`, a `spread`, or a `change` that is centred on zero.
 
-    A `response` is a change that may be confined to a few cells, so its colours reach to its very peak.
+    A `response` is a change that may be confined to a few cells, so its colours reach to its very peak. A `ratio` is
+    centred on one.
     """
 
     attrs: Mapping[str, Any]
-    kind: Literal["value", "spread", "change", "response"] = "value"
+    kind: Literal["value", "spread", "change", "response", "ratio"] = "value"
 
     @property
     def is_ice(self) -> bool:
@@ -58,6 +68,8 @@ class Scale:
         if self.is_ice or low == high or self.kind == "response":
             low = finite.min()
             high = finite.max()
+        if self.kind == "ratio":
+            return cmocean.cm.curl, 0, 2
         if self.kind == "spread":
             return cmocean.cm.amp, 0, high or 1
         has_both_signs = low < 0 < high and units not in ("K", "J m-2")

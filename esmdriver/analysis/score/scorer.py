@@ -1,201 +1,228 @@
-"""Scores one start, record by record. Each worker builds a `Scorer` once."""
+"""Scores a batch of starts, record by record. Each worker builds a `Scorer` once."""
 
 import json
 import math
 import threading
-from dataclasses import asdict, dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from esmdriver.analysis import arguments
-from esmdriver.analysis.score import structure
-from esmdriver.analysis.score.measures import AXES, MEASURES
-from esmdriver.analysis.score.terms import Scope, Scored, score_level
-from esmdriver.analysis.score.truth import Reference, Truth
-from esmdriver.analysis.stored import StoredStream
+from esmdriver.analysis.score import order, structure
+from esmdriver.analysis.score.baselines import Dates
+from esmdriver.analysis.score.drift import Drift
+from esmdriver.analysis.score.indices import IndexStream
+from esmdriver.analysis.score.lineup import Start
+from esmdriver.analysis.score.measures import AXES, MEASURES, NEED_ANOMALIES, ONLY_OF_INDICES, ONLY_OF_MAPS
+from esmdriver.analysis.score.opening import open_truth
+from esmdriver.analysis.score.order import Record
+from esmdriver.analysis.score.request import MapChoice, Plan, Request
+from esmdriver.analysis.score.terms import Ensemble, Scope, Scored, padded, score_level
+from esmdriver.analysis.stored import StoredStream, one_ahead
 from esmdriver.clock import DAY, Duration
-from esmdriver.component import Setup
-from esmdriver.coupler.reader import Reader
-from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError, suggest
-from esmdriver.fields import FIELDS, field_of
 from esmdriver.grids.shapes import LatLon
 from esmdriver.namelist.regions import Region, named_region
-from esmdriver.namelist.schema import ComputeSettings
-from esmdriver.namelist.values import AnySource, Named, Settings, Several
 from esmdriver.rundir.results import Run
 from esmdriver.sources import regions
 from esmkernels.threads import parallel
 
-CACHE_BYTES = 1 << 30  # Of the truth, in each worker.
 GEOSTROPHIC_FIELDS = ("ssh", "uo", "vo")
 
-
-class Request(Settings):
-    """The arguments of `score`, validated as the keys of a namelist are."""
-
-    truth: AnySource
-    climatology: tuple[int, int] | None = None
-    regions: Named[Region] = {}
-    variables: Several[str] | None = None
-    measures: Several[Literal[*MEASURES]] = list(MEASURES)  # type: ignore[valid-type]
-    compute: ComputeSettings = ComputeSettings()
-
-
-@dataclass(frozen=True)
-class Plan:
-    """All that a worker needs to build its `Scorer`."""
-
-    request: dict[str, Any]  # A `Request`, resolved.
-    first_run: str  # The directory of the earliest start.
-    stream: str
-    end: int  # Of the latest record of any start.
-    leads: int
-    id: str  # It keeps a lasting worker from reusing the readers of an earlier score.
-
-    def to_json(self) -> str:
-        """Returns the text that `score_start` takes."""
-        return json.dumps(asdict(self))
+Terms = dict[str, np.ndarray]  # One start's, along the axes in `AXES`. A record that is not scored is NaN.
+Forecasts = dict[str, list[Ensemble]]  # Each model's forecast of each variable, at one record.
 
 
 class Scorer:
     """What all starts share: the truth of each variable, and the regions' weights."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, first: Start | None = None) -> None:
         self.plan = plan
         self.request = arguments.validated(Request, plan.request)
-        first = StoredStream(Run(plan.first_run), plan.stream)
-        self._arrays = _arrays_to_score(first, self.request.variables)
-        self.units = {name: first.attributes(array)["units"] for name, array in self._arrays.items()}
-        source_fields = self._open_truth(first)
-
-        depths = {name: first.depth(self._arrays[name]) for name in source_fields}
-        # The variable and the depth of each place along the axis `field`.
-        self.labels = [(name, level) for name, depth in depths.items() for level in depth or [math.nan]]
-        self.truths = {
-            name: Truth(
-                source_field,
-                grid=first.grid,
-                depth=depths[name],
-                units=self.units[name],
-                start=first.start,
-                every=Duration.parse(first.settings["every"]).nominal,
-                years=self.request.climatology,
-                cache_bytes=CACHE_BYTES * len(depths[name] or [0]) // len(self.labels),
-            )
-            for name, source_field in source_fields.items()
-        }
+        streams = (first or self.open_start(plan.first_runs)).streams
+        stream = streams[0]
+        self.measures = _measures_to_compute(self.request, plan.of_indices)
+        arrays = _arrays_to_score(streams, self.request.variables)
+        self.attrs = {name: stream.attributes(array) for name, array in arrays.items()}
+        units = {name: attrs["units"] for name, attrs in self.attrs.items()}
         self._scope = Scope(
-            measures=self.request.measures,
-            areas=self._region_weights(first),
-            nino_box=self._nino_weights(first),
-            image=structure.image_of(first.grid),
+            measures=self.measures,
+            baselines=self.request.baseline_names,
+            areas=self._region_weights(streams),
+            nino_box=self._nino_weights(streams),
+            image=structure.image_of(stream.grid),
         )
+        self.baselines = open_truth(self.request, stream, units, plan.end, self._scope.wants(*NEED_ANOMALIES))
+        self.truths = {name: baselines.truth for name, baselines in self.baselines.items()}
 
-    def terms_of(self, stream: StoredStream) -> dict[str, np.ndarray]:
-        """Returns each term of one start, along the axes in `AXES`. A record that is not scored is NaN."""
-        before = (stream.start, stream.start)
+        # The variable and the depth of each place along the axis `field`.
+        self.labels = [(name, level) for name in self.truths for level in stream.depth(arrays[name]) or [math.nan]]
+        self._fields = {name: [k for k, (own, _) in enumerate(self.labels) if own == name] for name in self.truths}
+        self.mapped_fields = self._fields_to_map()
+        self._cells = stream.grid.cells
+
+    def open_start(self, directories: Sequence[str]) -> Start:
+        """Returns the start that some models' runs share."""
+        kind = IndexStream if self.plan.of_indices else StoredStream
+        return Start([kind(Run(directory), self.plan.stream) for directory in directories])
+
+    def start_bytes(self, maps: MapChoice) -> int:
+        """Returns about how much memory each start of a batch takes: for its initial state, its maps and its terms."""
+        models = len(self.plan.first_runs)
+        kept_maps = sum(self.baselines[name].maps_of_a_start for name, _ in self.labels)
+        kept_maps += 3 * models * len(self.mapped_fields) * len(maps.leads)
+        numbers = 100 * len(self._scope.areas) + 3 * math.isqrt(self._cells) * self._scope.wants("spectrum")
+        return 4 * (kept_maps * self._cells + numbers * models * len(self.labels) * self.plan.leads)
+
+    def terms_of(self, batch: Sequence[Start], maps: MapChoice, tick: Callable[[], None] = lambda: None) -> list[Terms]:
+        """Returns the terms of each start in a batch. `tick` is called after each record."""
+        terms: dict[Start, Terms] = {start: {} for start in batch}
+        records = [Record(start, lead) for start in batch for lead in range(len(start.bounds))]
+        for record, dates, forecasts in (
+            self._without_drift(records) if self.request.remove_drift else self._read(records)
+        ):
+            self._score(record, dates, forecasts, maps, terms[record.start])
+            tick()
+        for baselines in self.baselines.values():
+            baselines.forget()
+        for own in terms.values():
+            if "truth_deviation" in own and self._scope.wants("tendency_error"):
+                own["tendency_error"] = _tendency_error(own["bias"], own["truth_deviation"])
+        return list(terms.values())
+
+    def _read(self, records: Sequence[Record]) -> Iterator[tuple[Record, dict[str, Dates], Forecasts]]:
+        """Yields each record with its forecasts, and the dates of the variables that the truth can score."""
+        records = order.by_date(records)
+        forecasts = one_ahead(self._forecasts, records)
+        date_bytes = 4 * self._cells * sum(self.baselines[name].maps_of_a_date for name, _ in self.labels)
+        for stretch in order.stretches(records, date_bytes):
+            dates = [self._dates(record) for record in stretch]
+            for name, baselines in self.baselines.items():
+                baselines.read_ahead(own[name] for own in dates if name in own)
+            yield from zip(stretch, dates, forecasts)
+
+    def _without_drift(self, records: Sequence[Record]) -> Iterator[tuple[Record, dict[str, Dates], Forecasts]]:
+        """Yields what `_read` does, a lead at a time, less the mean error of the starts in other years."""
+        for lead in range(self.plan.leads):
+            at_lead = [record for record in records if record.lead == lead]
+            if not at_lead:
+                return
+            drifts: dict[str, Drift] = defaultdict(Drift)
+            for record, dates, forecasts in self._read(at_lead):
+                for name, own in dates.items():
+                    if (observed := self.truths[name].read(*own.window)) is not None:
+                        means = torch.stack([model.members.mean(0) for model in forecasts[name]])
+                        drifts[name].add(record.start.month // 12, means - observed)
+            for record, dates, forecasts in self._read(at_lead):
+                corrected = {}
+                for name, models in forecasts.items():
+                    if (drift := drifts[name].without(record.start.month // 12)) is not None:
+                        corrected[name] = [
+                            replace(model, members=(model.members - own).clamp_(*self.truths[name].bounds))
+                            for model, own in zip(models, drift)
+                        ]
+                yield record, dates, corrected
+
+    def _forecasts(self, record: Record) -> Forecasts:
+        return {name: [_ensemble(own, name, record.lead) for own in record.start.streams] for name in self.truths}
+
+    def _dates(self, record: Record) -> dict[str, Dates]:
+        start = record.start
+        stream = start.streams[0]
+        before = (start.time, start.time)
         if stream.settings["time"] == "mean":
-            every = Duration.parse(stream.settings["every"])
-            before = (stream.run.calendar.add(stream.start, every, -1), stream.start)
-        whole_run = (before[0], stream.end)
-        initial = {name: truth.initial_window(stream.start, before) for name, truth in self.truths.items()}
-
-        spreads = {name: f"{name}_std" for name in self.truths if not stream.has(name) and stream.has(f"{name}_std")}
-        arrays = [*(self._arrays[name] for name in self.truths), *spreads.values()]
-        records = stream.maps(arrays, range(len(stream.bounds)))
-        terms: dict[str, np.ndarray] = {}
-        for lead, ((t0, t1), maps) in enumerate(zip(stream.bounds.tolist(), records)):
-            self._put(terms, "lead_days", lead, (t1 - stream.start) / DAY)
-            first_field = 0
-            surface: dict[str, Scored] = {}
-            for name, truth in self.truths.items():
-                members = maps[self._arrays[name]]
-                if reference := truth.reference(initial[name], stream.start, whole_run, (t0, t1)):
-                    spread = maps[spreads[name]] if name in spreads else None
-                    levels = self._score_levels(name, members, spread, stream.members, reference)
-                    surface[name] = levels[0]
-                    for field, scored in enumerate(levels, first_field):
-                        for term, values in scored.terms.items():
-                            self._put(terms, term, lead, values, field)
-                first_field += members.shape[1]
-            has_balance = self._scope.image and set(GEOSTROPHIC_FIELDS) <= set(surface)
-            if has_balance and "geostrophy_error" in self.request.measures:
-                self._put(terms, "geostrophy_error", lead, self._geostrophy_error(surface))
-        if "deviation" in terms:
-            terms["tendency_error"] = _tendency_error(terms.pop("anomaly_error"), terms.pop("deviation"))
-        return terms
-
-    def _open_truth(self, first: StoredStream) -> dict[str, SourceField]:
-        """Returns the truth's field for each variable that it has."""
-        calendar = first.run.calendar
-        start = first.start
-        stop = self.plan.end
-        if years := self.request.climatology:
-            if not 0 < years[0] <= years[1] < 9999:
-                raise InputError("--climatology takes the first and the last year, in that order.")
-            start = min(start, calendar.time(years[0], 1, 1))
-            stop = max(stop, calendar.time(years[1] + 1, 1, 1))
-        reader = Reader(self.request.truth, Setup(calendar, start, stop, first_need=first.start, observed_only=True))
-        reader.require_known({*FIELDS, *first.settings["variables"]})
-
+            before = (stream.run.calendar.add(start.time, Duration.parse(stream.settings["every"]), -1), start.time)
         found = {}
-        for name, units in self.units.items():
-            if source_field := reader.source_field(field_of(name, units)):
-                found[name] = source_field
-        asked = self.request.variables
-        if not found or (asked and len(found) < len(asked)):
-            lacking = [name for name in asked or first.settings["variables"] if name not in found]
-            raise InputError(
-                f"The truth has no {' or '.join(lacking)}, or the stream has neither members nor a mean of it."
-            )
-        reader.require_used("The truth")
+        for name, truth in self.truths.items():
+            if window := truth.window_to_score(record.bounds, start.time):
+                initial = truth.initial_window(start.time, before)
+                found[name] = Dates(window, initial, run=(before[0], start.end), record=record.bounds)
         return found
 
-    def _region_weights(self, stream: StoredStream) -> Tensor:
-        areas = torch.stack([_sea_area(region, stream) for region in self.request.regions.values() or [Region()]])
+    def _score(
+        self, record: Record, dates: dict[str, Dates], forecasts: Forecasts, maps: MapChoice, terms: Terms
+    ) -> None:
+        """Puts one record's terms among those of its start."""
+        start, lead = record
+        begin, end = record.bounds
+        self._put(terms, {"lead_days": (end - start.time) / DAY}, lead)
+        surface: dict[str, Scored] = {}
+        for name, models in forecasts.items():
+            fields = self._fields[name]
+            if self._scope.wants("plumes"):
+                self._put(terms, {"middle_days": ((begin + end) / 2 - start.time) / DAY}, lead)
+                for level, field in enumerate(fields):
+                    self._put(terms, {"members": padded([model.members[:, level, 0] for model in models])}, lead, field)
+            levels = self._score_levels(name, models, dates[name]) if name in dates else {}
+            for level, scored in levels.items():
+                self._put(terms, scored.terms, lead, fields[level])
+                if lead in maps.leads and fields[level] in self.mapped_fields:
+                    own_maps = scored.own_maps() if start.time == maps.example else {}
+                    self._put_maps(terms, scored.error_maps() | own_maps, maps, lead, fields[level])
+            if 0 in levels:
+                surface[name] = levels[0]
+        if self._scope.image and set(GEOSTROPHIC_FIELDS) <= set(surface) and self._scope.wants("geostrophy_error"):
+            self._put(terms, {"geostrophy_error": self._geostrophy_error(surface)}, lead)
+
+    def _score_levels(self, name: str, models: Sequence[Ensemble], dates: Dates) -> dict[int, Scored]:
+        reference = self.baselines[name].reference(dates)
+        found: dict[int, Scored] = {}
+
+        def work(level: int) -> None:
+            if reference and (scored := score_level(models, reference, level, self._scope, name == "sst")):
+                found[level] = scored
+
+        parallel(work, len(self._fields[name]))
+        return found
+
+    def _put(self, terms: Terms, values: dict[str, Any], lead: int, field: int = 0) -> None:
+        """Stores some terms at one lead, and for one field if they have that axis."""
+        for name, own in values.items():
+            if "field" in AXES[name]:
+                _store(terms, name, own, (field, lead), (len(self.labels), self.plan.leads))
+            else:
+                _store(terms, name, own, (lead,), (self.plan.leads,))
+
+    def _put_maps(self, terms: Terms, values: dict[str, Tensor], maps: MapChoice, lead: int, field: int) -> None:
+        place = (self.mapped_fields.index(field), maps.leads.index(lead))
+        for name, own in values.items():
+            _store(terms, name, own, place, (len(self.mapped_fields), len(maps.leads)))
+
+    def _fields_to_map(self) -> list[int]:
+        """Returns each variable's level that is nearest to each of the chosen depths, or else its top one."""
+        chosen = set()
+        for fields in self._fields.values():
+            depths = np.nan_to_num([self.labels[field][1] for field in fields])
+            chosen |= {fields[abs(depths - depth).argmin()] for depth in self.request.map_depths or [0]}
+        return sorted(chosen)
+
+    def _region_weights(self, streams: Sequence[StoredStream]) -> Tensor:
+        stream = streams[0]
+        areas = torch.stack([_sea_area(region, streams) for region in self.request.regions.values() or [Region()]])
         if empty := [name for name, area in zip(self.request.regions, areas) if not area.any()]:
             hint = regions.nearest_sea_hint(self.request.regions[empty[0]], stream.grid, stream.sea_share)
             raise InputError(f"The region {empty[0]} covers no sea on the grid of the stream '{stream.name}'.{hint}")
         return areas
 
-    def _nino_weights(self, stream: StoredStream) -> Tensor | None:
-        if "nino34" not in self.request.measures:
+    def _nino_weights(self, streams: Sequence[StoredStream]) -> Tensor | None:
+        stream = streams[0]
+        if "nino34" not in self.measures:
             return None
         box = named_region("nino34")
         if _gives_mean_of(box, stream):
-            return _sea_area(box, stream)
-        if set(self.request.measures) != set(MEASURES):  # It was asked for by name.
+            return _sea_area(box, streams)
+        if self.request.measures:  # It was asked for by name.
             raise InputError(
                 f"The measure nino34 needs the whole Nino 3.4 box, which the stream '{stream.name}' does not hold. "
                 "Score a stream with no 'region' or 'average', or leave the measure out."
             )
         return None
-
-    def _put(self, terms: dict[str, np.ndarray], name: str, lead: int, values: Any, field: int = 0) -> None:
-        """Stores a term's values at one lead, and for one field if it has that axis."""
-        has_fields = name not in AXES or "field" in AXES[name]
-        if name not in terms:
-            leading = (len(self.labels), self.plan.leads) if has_fields else (self.plan.leads,)
-            terms[name] = np.full((*leading, *np.shape(values)), np.nan, np.float32)
-        by_lead = terms[name][field] if has_fields else terms[name]
-        by_lead[lead] = np.asarray(values)
-
-    def _score_levels(
-        self, name: str, members: Tensor, spread: Tensor | None, size: int, reference: Reference
-    ) -> list[Scored]:
-        scored: dict[int, Scored] = {}
-
-        def work(level: int) -> None:
-            std = None if spread is None else spread[0, level]
-            scored[level] = score_level(members[:, level], std, size, reference, level, self._scope, name == "sst")
-
-        parallel(work, members.shape[1])
-        return [scored[level] for level in sorted(scored)]
 
     def _geostrophy_error(self, surface: dict[str, Scored]) -> Tensor:
         """Returns, as `(forecast, region)`, how far each forecast's balance is from the truth's."""
@@ -210,17 +237,73 @@ class Scorer:
         return (correlations[:-1] - correlations[-1]).abs().mean(1)
 
 
-def _arrays_to_score(stream: StoredStream, asked: list[str] | None) -> dict[str, str]:
-    """Returns the array of each variable that has members or a mean."""
-    held = stream.settings["variables"]
-    if unknown := [name for name in asked or [] if name not in held]:
-        raise InputError(f"The stream '{stream.name}' has no variable '{unknown[0]}'. {suggest(unknown[0], held)}")
-    arrays = {name: stream.members_or_mean(name) for name in asked or held}
-    return {name: array for name, array in arrays.items() if array}
+def _store(terms: Terms, name: str, values: Any, place: tuple[int, ...], sizes: tuple[int, ...]) -> None:
+    values = values.numpy() if isinstance(values, Tensor) else values
+    if name not in terms:
+        terms[name] = np.full((*sizes, *np.shape(values)), np.nan, np.float32)
+    terms[name][place] = values
 
 
-def _sea_area(region: Region, stream: StoredStream) -> Tensor:
-    return torch.tensor(regions.area_within(region, stream.grid) * stream.sea_share, dtype=torch.float32)
+def _ensemble(stream: StoredStream, name: str, lead: int) -> Ensemble:
+    """Reads a variable's members, or else their mean and any spread."""
+    array = stream.members_or_mean(name)
+    assert array
+    std = f"{name}_std"
+    maps = stream.record([array, std] if array != name and stream.has(std) else [array], lead)
+    return Ensemble(maps[array], stream.members, maps[std][0] if std in maps else None)
+
+
+def _measures_to_compute(request: Request, of_indices: bool) -> list[str]:
+    """Returns the measures that are asked for, which by default are all that apply."""
+    unfit = ONLY_OF_MAPS if of_indices else ONLY_OF_INDICES
+    measures = list(request.measures or [name for name in MEASURES if name not in unfit])
+    if (request.map_leads or request.map_depths) and "maps" not in measures:
+        measures.append("maps")
+    if wrong := [name for name in measures if name in unfit]:
+        raise InputError(f"The measure {wrong[0]} is for {'maps, not indices' if of_indices else 'indices, not maps'}.")
+    if of_indices and request.regions:
+        raise InputError("An index has its own region. Leave out --region.")
+    return measures
+
+
+def _arrays_to_score(streams: Sequence[StoredStream], asked: list[str] | None) -> dict[str, str]:
+    """Returns the first model's array of each variable of which every model has members or a mean."""
+    first = streams[0]
+    for stream in streams:
+        held = stream.quantities
+        if unknown := [name for name in asked or [] if name not in held]:
+            raise InputError(
+                f"The stream '{stream.name}' of {stream.run.directory} has no variable '{unknown[0]}'. "
+                f"{suggest(unknown[0], held)}"
+            )
+    arrays = {}
+    for name in asked or first.quantities:
+        held = [stream.members_or_mean(name) or "" for stream in streams]
+        if not all(held):
+            continue
+        arrays[name] = held[0]
+        kinds = [_kind(stream, name, array) for stream, array in zip(streams, held)]
+        for stream, kind in zip(streams, kinds):
+            if kind != kinds[0]:
+                raise InputError(
+                    f"{name} has other levels, units or another definition in {stream.run.directory} than in "
+                    f"{first.run.directory}. Make them the same, or choose other variables with --variable."
+                )
+    if not arrays and len(streams) > 1:
+        raise InputError(f"The models' streams '{first.name}' have members or a mean of no variable in common.")
+    return arrays
+
+
+def _kind(stream: StoredStream, name: str, array: str) -> tuple:
+    """Returns what must be the same in every model's array of a variable."""
+    diagnostic = stream.run.namelist.get("diagnostics", {}).get(name, {}) | {"long_name": None}
+    return stream.depth(array), stream.attributes(array)["units"], diagnostic
+
+
+def _sea_area(region: Region, streams: Sequence[StoredStream]) -> Tensor:
+    """Returns each cell's area that is in a region, and is sea in every model."""
+    sea_share = np.min([stream.sea_share for stream in streams], 0)
+    return torch.tensor(regions.area_within(region, streams[0].grid) * sea_share, dtype=torch.float32)
 
 
 def _gives_mean_of(box: Region, stream: StoredStream) -> bool:
@@ -239,9 +322,10 @@ def _gives_mean_of(box: Region, stream: StoredStream) -> bool:
 
 
 @np.errstate(invalid="ignore", divide="ignore")
-def _tendency_error(anomaly_error: np.ndarray, deviation: np.ndarray) -> np.ndarray:
-    change = np.diff(anomaly_error, axis=1, prepend=np.float32("nan"))
-    return abs(change) / deviation
+def _tendency_error(bias: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """The error of the mean anomaly is the bias, since the same climatology is taken from forecast and truth."""
+    change = np.diff(bias, axis=1, prepend=np.float32("nan"))
+    return abs(change) / deviation[:, :, None]
 
 
 @lru_cache(2)
@@ -250,7 +334,7 @@ def scorer_for(plan: str, _thread: int) -> Scorer:
     return Scorer(Plan(**json.loads(plan)))
 
 
-def score_start(plan: str, directory: str) -> dict[str, np.ndarray]:
-    """Returns the terms of the start in a directory. This is the task that a worker runs."""
+def score_batch(plan: str, maps: MapChoice, starts: list[list[str]]) -> list[Terms]:
+    """Returns the terms of some starts, each given by its models' directories. This is the task that a worker runs."""
     scorer = scorer_for(plan, threading.get_ident())
-    return scorer.terms_of(StoredStream(Run(directory), scorer.plan.stream))
+    return scorer.terms_of([scorer.open_start(directories) for directories in starts], maps)
