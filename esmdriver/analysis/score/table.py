@@ -89,7 +89,7 @@ class Table:
             raise InputError(f"{path}, row {row + 1} below the headings: '{cell}' in the column '{column}' {problem}.")
 
     def _column(self, names: tuple[str, ...]) -> str | None:
-        return next((column for column in self.columns if plain(column) in names), None)
+        return next((column for name in names for column in self.columns if plain(column) == name), None)
 
     def _dates(self) -> tuple[pd.Series, bool]:
         """Returns the first day of each row, and whether the rows are months."""
@@ -109,12 +109,12 @@ class Table:
                 f"{self.origin} needs a column 'date', or the columns 'year' and 'month', with a row for each month "
                 f"or day. Its columns are {', '.join(self.columns)}."
             )
-        if _are_months(dates):
-            return dates.dt.to_period("M").dt.start_time, True
         days = dates.dt.normalize()
-        if days.drop_duplicates().sort_values().diff().min() != pd.Timedelta(days=1):
+        if days.drop_duplicates().sort_values().diff().min() == pd.Timedelta(days=1):
+            return days, False
+        if not _are_months(days):
             raise InputError(f"{self.origin} has neither a row for each month nor one for each day.")
-        return days, False
+        return days.dt.to_period("M").dt.start_time, True
 
     def _dates_in(self, column: str) -> pd.Series:
         """Returns the dates in a column. Whether day or month comes first must follow from the dates themselves."""

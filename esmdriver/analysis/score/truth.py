@@ -1,6 +1,6 @@
 """The truth of a score, on a stream's grid and for the stream's records."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -43,14 +43,17 @@ class Truth:
 
         bounds = self.series.bounds
         first = min(int(np.searchsorted(bounds[:, 1], start, "right")), len(bounds) - 1)
-        self._regridded = RegriddedField(source_field, grid, np.zeros(grid.cells, bool), depth, *bounds[first].tolist())
+        regridded = RegriddedField(source_field, grid, np.zeros(grid.cells, bool), depth, *bounds[first].tolist())
+        is_on_stream = self.series.grid == grid and not depth
+        self._sample: Callable[..., Tensor] = source_field.read if is_on_stream else regridded.sample
         self._conversion = conversion(source_field.field.units, units, source_field.field.name)
         scale, offset = self._conversion
         low, high = source_field.field.bounds
         self.bounds = (low * scale + offset, high * scale + offset)  # What the field cannot pass.
 
-        wet_share = self._regridded.remapping.wet_share.reshape(-1, grid.cells)
-        self._land = torch.tensor(np.where(wet_share > 0, 0, np.nan), dtype=torch.float32)
+        wet_share = regridded.remapping.wet_share.reshape(-1, grid.cells)
+        self._land = np.where(wet_share > 0, 0, np.nan).astype(np.float32)
+        self._sea_cell = int(wet_share.argmax())
         self._kept: dict[Reading, Tensor | None] = {}
 
     def initial_window(self, start: int, window: Window) -> Window:
@@ -128,6 +131,7 @@ class Truth:
     def _load(self, t0: int, t1: int, smooth: bool) -> Tensor | None:
         if not self._covers(t0, t1):
             return None
-        values = convert(self._regridded.sample(t0, t1, smooth), *self._conversion)
-        values = values.view(self._land.shape) + self._land
-        return None if np.isnan(values.numpy()).all() else values
+        values = convert(self._sample(t0, t1, smooth), *self._conversion).numpy()
+        values = values.reshape(self._land.shape) + self._land
+        is_empty = np.isnan(values.flat[self._sea_cell]) and np.isnan(values).all()
+        return None if is_empty else torch.from_numpy(values)
