@@ -7,11 +7,13 @@ import xarray as xr
 
 from esmdriver.analysis.score.measures import BASELINES
 from esmdriver.analysis.tables import Table, number
-from esmdriver.rundir.joining import each_point
+from esmdriver.rundir.joining import AXES, each_point
 
 MOST_LEADS = 7
-MOST_LEADS_OF_MODELS = 3  # Where each model has a row.
+MOST_LEADS_OF_MODELS = 3  # Where each model, or each point of a sweep, has a row.
 OVERALL = "all fields"
+
+Cells = list[tuple[str, str]]  # A row, with each cell's heading.
 
 _HEADINGS = {"rmse": "RMSE", "crps": "CRPS", "acc": "ACC", "correlation": "correlation", "spread_skill": "spread/skill"}
 _SHORT = {"persistence": "persistence", "damped_persistence": "damped", "climatology": "climatology"}
@@ -23,12 +25,12 @@ def models_in(scores: xr.Dataset) -> list[str]:
 
 
 def some_fields(scores: xr.Dataset) -> list[str]:
-    """Returns the top, middle and bottom level of each quantity."""
-    fields = []
+    """Returns the top, middle and bottom level of each quantity, and any that has maps."""
+    fields = scores.map_field.values.tolist() if "map_field" in scores.dims else []
     for quantity in dict.fromkeys(scores.quantity.values):
         levels = scores.field.values[scores.quantity.values == quantity]
         fields += [str(field) for field in levels[np.unique([0, len(levels) // 2, len(levels) - 1])]]
-    return fields
+    return [field for field in scores.field.values.tolist() if field in fields]
 
 
 def main_parts(scores: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
@@ -52,22 +54,21 @@ def each_region(scores: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
 
 def table(scores: xr.Dataset) -> Table:
     """Returns the main measures at a few leads, and at a few levels of each field."""
-    models = models_in(scores)
     measures = _measures_shown(scores)
-    most_leads = MOST_LEADS if len(models) == 1 else MOST_LEADS_OF_MODELS
-    headings: list[str] = []
-    rows = []
-    for point, of_point in each_point(scores):
-        for field, of_field in main_parts(of_point):
-            for region, of_region in each_region(of_field):
-                for lead in _some_leads(of_field, most_leads):
-                    at = of_region.sel(lead=lead)
-                    labels = [*point.items(), ("field", field), *[("region", region)] * bool(region)]
-                    labels += [("lead (d)", f"{float(at.lead_days):.4g}"), ("starts", str(int(at.starts)))]
-                    for cells in [_of_one_model(at, measures)] if len(models) == 1 else _side_by_side(at, measures):
-                        headings = [heading for heading, _ in labels + cells]
-                        rows.append([text for _, text in labels + cells])
-    return headings, rows
+    is_one_model = len(models_in(scores)) == 1
+    most_leads = MOST_LEADS if is_one_model and AXES not in scores.attrs else MOST_LEADS_OF_MODELS
+    rows: list[Cells] = []
+    for field, of_field in main_parts(scores):
+        for region, of_region in each_region(of_field):
+            place = [("field", field), ("region", region)] if region else [("field", field)]
+            for lead in _some_leads(of_field, most_leads):
+                for point, at in each_point(of_region.sel(lead=lead)):
+                    labels = [*place, ("lead (d)", number(at.lead_days, digits=4)), *point.items()]
+                    labels.append(("starts", number(at.starts, digits=9)))
+                    own_rows = [_of_one_model(at, measures)] if is_one_model else _side_by_side(at, measures)
+                    rows += [labels + cells for cells in own_rows]
+    headings = [heading for heading, _ in rows[0]] if rows else []
+    return headings, [[text for _, text in row] for row in rows]
 
 
 def notes(scores: xr.Dataset) -> list[str]:
@@ -104,7 +105,7 @@ def _value(scores: xr.Dataset, name: str, forecast: str) -> str:
     return number(scores[name].sel(forecast=forecast)) if name in scores else "-"
 
 
-def _of_one_model(scores: xr.Dataset, measures: dict[str, str]) -> list[tuple[str, str]]:
+def _of_one_model(scores: xr.Dataset, measures: dict[str, str]) -> Cells:
     """Returns the headings and cells of one row, with the baselines' errors beside the model's."""
     baselines = {name: short for name, short in _SHORT.items() if name in scores.forecast.values}
     cells = []
@@ -115,10 +116,10 @@ def _of_one_model(scores: xr.Dataset, measures: dict[str, str]) -> list[tuple[st
     return cells
 
 
-def _side_by_side(scores: xr.Dataset, measures: dict[str, str]) -> Iterator[list[tuple[str, str]]]:
+def _side_by_side(scores: xr.Dataset, measures: dict[str, str]) -> Iterator[Cells]:
     """Yields the headings and cells of a row for each forecast."""
     for forecast in scores.forecast.values.tolist():
-        cells = [("forecast", forecast)]
+        cells = [("forecast", _SHORT.get(forecast, forecast))]
         for name, heading in measures.items():
             cells.append((heading, _value(scores, name, forecast)))
             if name in ("rmse", "crps"):
@@ -128,20 +129,20 @@ def _side_by_side(scores: xr.Dataset, measures: dict[str, str]) -> Iterator[list
 
 def _difference(scores: xr.Dataset, name: str, forecast: str) -> str:
     first = scores.versus.values[0]
-    if forecast == first:
+    if forecast == first or forecast in BASELINES:
         return ""
     pair = scores.sel(forecast=forecast, versus=first)
     words = number(pair[f"{name}_difference"], "+")
     interval = pair.get(f"{name}_difference_interval")
     if interval is None or interval.isnull().any():
         return words
-    low, high = (number(bound, "+") for bound in interval.values)
+    low, high = (number(bound, "+", 2) for bound in interval.values)
     return f"{words} ({low} to {high})"
 
 
 def _some_leads(scores: xr.Dataset, most: int) -> list[int]:
     """Returns some of the leads at which one field is scored, closer together at first."""
-    scored = scores.lead.values[scores.starts.values > 0]
+    scored = scores.lead.values[(scores.starts > 0).any(set(scores.starts.dims) - {"lead"}).values]
     if not len(scored):
         return []
     places = np.geomspace(1, len(scored), most).round().astype(int) - 1

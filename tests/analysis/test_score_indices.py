@@ -31,7 +31,10 @@ def home(tmp_path_factory):
     truth.to_netcdf(home / "truth.nc")
     dataset(MONTHS[:12], LAT, LON, sst=[300.15] * 12).to_netcdf(home / "normal.nc")
     daily = truth.resample(time="1D").ffill().sel(time=slice("2003", None))
-    members = [daily.assign(sst=daily.sst.copy(data=daily.sst + error), sic=daily.sic.where(daily.lat > 80, 0)) for error in range(3)]
+    members = [
+        daily.assign(sst=daily.sst.copy(data=daily.sst + error), sic=daily.sic.where(daily.lat > 80, 0))
+        for error in range(3)
+    ]
     forecast = xr.concat(members, "member")
     forecast.isel(time=np.isin(forecast.time.dt.month, [2, 3, 4, 5])).to_netcdf(home / "forecast.nc")
     normal = {"type": "climatology", "path": str(home / "normal.nc")}
@@ -114,7 +117,7 @@ def test_anomalies_and_absolute_values_are_never_confused(home):
     with pytest.raises(InputError, match="is about 2"):
         scored("nino34_anomaly", NINO, anomaly=True)
     np.testing.assert_allclose(scored("nino34_anomaly", NINO - 27), scored("nino34", NINO + 273.15), atol=1e-3)
-    with pytest.raises(InputError, match="no column for nino34 or .* Its columns are date, value"):
+    with pytest.raises(InputError, match=r"no column for nino34 or .* Its columns are date, value"):
         score(home / "run", "enso.csv")
 
 
@@ -168,7 +171,7 @@ def test_tables_that_cannot_be_understood(text, problem):
 
 def test_an_unknown_marker_of_missing_data_must_be_named():
     text = "date,x\n" + "".join(f"{date:%Y-%m},{value}\n" for date, value in zip(MONTHS, [-88.8, *NINO[1:]]))
-    with pytest.raises(InputError, match="'-88.8' .* far from all the others"):
+    with pytest.raises(InputError, match=r"'-88.8' .* far from all the others"):
         read(text)
     assert len(read(text, missing=-88.8)[0]) == 71
 

@@ -22,7 +22,9 @@ def echo(directory, forecast, starts=STARTS, grid="10deg", **more):
     held = xr.load_dataset(forecast)
     ocean = {"type": "echo", "grid": grid, "imports": " ".join(held)}
     more |= {"history": {"out": stream(*held, time="instant")}, "compute": {"processes": 1}}
-    return esmdriver.run(case(ocean, {"path": str(forecast)}, str(directory), "3d", held.sizes["member"], starts, **more))
+    return esmdriver.run(
+        case(ocean, {"path": str(forecast)}, str(directory), "3d", held.sizes["member"], starts, **more)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +75,9 @@ def test_models_are_scored_side_by_side_on_the_starts_that_both_have(both, direc
         np.testing.assert_allclose(got.member_rmse, of_members, rtol=1e-3)
         low, high = own.sst.quantile([0.1, 0.9], "member")
         is_covered = ((low <= truth.sst) & (truth.sst <= high)).where(truth.sst.notnull())
-        np.testing.assert_allclose(got.coverage.sel(nominal_coverage=0.8), over_sea(is_covered).mean("init_time"), atol=2e-3)
+        np.testing.assert_allclose(
+            got.coverage.sel(nominal_coverage=0.8), over_sea(is_covered).mean("init_time"), atol=2e-3
+        )
         assert (got.rank_histogram.count("rank") == own.sizes["member"] + 1).all()
     persistence = sst.sel(forecast="persistence")
     np.testing.assert_array_equal(persistence.member_rmse, persistence.rmse)
@@ -134,7 +138,9 @@ def test_the_table_and_the_page_of_two_models(both, tmp_path):
 def test_only_disjoint_starts_of_one_experiment_are_pooled(home):
     truth = home / "truth.nc"
     quick = {"measures": ["rmse"], "baselines": [], "variables": ["sst"]}
-    first, second = (home / "good/starts" / name for name in sorted(p.name for p in (home / "good/starts").iterdir())[:2])
+    first, second = (
+        home / "good/starts" / name for name in sorted(p.name for p in (home / "good/starts").iterdir())[:2]
+    )
     echo("climatology", home / "good.nc", STARTS[:2], ensemble={"members": 9, "seed": 1})
     scores = score([first, "climatology", second], truth, **quick)
     assert [name.split("/")[-1] for name in scores.forecast.values] == ["good", "climatology"]

@@ -20,7 +20,7 @@ MOST_PANELS = 4
 _LINES = {  # Each baseline's colour and style.
     "persistence": ("#888888", ":"),
     "damped_persistence": ("#555555", "--"),
-    "climatology": (INK, "-."),
+    "climatology": ("black", "-."),
 }
 _ACROSS_FIELDS = {
     "nino34_rmse": "Niño 3.4 RMSE (K)",
@@ -30,8 +30,8 @@ _ACROSS_FIELDS = {
 }
 _DIAGNOSTICS = {
     "ssim": "structural similarity",
-    "tendency_error": "error of the mean tendency",
-    "variability_error": "error of the members' variability",
+    "tendency_error": "tendency error",
+    "variability_error": "variability error",
 }
 _CAN_BE_NEGATIVE = ("acc", "correlation", "nino34_correlation", "bias", "ssim")
 
@@ -46,7 +46,7 @@ def page(scores: xr.Dataset) -> Page:
 
     models = _models(scores)
     for field in scores.map_field.values.tolist() if "map_field" in scores.dims else []:
-        sections.setdefault(field, []).extend(score_maps.pictures(models, field, attrs.get("map_start", "")))
+        sections[field].extend(score_maps.pictures(models, field, attrs.get("map_start", "")))
     in_first_region = [model.where(region=0) for model in models]
     if "rmse" in scores:
         for quantity in dict.fromkeys(scores.quantity.values[np.isfinite(scores.depth.values)]):
@@ -76,21 +76,23 @@ def _models(scores: xr.Dataset) -> list[Model]:
         ]
     names = score_table.models_in(scores)
     colours = [ACCENT] if len(names) == 1 else of_sweep.colours(len(names), are_ordered=False)
-    return [Model(name, scores.sel(forecast=name), {"color": own, "label": name}) for name, own in zip(names, colours)]
+    labels = [f" {name}" if name.startswith("_") else name for name in names]  # A legend would leave such a name out.
+    styles = [{"color": colour, "label": label} for colour, label in zip(colours, labels)]
+    return [Model(name, scores.sel(forecast=name), style) for name, style in zip(names, styles)]
 
 
 def _subjects(scores: xr.Dataset) -> dict[str, tuple[xr.Dataset, list[Model]]]:
     """Returns the scores with the baselines, and the models, for all fields together and for some single ones."""
     found = {}
     for field, part in score_table.main_parts(scores):
-        part = part.assign_attrs(scores.attrs)
         has_begun = (own for _, own in each_point(part) if own.starts.notnull().any())
         found[field] = next(has_begun), _models(part)
     return found
 
 
 def _of_field(scores: xr.Dataset, models: Sequence[Model]) -> Iterator[Picture | None]:
-    units = Scale({"units": scores.field_units.item()}, "spread").symbol
+    scale = Scale({"units": scores.field_units.item()}, "spread")
+    units = scale.label if scale.symbol.startswith("1e") else scale.symbol
     in_units = f" ({units})" if units else ""
     errors = {"rmse": f"RMSE{in_units}", "crps": f"fair CRPS{in_units}"}
     titles = errors | {"acc": "anomaly correlation", "correlation": "correlation", "spread_skill": "spread / skill"}
@@ -165,7 +167,7 @@ def _differences(models: Sequence[Model], titles: Mapping[str, str], title: str)
         axes.axhline(0, color="black", lw=0.8)
         axes.set(xlabel="lead (days)", title=titles[name])
     charts.legend(figure, panels)
-    caption = f"Each model less {first.name}, on the same starts."
+    caption = f"Each model minus {first.name}, on the same starts."
     if f"{measures[0]}_difference_interval" in first.scores:
         caption += " Shading is the 95% interval of the paired difference."
     return Picture.of(title, caption, figure)

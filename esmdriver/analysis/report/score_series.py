@@ -54,7 +54,8 @@ def by_start(models: Sequence[Model], leads: Sequence[int], in_units: str) -> Pi
     for axes, lead in zip(panels, leads):
         for model in models:
             axes.plot(times, model.scores.rmse_by_start.isel(lead=lead), "o-", ms=2.5, lw=0.8, **model.style)
-        axes.set(title=f"RMSE{in_units} at {models[0].where(lead=lead).days}", xlabel="start", ylim=(0, None))
+        axes.set(title=f"RMSE{in_units} at {models[0].where(lead=lead).days}", xlabel="start")
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.grid(True)
         charts.label_dates(axes.xaxis, calendar, times)
     if len(models) > 1:

@@ -129,10 +129,10 @@ class Baselines:
         """Reads what `reference` will need for some records, each map once."""
         self.truth.keep(reading for dates in records for reading in self._readings(dates))
 
-    def forget(self) -> None:
-        """Frees what is kept for the starts so far."""
-        self._persistence.clear()
-        self._initial_anomalies.clear()
+    def forget(self, initial: Window) -> None:
+        """Frees what is kept for a start."""
+        self._persistence.pop(initial, None)
+        self._initial_anomalies.pop(initial, None)
 
     def reference(self, dates: Dates) -> Reference | None:
         """Returns the truth and the baselines for a record, or None if the truth has no value for it."""

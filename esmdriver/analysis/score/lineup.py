@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from esmdriver.analysis import twins
 from esmdriver.analysis.score.measures import BASELINES
 from esmdriver.analysis.stored import StoredStream, streams_with_records
+from esmdriver.clock import Duration
 from esmdriver.errors import InputError
 from esmdriver.rundir.results import Results
 
@@ -33,6 +35,14 @@ class Start:
     def end(self) -> int:
         """The time at which the last record ends."""
         return int(self.bounds[-1, 1])
+
+    @cached_property
+    def before(self) -> tuple[int, int]:
+        """The record that would end at the start."""
+        stream = self.streams[0]
+        if stream.settings["time"] == "instant":
+            return self.time, self.time
+        return stream.run.calendar.add(self.time, Duration.parse(stream.settings["every"]), -1), self.time
 
     @property
     def month(self) -> int:

@@ -3,7 +3,7 @@
 import json
 import math
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -25,7 +25,7 @@ from esmdriver.analysis.score.order import Record
 from esmdriver.analysis.score.request import MapChoice, Plan, Request
 from esmdriver.analysis.score.terms import Ensemble, Scope, Scored, padded, score_level
 from esmdriver.analysis.stored import StoredStream, one_ahead
-from esmdriver.clock import DAY, Duration
+from esmdriver.clock import DAY
 from esmdriver.errors import InputError, suggest
 from esmdriver.grids.shapes import LatLon
 from esmdriver.namelist.regions import Region, named_region
@@ -80,21 +80,30 @@ class Scorer:
         numbers = 100 * len(self._scope.areas) + 3 * math.isqrt(self._cells) * self._scope.wants("spectrum")
         return 4 * (kept_maps * self._cells + numbers * models * len(self.labels) * self.plan.leads)
 
-    def terms_of(self, batch: Sequence[Start], maps: MapChoice, tick: Callable[[], None] = lambda: None) -> list[Terms]:
-        """Returns the terms of each start in a batch. `tick` is called after each record."""
+    def terms_of(
+        self, batch: Sequence[Start], maps: MapChoice, tick: Callable[[], None] = lambda: None
+    ) -> Iterator[Terms]:
+        """Yields the terms of each start in a batch, in order. `tick` is called after each record."""
         terms: dict[Start, Terms] = {start: {} for start in batch}
+        records_left = {start: len(start.bounds) for start in batch}
+        waiting = deque(batch)
         records = [Record(start, lead) for start in batch for lead in range(len(start.bounds))]
-        for record, dates, forecasts in (
-            self._without_drift(records) if self.request.remove_drift else self._read(records)
-        ):
+        read = self._without_drift if self.request.remove_drift else self._read
+        for record, dates, forecasts in read(records):
             self._score(record, dates, forecasts, maps, terms[record.start])
             tick()
+            records_left[record.start] -= 1
+            if not records_left[record.start]:
+                self._finish(record.start, terms[record.start])
+            while waiting and not records_left[waiting[0]]:
+                yield terms.pop(waiting.popleft())
+
+    def _finish(self, start: Start, terms: Terms) -> None:
+        """Adds the term that needs all of a start's records, and frees its initial state."""
+        if "truth_deviation" in terms and self._scope.wants("tendency_error"):
+            terms["tendency_error"] = _tendency_error(terms["bias"], terms["truth_deviation"])
         for baselines in self.baselines.values():
-            baselines.forget()
-        for own in terms.values():
-            if "truth_deviation" in own and self._scope.wants("tendency_error"):
-                own["tendency_error"] = _tendency_error(own["bias"], own["truth_deviation"])
-        return list(terms.values())
+            baselines.forget(baselines.truth.initial_window(start.time, start.before))
 
     def _read(self, records: Sequence[Record]) -> Iterator[tuple[Record, dict[str, Dates], Forecasts]]:
         """Yields each record with its forecasts, and the dates of the variables that the truth can score."""
@@ -134,15 +143,11 @@ class Scorer:
 
     def _dates(self, record: Record) -> dict[str, Dates]:
         start = record.start
-        stream = start.streams[0]
-        before = (start.time, start.time)
-        if stream.settings["time"] == "mean":
-            before = (stream.run.calendar.add(start.time, Duration.parse(stream.settings["every"]), -1), start.time)
         found = {}
         for name, truth in self.truths.items():
             if window := truth.window_to_score(record.bounds, start.time):
-                initial = truth.initial_window(start.time, before)
-                found[name] = Dates(window, initial, run=(before[0], start.end), record=record.bounds)
+                initial = truth.initial_window(start.time, start.before)
+                found[name] = Dates(window, initial, run=(start.before[0], start.end), record=record.bounds)
         return found
 
     def _score(
@@ -337,4 +342,4 @@ def scorer_for(plan: str, _thread: int) -> Scorer:
 def score_batch(plan: str, maps: MapChoice, starts: list[list[str]]) -> list[Terms]:
     """Returns the terms of some starts, each given by its models' directories. This is the task that a worker runs."""
     scorer = scorer_for(plan, threading.get_ident())
-    return scorer.terms_of([scorer.open_start(directories) for directories in starts], maps)
+    return list(scorer.terms_of([scorer.open_start(directories) for directories in starts], maps))

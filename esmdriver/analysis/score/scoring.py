@@ -295,7 +295,7 @@ def _terms_of_starts(
 
     if not has_workers:
         for batch in batches:
-            yield from zip(batch, scorer.terms_of(batch, maps, advance))
+            yield from zip(batch, scorer.terms_of(batch, maps, advance), strict=True)
         return
     tasks = [(scorer.plan.to_json(), maps, [start.directories for start in batch]) for batch in batches]
     for terms, batch in zip(run_tasks(score_batch, tasks, compute), batches):

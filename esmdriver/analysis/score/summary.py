@@ -18,7 +18,7 @@ _MAIN = {"rmse": "square_error", "spread": "variance", "crps": "crps", "empirica
 _ROOTS = ("rmse", "spread")
 _ENDINGS = {
     "_gain": ", share of it that the first model removes",
-    "_difference": ", less that of the model `versus`",
+    "_difference": ", minus that of the model `versus`",
     "_by_start": ", for each start",
 }
 
