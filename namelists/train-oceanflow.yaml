@@ -37,10 +37,9 @@ train:
   validation_samples: 32
   rollout: {calls: 12, members: 8, starts: 6, every: 10}
   balance_after: 2
-  clip: 0
   ema: 0.99
   stages:
     - {part: reference, epochs: 14, rate: 5e-3, recompute: false}
-    - {part: reference, epochs: 3, samples: 1000, calls: 5, score: all, rate: 2e-3, recompute: false}
-    - {part: reference, epochs: 2, samples: 300, calls: 16, score: all, rate: 5e-4, recompute: false}
-    - {part: flow, epochs: 1, samples: 240, calls: 4, score: all, rate: 6e-3, average: false, recompute: false}
+    - {part: reference, epochs: 3, samples: 1000, calls: 5, score: all, rate: 2e-3, average: true, recompute: false}
+    - {part: reference, epochs: 2, samples: 300, calls: 16, score: all, rate: 5e-4, average: true, recompute: false}
+    - {part: flow, epochs: 1, samples: 240, calls: 4, score: all, rate: 6e-3, recompute: false}

@@ -18,6 +18,6 @@ train:
   micro_batch: 1
   rollout: {calls: 30, members: 10, starts: 8, every: 10}
   stages:
-    - {part: reference, epochs: 50, rate: 1e-3, recompute: false}
+    - {part: reference, epochs: 50, recompute: false}
     - {part: flow, epochs: 3, rate: 2e-4}
 compute: {processes: 8}

@@ -17,8 +17,7 @@ train:
   years: {train: [1993, 2018], validate: [2019, 2019]}
   batch: 6
   micro_batch: 1
-  weight_decay: 0.01
   rollout: {calls: 7, members: 4, starts: 6, every: 50}
   stages:
-    - {epochs: 1000, rate: 1e-3, decay: root, average: true, recompute: false}
+    - {epochs: 1000, recompute: false}
 compute: {processes: 6}

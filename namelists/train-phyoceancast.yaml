@@ -33,9 +33,9 @@ train:
   samples: 2000
   validation_samples: 32
   rollout: {calls: 12, members: 8, starts: 6, every: 10}
-  clip: 0
+  weight_decay: 0
   ema: 0.99
   stages:
-    - {part: guess, epochs: 8, rate: 5e-3, recompute: false}
-    - {part: guess, epochs: 2, samples: 1000, calls: 4, score: all, rate: 1.5e-3, recompute: false}
-    - {part: denoiser, epochs: 5, rate: 5e-3, recompute: false}
+    - {part: guess, epochs: 8, rate: 5e-3, decay: cosine, average: false, recompute: false}
+    - {part: guess, epochs: 2, samples: 1000, calls: 4, score: all, rate: 1.5e-3, decay: cosine, recompute: false}
+    - {part: denoiser, epochs: 5, rate: 5e-3, decay: cosine, recompute: false}

@@ -37,7 +37,7 @@ GAINS = [
 ]
 SHARED = {"fields": ["sst", "sic"], "forcing": [], "frame": "1mo", "seasons": 12, "local": True}
 TRAIN = {"batch": 4, "micro_batch": 4, "validation_samples": 60, "ema": 0.98, "clip": 0, "weight_decay": 0.1}
-STAGE = {"recompute": False, "average": True, "score": "all"}
+STAGE = {"recompute": False, "average": True, "decay": "cosine", "score": "all"}
 MODELS = {
     "dlesym": (
         {"grid": "hpx16", "widths": [16, 16, 16], "dilations": [1, 1, 1], "blocks": 1, "noise": 16},

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,11 +12,9 @@ import numpy as np
 import xarray as xr
 
 from esmdriver import files
-from esmdriver.analysis.stored import StoredStream, streams_with_records
 from esmdriver.errors import InputError, RunError
-from esmdriver.grids.shapes import Grid, named_grid
 from esmdriver.rundir import output_checksums, ownership
-from esmdriver.rundir.results import Run, open_run
+from esmdriver.rundir.results import NotWritten, Results, Run, open_run
 
 BLOCK_BYTES = 1 << 26  # What is copied at a time.
 SMALL_CHUNK = 1024  # Values. A map that is no larger shares its chunk with others.
@@ -49,21 +48,19 @@ def export(
     Raises:
         InputError: If there is no complete record, or a file in the way is not this run's export.
     """
-    try:
-        target = named_grid(grid) if grid and grid != "native" else None
-    except ValueError as error:
-        raise InputError(f"--grid: {error}.") from None
+    target = _grid_name(grid)
     results = open_run(run)
     default_root = results.directory / "export"
-    if grid and target:
-        default_root /= grid
+    if target:
+        default_root /= target
     root = Path(output or default_root)
     paths = []
     for name in streams or results:
         results.settings(name)  # It refuses a name that the run does not have.
-        for stream in streams_with_records(results, name):
-            folder = root / _folder_within(stream.run.directory.relative_to(results.directory))
-            dataset = _conventional(_open(stream, target), stream.run)
+        for own, stored in _with_records(results, name):
+            folder = root / _folder_within(own.directory.relative_to(results.directory))
+            stored.attrs["history"] = f"Exported by esmdriver {version('esmdriver')} from {own.directory.name}."
+            dataset = _conventional(_regridded(stored, own, name, target), own)
             for suffix, part in _split_for_cdo(dataset):
                 paths.append(_write(part, folder / f"{name}{suffix}.nc"))
     if not paths:
@@ -71,22 +68,46 @@ def export(
     return paths
 
 
+def _grid_name(given: str | None) -> str | None:
+    """Returns the name of the grid to put maps on, if there is one. Only then does `export` wait for torch's import."""
+    if given in (None, "", "native"):
+        return None
+    from esmdriver.grids.shapes import named_grid
+
+    try:
+        named_grid(str(given))
+    except ValueError as error:
+        raise InputError(f"--grid: {error}.") from None
+    return given
+
+
+def _with_records(results: Results, stream: str) -> list[tuple[Run, xr.Dataset]]:
+    """Returns each run that has a complete record of a stream, with those records."""
+    results.require_every_start()
+    opened = []
+    for run in results.runs.values():
+        with suppress(NotWritten):
+            if stream in run.namelist["history"]:
+                opened.append((run, run.open(stream, decode_times=False, chunks=None)))
+    return [(run, dataset) for run, dataset in opened if dataset.sizes["time"]]
+
+
 def _folder_within(relative: Path) -> Path:
     """Returns the folder for a run of a campaign or a sweep: its own, without `starts` and `sweep`."""
     return Path(*(part for part in relative.parts if part not in ("starts", "sweep")))
 
 
-def _open(stream: StoredStream, target: Grid | None) -> xr.Dataset:
-    dataset = stream.run.open(stream.name, decode_times=False, chunks=None)
-    dataset.attrs["history"] = f"Exported by esmdriver {version('esmdriver')} from {stream.run.directory.name}."
-    if target is None or not stream.settings["variables"] or stream.settings.get("average"):
+def _regridded(dataset: xr.Dataset, run: Run, stream: str, grid: str | None) -> xr.Dataset:
+    settings = run.settings(stream)
+    if grid is None or not settings["variables"] or settings.get("average"):
         return dataset
     from esmdriver.analysis.regridded import on_grid
+    from esmdriver.grids.shapes import named_grid
 
     try:
-        return on_grid(dataset, target, is_linear_in_time=stream.settings["time"] in ("mean", "instant"))
+        return on_grid(dataset, named_grid(grid), is_linear_in_time=settings["time"] in ("mean", "instant"))
     except ValueError as error:
-        raise _damaged(stream.location, error) from None
+        raise _damaged(run.location(stream), error) from None
 
 
 def _damaged(what: str, error: ValueError) -> InputError:

@@ -7,8 +7,8 @@ from typing import Any
 
 from esmdriver.errors import InputError
 from esmdriver.fields import FIELDS
+from esmdriver.namelist.points import name_of, points_of
 from esmdriver.namelist.schema import SweepSettings, load
-from esmdriver.namelist.sweep import name_of, points_of
 from esmdriver.rundir import fingerprints
 from esmdriver.rundir.experiment import differences, experiment_of
 from esmdriver.rundir.results import Results, Run, Sweep, open_run

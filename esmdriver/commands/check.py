@@ -14,11 +14,11 @@ from esmdriver.runtime.additions import added_keys
 from esmdriver.runtime.campaign import check_starts
 from esmdriver.runtime.case import Case, CaseOptions, checked_case
 from esmdriver.runtime.input_checks import changes_ahead
-from esmdriver.runtime.kernels import describe_kernels
 from esmdriver.runtime.model_cache import ModelCache
 from esmdriver.runtime.sweep import check_points
 from esmdriver.sources.archive import releasing_files
 from esmdriver.utils.terminal import print_table
+from esmkernels.names import describe_kernels
 from esmkernels.threads import single_threaded
 
 

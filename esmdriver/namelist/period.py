@@ -1,7 +1,6 @@
 """The section `run`: one stretch of time, or one for each of a campaign's starts."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
@@ -76,11 +75,6 @@ class RunSettings(Period, _Directory):
                 f"stop, {self.stop}. A branch keeps its control's start, and 'length' counts from there"
             )
         return self
-
-
-def folder_of(campaign: str | Path, start: str) -> Path:
-    """Returns the directory of a campaign's run from one start."""
-    return Path(campaign, "starts", start.replace(":", ""))
 
 
 class Starts(Settings):

@@ -13,9 +13,10 @@ from esmdriver.errors import InputError
 from esmdriver.namelist import text
 from esmdriver.namelist.edits import EditSettings, edits_of_start
 from esmdriver.namelist.output import Diagnostic, StreamSettings
-from esmdriver.namelist.period import BranchSettings, CampaignRun, RunSettings, folder_of
+from esmdriver.namelist.period import BranchSettings, CampaignRun, RunSettings
+from esmdriver.namelist.points import folder_of, folder_of_point
 from esmdriver.namelist.stored import stored_namelist
-from esmdriver.namelist.sweep import SweepAxis, folder_of_point, take_axes, trees_of_points
+from esmdriver.namelist.sweep import SweepAxis, take_axes, trees_of_points
 from esmdriver.namelist.values import (
     AnyComponent,
     LocalPath,

@@ -3,8 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -12,9 +11,9 @@ from pydantic import Field, field_validator
 
 from esmdriver.errors import InputError
 from esmdriver.namelist import text
+from esmdriver.namelist.points import number_in, points_of
 from esmdriver.namelist.values import Named, Settings, validate
 
-FOLDER = "sweep"
 MAX_POINTS = 10_000
 MAX_LABEL = 100  # Characters, once it is a folder's name.
 
@@ -27,8 +26,6 @@ _TAKEN = re.compile(
     r"|field|lead|forecast|rank|wavenumber|of|bound|quantity|starts|probability|rmse|mae|bias|acc|pearson|ssim|crps"
     r"|spread|spectrum"
 )
-
-Labels = Mapping[str, Sequence[str]]  # Those of each axis.
 
 
 class SweepAxis(Settings):
@@ -73,36 +70,8 @@ class _Sweep(Settings):
 
 def _as_label(value: str) -> str:
     """A number has one spelling, so that 1 and 1.0 are the same point."""
-    number = _number_in(value)
+    number = number_in(value)
     return str(value) if number is None else f"{number:.15g}"
-
-
-def _number_in(label: str) -> float | None:
-    return float(label) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", label) else None
-
-
-def coordinate_of(labels: Sequence[str]) -> list[Any]:
-    """Returns an axis's labels as its coordinate: whole numbers or any numbers, if they all are, and otherwise text."""
-    numbers = [_number_in(label) for label in labels]
-    if None in numbers:
-        return list(labels)
-    return [int(label) for label in labels] if all(label.lstrip("-").isdecimal() for label in labels) else numbers
-
-
-def name_of(point: Mapping[str, str]) -> str:
-    """Returns the name of the point with these labels, such as `wind=0.8/model=a`. It is also its folder's."""
-    return "/".join(f"{axis}={quote(label, safe='')}" for axis, label in point.items())
-
-
-def points_of(labels: Labels) -> dict[str, dict[str, str]]:
-    """Returns each point's label on each axis, by its name. The last axis varies fastest."""
-    points = (dict(zip(labels, combination)) for combination in itertools.product(*labels.values()))
-    return {name_of(point): point for point in points}
-
-
-def folder_of_point(sweep: str | Path, name: str) -> Path:
-    """Returns the directory of a point's run or campaign."""
-    return Path(sweep, FOLDER, name)
 
 
 def take_axes(tree: text.Section) -> dict[str, SweepAxis]:

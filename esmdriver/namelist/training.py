@@ -20,16 +20,21 @@ class Stage(Settings):
     epochs: int = Field(ge=1, le=100_000, description="its length, at most 100,000")
     part: str | None = Field(None, description="what it trains, for a model that has parts")
     calls: int = Field(1, ge=1, description="the length of the rollout that the loss is taken over")
-    rate: float = Field(5e-4, gt=0, description="AdamW's peak rate, after a short warm-up")
+    rate: float = Field(
+        5e-4,
+        gt=0,
+        description="AdamW's peak rate, after a short warm-up; 0.001 for oceanflow and phyoceancast",
+    )
     decay: Literal["cosine", "root"] = Field(
-        "cosine", description="the rate then falls to zero as a cosine, or as one over the root of the step"
+        "cosine",
+        description="the rate then falls as a cosine, or as one over the root of the step; `root` for phyoceancast",
     )
     samples: int | None = Field(None, ge=1, description="in each of its epochs, in place of `train.samples`")
     score: Literal["last", "all"] = Field("last", description="which calls the loss counts")
     recompute: bool = Field(True, description="gradient checkpointing")
-    average: bool | None = Field(
-        None,
-        description="a moving average of the weights, from its second epoch; by default in every stage but the first",
+    average: bool = Field(
+        False,
+        description="averages the weights from its second epoch; on for phyoceancast, and dlesym's later stages",
     )
 
     def scores(self, call: int) -> bool:
@@ -89,15 +94,35 @@ class TrainSettings(Settings):
     samples: int | None = Field(None, ge=1, description="in an epoch; by default all")
     validation_samples: int = Field(64, ge=1, description="in a validation")
     rollout: Rollout | None = Field(None, description="validation by free-running ensembles")
-    balance_after: int | None = Field(
-        None,
+    balance_after: int = Field(
+        0,
         ge=0,
-        description="after this epoch a term weighs 0.001 over its validation loss; 0 is never; 10 for dlesym, else 0",
+        description="after this epoch a term weighs 0.001 over its validation loss; 0 is never; 10 for dlesym",
     )
-    clip: float = Field(0.05, ge=0, description="adaptive gradient clipping; 0 for none")
+    clip: float = Field(
+        0,
+        ge=0,
+        description="adaptive gradient clipping; 0 for none; 0.05 for dlesym",
+    )
     ema: float = Field(0.999, ge=0, lt=1, description="the moving average's decay")
-    weight_decay: float = Field(0, ge=0, description="AdamW's")
+    weight_decay: float = Field(0, ge=0, description="AdamW's; 0.01 for phyoceancast")
     seed: int = Field(0, ge=0, lt=2**32, description="of the first weights, the samples' order and the noise")
+
+    def take_defaults(self, defaults: Mapping[str, Any]) -> None:
+        """Fills in the keys that the namelist left out, among those that differ by model.
+
+        `defaults` is shaped like this section. Its last stage serves for all later ones.
+        """
+        stages = defaults.get("stages", [{}])
+        _fill(self, defaults, ("balance_after", "clip", "weight_decay"))
+        for number, stage in enumerate(self.stages):
+            _fill(stage, stages[min(number, len(stages) - 1)], ("rate", "decay", "average"))
+
+
+def _fill(settings: Settings, defaults: Mapping[str, Any], keys: Iterable[str]) -> None:
+    for key in keys:
+        if key in defaults and key not in settings.model_fields_set:
+            settings.__dict__[key] = defaults[key]  # Settings are frozen.
 
 
 def _recipe(given: Any, info: ValidationInfo) -> ComponentSettings:
@@ -124,8 +149,8 @@ class TrainingSettings(Settings):
 
     @model_validator(mode="after")
     def _defaults_of_the_model(self) -> Self:
-        if self.train and self.train.balance_after is None:
-            self.train.__dict__["balance_after"] = getattr(self.model, "BALANCE_AFTER", 0)
+        if self.train:
+            self.train.take_defaults(getattr(self.model, "TRAINING", {}))
         return self
 
 
@@ -133,3 +158,9 @@ def load(namelist: Namelist, overrides: Iterable[str] = ()) -> TrainingSettings:
     """Returns the settings of a training, or of a preparation that is not a run's."""
     tree = text.read(namelist, overrides)
     return validate(TrainingSettings, tree, calendar_in(tree, "prepare"))
+
+
+def with_averages(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a training's stored namelist. Where that has no `average`, all stages but the first average."""
+    stages = [{"average": number > 0} | stage for number, stage in enumerate(stored["train"]["stages"])]
+    return {**stored, "train": stored["train"] | {"stages": stages}}

@@ -25,7 +25,6 @@ from esmdriver import hub, registry
 from esmdriver.clock import CALENDARS, Calendar, Duration
 from esmdriver.errors import InputError, suggest
 from esmdriver.files import is_url
-from esmdriver.grids.shapes import named_grid
 from esmdriver.namelist.text import Origin, Section, Text
 
 T = TypeVar("T")
@@ -160,6 +159,12 @@ def date_of(moment: str | None, start: str, calendar: Calendar) -> str | None:
     return calendar.text(calendar.add(calendar.parse(start), Duration.parse(moment[1:])))
 
 
+def _grid_name(name: str) -> str:
+    from esmdriver.grids.shapes import named_grid  # It imports torch, which reading a campaign does not need.
+
+    return named_grid(name).name
+
+
 def _positive(duration: Duration) -> Duration:
     if not 0 < duration.nominal <= Duration(12 * 10_000).nominal:
         raise ValueError("the duration must be above zero and at most 10000y")
@@ -228,7 +233,7 @@ Offset = Annotated[Duration, PlainValidator(_duration), PlainSerializer(str), _f
 Span = Annotated[Offset, AfterValidator(_positive)]
 """A duration above zero."""
 CalendarName = Annotated[str, AfterValidator(_calendar)]
-GridName = Annotated[str, AfterValidator(lambda name: named_grid(name).name), _format("grid")]
+GridName = Annotated[str, AfterValidator(_grid_name), _format("grid")]
 """The name of a grid, such as `hpx32` or `1deg`."""
 Several = Annotated[list[T], BeforeValidator(_as_list), AfterValidator(_distinct)]
 """A list, which may be written as its only item."""

@@ -10,9 +10,8 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 import yaml
 
 from esmdriver import files
@@ -22,6 +21,9 @@ from esmdriver.namelist.stored import PROVENANCE_FORMAT, read_provenance, run_na
 from esmdriver.rundir import ownership
 from esmdriver.rundir.experiment import differences
 from esmdriver.rundir.lock import locked
+
+if TYPE_CHECKING:
+    import torch  # `status` has no use for torch, which takes a second to import.
 
 OWNED = ["namelist.yaml", "history", "restart", "run.log", "starts", "sweep"]
 OWNED += ["weights.safetensors", "checkpoint.safetensors", "losses.json"]
@@ -162,7 +164,7 @@ class RunDirectory:
                     handler.close()
 
     def begin_leg(
-        self, namelist: Mapping[str, Any], device: torch.device, own: Mapping[str, Any], **facts: Any
+        self, namelist: Mapping[str, Any], device: "torch.device", own: Mapping[str, Any], **facts: Any
     ) -> None:
         """Adds a leg to the provenance, with its `own` facts, and updates the `facts` of the whole work."""
         legs = self.provenance.get("legs", [])
@@ -202,8 +204,9 @@ class _Log(logging.FileHandler):
         """A full disk is reported by the writes that matter."""
 
 
-def describe_platform(device: torch.device) -> dict[str, str]:
+def describe_platform(device: "torch.device") -> dict[str, str]:
     """Returns the hardware and software that a result depends on, bit for bit."""
+    import torch
     from llvmlite.binding import get_host_cpu_name
 
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({get_host_cpu_name()})"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import xarray as xr
 
 from esmdriver.errors import InputError, one_line
-from esmdriver.namelist.sweep import Labels, coordinate_of, points_of
+from esmdriver.namelist.points import Labels, coordinate_of, points_of
 
 AXES = "sweep_axes"  # The attribute that names them.
 SPACE = ("cell", "lat", "lon")

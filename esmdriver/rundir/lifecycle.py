@@ -6,14 +6,16 @@ Each is compared with what the directory holds, claims the directory, and record
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from esmdriver.errors import InputError, RunError, Stopped
-from esmdriver.namelist.values import Settings
 from esmdriver.rundir.directory import RunDirectory
 from esmdriver.rundir.experiment import require_same
 
-S = TypeVar("S", bound=Settings)
+if TYPE_CHECKING:
+    from esmdriver.namelist.values import Settings
+
+S = TypeVar("S", bound="Settings")
 
 log = logging.getLogger("esmdriver")
 

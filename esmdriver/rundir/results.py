@@ -1,34 +1,38 @@
-"""The directory of a run, a campaign or a sweep, as a reader sees it."""
+"""The directory of a run, a campaign or a sweep, as a reader sees it.
+
+`status` uses this too, and must start quickly. So xarray and the namelist's schema are imported where they are used.
+"""
+
+from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xarray as xr
 import zarr
 
 from esmdriver.clock import Calendar, Duration
 from esmdriver.errors import InputError, require_format, suggest
 from esmdriver.files import zarr_store
-from esmdriver.namelist.edits import edits_of_start
-from esmdriver.namelist.period import CampaignRun, folder_of
+from esmdriver.namelist.points import folder_of, folder_of_point, points_of
 from esmdriver.namelist.stored import stored_namelist
-from esmdriver.namelist.sweep import folder_of_point, points_of
 from esmdriver.rundir import fingerprints
 from esmdriver.rundir.completeness import STORE_FORMAT, Contents, record_bounds
 from esmdriver.rundir.directory import RunDirectory
 from esmdriver.rundir.experiment import differences, experiment_of
-from esmdriver.rundir.joining import along_axes
 from esmdriver.rundir.lifecycle import kind_of
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 CURE = "Put a copy back, or run the namelist, which writes it again if a restart from before then is left."
 
 
-class Results(Mapping[str, xr.Dataset]):
+class Results(Mapping[str, "xr.Dataset"]):
     """A run, a campaign or a sweep: a mapping from each stream's name to a lazy dataset of its complete records.
 
     `directory` is its path, `namelist` its namelist with the defaults filled in, and `provenance` its
@@ -48,7 +52,7 @@ class Results(Mapping[str, xr.Dataset]):
         return self.provenance["legs"][-1]["outcome"] == "finished"
 
     @property
-    def runs(self) -> dict[str, "Run"]:
+    def runs(self) -> dict[str, Run]:
         """The runs that have begun, by their starts."""
         raise NotImplementedError
 
@@ -75,7 +79,7 @@ class Run(Results):
     """One run. `run[name]` opens a history stream as an xarray dataset, and iterating gives the streams' names."""
 
     @property
-    def runs(self) -> dict[str, "Run"]:
+    def runs(self) -> dict[str, Run]:
         """A mapping from the run's start date to the run itself, so that one loop serves runs and campaigns."""
         return {self.namelist["run"]["start"]: self}
 
@@ -127,18 +131,11 @@ class Run(Results):
 
     def open(self, stream: str, decode_times: bool = True, chunks: Any = "auto") -> xr.Dataset:
         """Returns a stream's complete records as a lazy dataset. `decode_times` and `chunks` are as in xarray."""
+        from esmdriver.rundir.datasets import records_until
+
         group = self.group(stream)
         until = self.calendar.parse(str(group.attrs["complete_until"])) - self.calendar.parse(str(group.attrs["start"]))
-        raw = xr.open_zarr(
-            zarr_store(self.location(stream)),
-            decode_times=False,
-            decode_timedelta=False,
-            consolidated=True,
-            chunks=chunks,
-            drop_variables=_outgrown(group),
-        )
-        raw = raw.isel(time=slice(int(np.sum(_ends(raw) <= until))))
-        return xr.decode_cf(raw, decode_timedelta=False) if decode_times else raw
+        return records_until(self.location(stream), group, until, decode_times, chunks)
 
     def __getitem__(self, stream: str) -> xr.Dataset:
         return self.open(stream)
@@ -154,6 +151,8 @@ class Campaign(Results):
     @cached_property
     def starts(self) -> list[str]:
         """The dates of all its starts, whether or not they have begun."""
+        from esmdriver.namelist.period import CampaignRun
+
         return CampaignRun.model_validate(self.namelist["run"], context=self.calendar).starts
 
     @property
@@ -173,6 +172,8 @@ class Campaign(Results):
         return run
 
     def _require_own_start(self, start: str, run: Run) -> None:
+        from esmdriver.namelist.edits import edits_of_start
+
         edits = edits_of_start(self.namelist["edits"], start, self.calendar)
         expected = self.namelist | {"edits": edits, "run": self.namelist["run"] | {"start": start}}
         is_foreign = run.provenance.get("campaign_id", self._found.identity) != self._found.identity
@@ -208,6 +209,8 @@ class Campaign(Results):
             )
 
     def __getitem__(self, stream: str) -> xr.Dataset:
+        from esmdriver.rundir.datasets import along_starts
+
         self.require_every_start()
         every = Duration.parse(self.settings(stream)["every"])
         parts = {}
@@ -218,7 +221,7 @@ class Campaign(Results):
                     parts[self.calendar.parse(start)] = part
         if not parts:
             raise NotWritten(f"No start of {self.directory} has written the stream '{stream}' yet.")
-        return _joined(parts, every)
+        return along_starts(parts, every)
 
 
 class Sweep(Results):
@@ -267,6 +270,8 @@ class Sweep(Results):
         return len(list(iter(self)))
 
     def __getitem__(self, stream: str) -> xr.Dataset:
+        from esmdriver.rundir.joining import along_axes
+
         self.require_every_start()
         self.settings(stream)
         parts = {}
@@ -276,29 +281,6 @@ class Sweep(Results):
         if not parts:
             raise NotWritten(f"No point of {self.directory} has written the stream '{stream}' yet.")
         return along_axes(parts, self.labels, f"The stream '{stream}'")
-
-
-def _joined(parts: Mapping[int, xr.Dataset], every: Duration) -> xr.Dataset:
-    """Joins the undecoded datasets of several starts, given by their times, along `init_time` and `lead_time`."""
-    origin = min(parts)
-    all_leads = [_ends(part) for part in parts.values()]
-    leads = max(all_leads, key=len)
-    if any((own != leads[: len(own)]).any() for own in all_leads):  # Months differ in length.
-        leads = every.nominal * np.arange(1, len(leads) + 1)
-
-    pieces = [_by_lead(part, start - origin, leads) for start, part in parts.items()]
-    timed = [name for name, array in pieces[0].data_vars.items() if "lead_time" in array.dims]
-    whole = xr.concat(pieces, "init_time", data_vars=timed, coords="minimal", compat="override", join="outer")
-
-    about_starts = {key: parts[origin].time.attrs[key] for key in ("units", "calendar")}
-    about_starts["standard_name"] = "forecast_reference_time"
-    whole.coords["init_time"] = "init_time", np.array(list(parts)) - origin, about_starts
-    of_one_start = ("start", "complete_until", "run_id", "leg_id")
-    whole.attrs = {key: value for key, value in whole.attrs.items() if key not in of_one_start}
-
-    lead_times = whole.lead_time.values.astype("m8[s]").astype("m8[ns]")
-    decoded = xr.decode_cf(whole, decode_timedelta=False).set_coords("time")
-    return decoded.assign_coords(lead_time=("lead_time", lead_times, {"standard_name": "forecast_period"}))
 
 
 def _by_name(value: Any) -> Any:
@@ -314,28 +296,6 @@ def _arrays_of(stream: Mapping[str, Any]) -> list[str]:
     """The arrays that hold a stream's records. A user may have added others."""
     statistics = [f"{name}_{statistic}" for name in stream["variables"] for statistic in stream.get("statistics", [])]
     return [*(stream["variables"] if stream["members"] else []), *statistics, *stream["indices"]]
-
-
-def _outgrown(group: zarr.Group) -> list[str]:
-    """The arrays that a user added before the run was extended. They no longer fit its time axis."""
-    arrays = dict(group.arrays())
-    axes = {name: getattr(array.metadata, "dimension_names", None) or () for name, array in arrays.items()}
-    lengths = {name: arrays[name].shape[own.index("time")] for name, own in axes.items() if "time" in own}
-    return [name for name, length in lengths.items() if length != lengths["time"]]
-
-
-def _ends(raw: xr.Dataset) -> np.ndarray:
-    """Returns the end of each record, in seconds from the start."""
-    return (raw["time_bnds"].values[:, 1] if "time_bnds" in raw else raw["time"].values).astype(np.int64)
-
-
-def _by_lead(raw: xr.Dataset, offset: int, leads: np.ndarray) -> xr.Dataset:
-    """Returns a start's dataset along `lead_time`, with its times counted from `offset` seconds earlier."""
-    part = raw.assign_coords(lead_time=("time", leads[: raw.sizes["time"]])).swap_dims(time="lead_time")
-    part = part.reset_coords("time")
-    return part.assign(
-        {name: part[name].copy(data=part[name].values + offset) for name in ("time", "time_bnds") if name in part}
-    )
 
 
 class NotWritten(InputError):

@@ -8,6 +8,7 @@ from esmdriver.component import Tensors
 from esmdriver.coupler.state import StateFields
 from esmdriver.errors import InputError, suggest
 from esmdriver.rundir import restart
+from esmdriver.rundir.restart_reader import load_restart
 from esmdriver.runtime.leg import Leg
 from esmdriver.step import Step
 
@@ -80,7 +81,7 @@ class Access:
             return
         saved = restart.listed(case.directory.path / "restart")
         try:
-            snapshot = restart.load(saved[-1], case.ensemble.members, case.setup.device) if saved else None
+            snapshot = load_restart(saved[-1], case.ensemble.members, case.setup.device) if saved else None
         except restart.Damaged:
             snapshot = None
         if snapshot is None or snapshot.facts["finished"] != case.setup.stop:

@@ -17,6 +17,7 @@ from esmdriver.parallel.ensemble import Ensemble
 from esmdriver.rundir import restart
 from esmdriver.rundir.directory import RunDirectory, describe_platform
 from esmdriver.rundir.experiment import differences, experiment_of
+from esmdriver.rundir.restart_reader import load_restart
 from esmdriver.rundir.results import Run
 from esmdriver.rundir.snapshot import Snapshot
 from esmdriver.runtime.additions import require_not_set
@@ -133,7 +134,7 @@ class Control:
             snapshot = None
             try:
                 if restart.members_in(path) >= ensemble.size and is_usable(restart.read_manifest(path)):
-                    snapshot = restart.load(path, ensemble.members, device)
+                    snapshot = load_restart(path, ensemble.members, device)
             except restart.Damaged:  # Or just pruned, if the control is running.
                 pass
             if all(communicator.all_gather(snapshot is not None)):

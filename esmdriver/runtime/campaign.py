@@ -23,7 +23,7 @@ from esmdriver.runtime.fleet import Fleet, Task, raise_for
 from esmdriver.runtime.model_cache import ModelCache
 from esmdriver.runtime.resumption import is_complete
 from esmdriver.runtime.stopping import Stopper
-from esmkernels.backends import EVERY_KERNEL
+from esmkernels.names import EVERY_KERNEL
 
 Facts = dict[str, Any]  # For a campaign's provenance.
 

@@ -4,7 +4,7 @@ Their bits differ, so a run settles this at its start, and keeps to it.
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,8 @@ from esmdriver.component import Model
 from esmdriver.errors import RunError
 from esmdriver.parallel.communicator import Communicator
 from esmdriver.rundir.directory import describe_platform
-from esmkernels.backends import EVERY_KERNEL, KernelChoice, KernelError, current_choice, using
+from esmkernels.backends import KernelChoice, KernelError, current_choice, using
+from esmkernels.names import EVERY_KERNEL
 
 log = logging.getLogger("esmdriver")
 
@@ -88,11 +89,3 @@ def log_failures(choice: KernelChoice) -> None:
         names = ", ".join(choice.failures)
         log.warning("Going on without %s, which is slower. %s failed: %s.", names, first, cause)
         choice.failures.clear()
-
-
-def describe_kernels(disabled: Iterable[str]) -> str:
-    """Returns words for the kernels in use, given those that are disabled."""
-    disabled = sorted(disabled)
-    if EVERY_KERNEL in disabled:
-        return "the reference kernels"
-    return "the tuned kernels" + (f" but for {', '.join(disabled)}" if disabled else "")

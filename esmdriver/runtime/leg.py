@@ -16,7 +16,7 @@ from esmdriver.history.recorder import History
 from esmdriver.namelist.schema import CaseSettings
 from esmdriver.parallel.communicator import Communicator
 from esmdriver.rundir.lifecycle import recording_the_end
-from esmdriver.rundir.restart import Restarts
+from esmdriver.rundir.restart_writer import Restarts
 from esmdriver.runtime import downloads, input_checks, leg_record, resumption
 from esmdriver.runtime.case import Case, CaseOptions, build_case
 from esmdriver.runtime.kernels import close_choice

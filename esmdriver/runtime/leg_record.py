@@ -9,7 +9,8 @@ from typing import Any
 from esmdriver.runtime import checksums, input_checks
 from esmdriver.runtime.case import Case
 from esmdriver.runtime.forcing_notes import describe_changes
-from esmdriver.runtime.kernels import describe_kernels, log_failures
+from esmdriver.runtime.kernels import log_failures
+from esmkernels.names import describe_kernels
 
 log = logging.getLogger("esmdriver")
 

@@ -16,6 +16,7 @@ from esmdriver.history.recorder import has_stream
 from esmdriver.namelist.schema import CaseSettings, load_case
 from esmdriver.rundir import restart
 from esmdriver.rundir.directory import RunDirectory
+from esmdriver.rundir.restart_reader import load_restart
 from esmdriver.rundir.results import Run
 from esmdriver.rundir.snapshot import Snapshot
 from esmdriver.runtime.case import Case, CaseOptions
@@ -66,7 +67,7 @@ class Replay:
         case = self._case
         communicator = case.ensemble.communicator
         path = communicator.broadcast(restart.listed(self._directory / "restart")[-1:])[0]
-        replayed = restart.load(path, case.ensemble.members, case.setup.device)
+        replayed = load_restart(path, case.ensemble.members, case.setup.device)
         if not all(communicator.all_gather(self._has_same_states(replayed))):
             if communicator.is_root:
                 remove_replays(case.directory)

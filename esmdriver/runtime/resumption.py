@@ -18,6 +18,7 @@ from esmdriver.rundir import ownership, restart
 from esmdriver.rundir.completeness import first_lost_record
 from esmdriver.rundir.directory import RunDirectory
 from esmdriver.rundir.lifecycle import ended_in_order
+from esmdriver.rundir.restart_reader import load_restart
 from esmdriver.rundir.results import LostRecords, Run
 from esmdriver.rundir.snapshot import Snapshot
 from esmdriver.runtime.additions import added_keys
@@ -61,7 +62,7 @@ def find_restart(
         problem = None
         with communicator.together():
             try:
-                snapshot = restart.load(path, ensemble.members, setup.device)
+                snapshot = load_restart(path, ensemble.members, setup.device)
                 if communicator.is_root:
                     _require_own_restart(directory, path, snapshot.facts)
                     problem = _lost_history(directory, streams, stores, path, snapshot.facts)

@@ -8,7 +8,7 @@ from esmdriver.component import Tensors
 from esmdriver.coupler.exchange import Coupler
 from esmdriver.errors import InputError
 from esmdriver.history.recorder import History
-from esmdriver.rundir.restart import Restarts
+from esmdriver.rundir.restart_writer import Restarts
 from esmdriver.rundir.snapshot import Snapshot
 from esmdriver.runtime.health import Health
 from esmdriver.runtime.restart_schedule import RestartSchedule

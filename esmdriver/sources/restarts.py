@@ -18,6 +18,7 @@ from esmdriver.errors import InputError
 from esmdriver.grids.cf import space_arrays, space_axes
 from esmdriver.grids.shapes import Grid, named_grid
 from esmdriver.rundir import restart
+from esmdriver.rundir.restart_reader import load_restart
 
 
 def describe_fields(spec: Spec, state: Tensors, edges: list[int]) -> dict[str, Any]:
@@ -44,7 +45,7 @@ def open_restart(path: Path) -> xr.Dataset:
     try:
         manifest = restart.read_manifest(path)
         model = _model_with_fields(manifest)
-        tensors = restart.load(path, range(restart.members_in(path)), torch.device("cpu"), "state/").tensors
+        tensors = load_restart(path, range(restart.members_in(path)), torch.device("cpu"), "state/").tensors
     except restart.Damaged as error:
         raise InputError(f"The restart {path} is damaged: {error}.") from None
     if model is None:

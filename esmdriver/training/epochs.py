@@ -37,10 +37,9 @@ def plan_epochs(settings: TrainSettings, available: Sequence[int]) -> list[Epoch
     for k, stage in enumerate(settings.stages):
         samples = stage.samples or settings.samples or available[k]
         steps = math.ceil(samples / settings.batch)
-        stage_averages = k > 0 if stage.average is None else stage.average
         for number in range(stage.epochs):
             # Averaging begins after one epoch of warming up, and goes on through later stages.
-            averaging = stage_averages and (number > 0 or averaging)
+            averaging = stage.average and (number > 0 or averaging)
             epochs.append(
                 Epoch(stage, stage_number=k + 1, number=number, first_step=first_step, steps=steps, averaging=averaging)
             )

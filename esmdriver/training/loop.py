@@ -15,6 +15,7 @@ from esmdriver.component import Setup
 from esmdriver.errors import InputError, Stopped
 from esmdriver.namelist import training as schema
 from esmdriver.namelist.schema import Namelist
+from esmdriver.namelist.stored import read_provenance
 from esmdriver.parallel.communicator import Communicator
 from esmdriver.parallel.devices import pick_device
 from esmdriver.parallel.launch import communicator_for
@@ -22,7 +23,7 @@ from esmdriver.rundir import fingerprints
 from esmdriver.rundir.directory import RunDirectory
 from esmdriver.rundir.lifecycle import earlier_settings, recording_the_end
 from esmdriver.runtime.downloads import kept_commits, shared_commits
-from esmdriver.runtime.kernels import choice_for, describe_kernels, log_failures, using_kernels
+from esmdriver.runtime.kernels import choice_for, log_failures, using_kernels
 from esmdriver.runtime.stopping import Stopper
 from esmdriver.sources.archive import releasing_files
 from esmdriver.training.calibration import calibrate
@@ -33,6 +34,7 @@ from esmdriver.training.losses import require_own_losses, write_losses
 from esmdriver.training.trainer import Trainer
 from esmdriver.utils.progress import progress
 from esmkernels.backends import current_choice
+from esmkernels.names import describe_kernels
 from esmkernels.precision import torch_precision
 from esmkernels.threads import single_threaded
 
@@ -53,6 +55,7 @@ def train(namelist: Namelist, overrides: Iterable[str] = ()) -> Path:
     settings = schema.load(namelist, overrides)
     if settings.model is None or settings.train is None:
         raise InputError("A namelist for training needs the sections 'model' and 'train'.")
+    _keep_earlier_defaults(settings.train)
     gpus = 0 if settings.compute.device == "cpu" else torch.cuda.device_count()
     processes = min(settings.compute.processes or 1, settings.train.batch)
     if gpus:
@@ -60,6 +63,13 @@ def train(namelist: Namelist, overrides: Iterable[str] = ()) -> Path:
     stopper = Stopper(settings.compute.walltime, began)
     with stopper.listening(), communicator_for(settings, processes, _assist) as communicator:
         return _train_leg(settings, communicator, stopper)
+
+
+def _keep_earlier_defaults(settings: schema.TrainSettings) -> None:
+    """A training goes on with the defaults that it began with, whatever this release's are."""
+    stored = read_provenance(Path(settings.directory)).get("namelist", {})
+    if "train" in stored:
+        settings.take_defaults(schema.with_averages(stored)["train"])
 
 
 def _assist(namelist: Namelist, communicator: Communicator, stopper: Stopper) -> None:
@@ -85,7 +95,7 @@ def _train_leg(settings: schema.TrainingSettings, communicator: Communicator, st
         with communicator.together():
             directory = RunDirectory(settings.train.directory, settings.resolved())
             device = pick_device(settings.compute.device, communicator)
-            earlier_settings(directory, settings, schema.load, FREE)
+            earlier_settings(directory, settings, lambda stored: schema.load(schema.with_averages(stored)), FREE)
             start = _starting_weights(directory, settings)
             if communicator.size > settings.train.batch:
                 raise InputError(f"{communicator.size} processes cannot share a batch of {settings.train.batch}.")

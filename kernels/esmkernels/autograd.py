@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 
-from esmkernels.backends import EVERY_KERNEL, current_choice, dispatch, using
+from esmkernels.backends import current_choice, dispatch, using
+from esmkernels.names import EVERY_KERNEL
 
 Gradients = Sequence[Tensor | None]
 

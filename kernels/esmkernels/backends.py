@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import torch
 
-EVERY_KERNEL = "all"
+from esmkernels.names import EVERY_KERNEL
 
 T = TypeVar("T")
 

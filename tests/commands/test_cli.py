@@ -154,3 +154,16 @@ def test_the_time_left_counts_calls_and_survives_kills(tmp_path):
 
     starts = [{"state": "finished", "legs": legs} for legs in ([leg(0, 2)], [leg(1, 3)], [leg(4), leg(30, 31)])]
     assert time_left.of_campaign(starts, 0.25) == pytest.approx(3 * 4 * 60)
+
+
+def test_status_and_export_do_not_wait_for_torch():
+    history = {"out": stream("sst", every="2d")}
+    esmdriver.run(case({"type": "slab", "grid": "hpx2"}, "climatology", length="2d", history=history))
+    probe = """
+import sys, esmdriver
+from esmdriver.commands.status.text import lines
+assert "Reached 2001-01-03" in lines(esmdriver.status("run"))[1]
+assert not {"torch", "xarray", "pydantic"} & set(sys.modules)
+assert esmdriver.export("run") and "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", probe], check=True)

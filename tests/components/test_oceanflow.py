@@ -96,6 +96,44 @@ def test_the_ensemble_mean_is_the_anchor_and_members_keep_their_bounds(ensemble)
     assert (members - anchor - (after - after.mean(0))).abs().max() > 0.1
 
 
+def switched(transport, **switches):
+    emulator = transport._emulator
+    emulator.recipe = emulator.recipe.model_copy(update=switches)
+    return emulator
+
+
+def test_without_the_anchor_the_mean_is_the_references_plus_the_residuals(ensemble):
+    transport, _, before, after, normal = ensemble
+    switched(transport, anchored=False)
+    residuals = transport.residuals(transport.noise(normal), before, transport.anchor(before, after))
+    shift = (transport(before, after, normal) - after).mean(0)[..., 1:3]  # Of the temperature, which has no bounds.
+    torch.testing.assert_close(shift, residuals.mean(0)[..., 1:3], rtol=0, atol=1e-5)
+    assert shift.abs().max() > 0.01
+
+
+@pytest.mark.parametrize("learned", [True, False])
+def test_only_a_learned_flow_reads_the_velocity(ensemble, learned):
+    transport, _, before, after, normal = ensemble
+    emulator = switched(transport, learned_flow=learned)
+    first = transport(before, after, normal)
+    emulator.velocity.response.fill_(3)
+    assert torch.equal(transport(before, after, normal), first) != learned
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("response", "share"), [("fixed", 1), ("none", 0)])
+def test_only_a_fixed_response_passes_the_state_round_the_network(response, share):
+    model = built(random_ocean("oceanflow", state_response=response, factorized=False))
+    emulator = model.emulator
+    assert not [name for name, _ in emulator.reference.named_parameters() if "respon" in name or "coupling" in name]
+    for parameter in emulator.reference.restore.parameters():
+        parameter.zero_()
+    season = emulator.season(Calendar(), 0)
+    state = torch.randn(2, 8, 16, 7) * emulator.sea
+    prepared = emulator.prepare_reference(emulator.external_inputs(typical_forcing(model), season))
+    assert torch.equal(emulator.advance(state, season, prepared)[..., 1:3], share * state[..., 1:3])
+
+
 def test_permuting_the_members_permutes_the_output_and_members_are_coupled(ensemble):
     transport, _, before, after, normal = ensemble
     order, members = [3, 0, 4, 1, 2], transport(before, after, normal)

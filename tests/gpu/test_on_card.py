@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import xarray as xr
 
 import esmdriver
 from emulators import slab_data, training
 from esmdriver import InputError, RunError, registry, weights
 from esmdriver.commands.init import example_path
-from helpers import ROOT, assert_same, case, cli, save, stream
+from helpers import ROOT, assert_same, case, cli, dataset, days, save, stream
 
 sys.path.append(str(ROOT / "run"))
 
@@ -68,6 +69,35 @@ def test_each_ocean_agrees_with_the_cpu_and_is_exact_across_a_restart(kind):
     run("legs", OCEANS[kind], length="5d")
     run("legs", OCEANS[kind])
     assert_same("whole", "legs")
+
+
+@pytest.mark.parametrize("kind", ["slab", "dlesym"])
+def test_edits_of_the_state_and_sensitivities_agree_with_the_cpu(kind):
+    pacemaker = {"target": "state", "fields": "sst", "replace": "climatology", "timescale": "20d", "region": "nino34"}
+    derivatives = {}
+    for device in ("cuda", "cpu"):
+        namelist = case(OCEANS[kind], "climatology", device, "16d", 2, history=HISTORY, compute={"device": device})
+        namelist["edits"] = [pacemaker]
+        with esmdriver.simulate(namelist | {"run": namelist["run"] | {"directory": f"set-{device}"}}) as simulation:
+            simulation.advance("8d")
+            simulation.set("sst", simulation.get("sst") + 0.1)
+            simulation.advance()
+        derivatives[device] = xr.load_dataset(esmdriver.sensitivity(namelist, "nino34"))
+    require_near(esmdriver.open_run("set-cuda"), esmdriver.open_run("set-cpu"), 0.02)
+    for name in ("t2m", "initial_sst"):
+        expected = derivatives["cpu"][name]
+        np.testing.assert_allclose(derivatives["cuda"][name], expected, atol=0.02 * float(abs(expected).max()))
+
+
+def test_heatwaves_agree_with_the_cpu():
+    dataset(days(365), sst=[290] * 365).to_netcdf("threshold.nc")
+    days_of = {}
+    for device in ("cuda", "cpu"):
+        history = {"out": stream("mhw_days", every="10d")}
+        namelist = case(OCEANS["slab"], "climatology", device, "20d", 2, history=history, compute={"device": device})
+        namelist["diagnostics"] = {"mhw": {"field": "sst", "heatwave": {"path": "threshold.nc", "stamp": "start"}}}
+        days_of[device] = esmdriver.run(namelist)["out"].mhw_days.fillna(0)
+    assert days_of["cpu"].max() == 10 and (days_of["cuda"] == days_of["cpu"]).mean() > 0.999
 
 
 def test_two_way_coupling():

@@ -186,7 +186,7 @@ def test_a_leg_on_other_software_goes_on_and_says_so():
 
 
 def test_a_restart_in_several_files(monkeypatch):
-    monkeypatch.setattr("esmdriver.rundir.restart.FILE_BYTES", 700)
+    monkeypatch.setattr("esmdriver.rundir.restart_writer.FILE_BYTES", 700)
     esmdriver.run(bucket(length="13d", members=7))
     assert 2 < len(list(Path("run/restart/2001-01-14T000000").glob("*.safetensors"))) <= 7
     esmdriver.run(bucket(members=7))

@@ -214,6 +214,66 @@ def test_the_recipes_are_valid_and_the_demo_weights_are_their_examples(kind):
     assert type(example.model)(**stored.model["recipe"]) == example.model and stored.about == example.train.about
 
 
+@pytest.mark.parametrize(
+    ("kind", "of_all", "of_stages"),
+    [
+        ("dlesym", (0.05, 0, 10), [(5e-4, "cosine", False), (5e-4, "cosine", True), (5e-4, "cosine", True)]),
+        ("oceanflow", (0, 0, 0), [(1e-3, "cosine", False)] * 3),
+        ("phyoceancast", (0, 0.01, 0), [(1e-3, "root", True)] * 3),
+    ],
+)
+def test_each_models_defaults_are_its_papers_and_the_namelist_comes_first(kind, of_all, of_stages):
+    namelist = {"extends": str(catalogue.example_path(f"train-paper-{kind}")), "train": {"stages": [{"epochs": 1}] * 3}}
+    train = schema.load(namelist).train
+    assert (train.clip, train.weight_decay, train.balance_after) == of_all
+    assert [(stage.rate, stage.decay, stage.average) for stage in train.stages] == of_stages
+    train = schema.load(namelist, ["train.clip=0", "train.weight_decay=0", "train.stages.1.average=false"]).train
+    assert (train.clip, train.weight_decay, train.stages[1].average) == (0, 0, False)
+
+
+def test_a_training_goes_on_with_the_defaults_that_it_began_with(data):
+    stages = [{"part": "reference", "epochs": 2}] * 2
+    namelist = training("oceanflow", data, stages)
+    namelist["train"]["samples"] = 4
+    as_in_0_2 = [
+        "train.clip=0.05",
+        "train.stages.0.rate=5e-4",
+        "train.stages.1.rate=5e-4",
+        "train.stages.1.average=true",
+    ]
+    esmdriver.train(namelist, [*as_in_0_2, "train.directory=whole"])
+    with pytest.raises(Stopped):
+        esmdriver.train(namelist, [*as_in_0_2, "compute.walltime=1s"])
+    provenance = json.loads(Path("train/provenance.json").read_text())
+    for stage in provenance["namelist"]["train"]["stages"]:
+        del stage["average"]
+    Path("train/provenance.json").write_text(json.dumps(provenance))
+
+    with pytest.raises(InputError, match=r"train\.clip was 0\.05 and is now 0"):
+        esmdriver.train(namelist, ["train.clip=0"])
+    esmdriver.train(namelist)
+    assert all(torch.equal(x, tensors("whole")[name]) for name, x in tensors().items())
+
+
+@pytest.mark.parametrize(
+    ("switch", "still"),
+    [
+        ({"factorized": False, "state_response": "none"}, set()),
+        ({"state_response": "fixed", "learned_flow": False}, {"velocity", "summarise", "embed"}),
+        ({"anchored": False}, set()),
+    ],
+)
+def test_oceanflows_ablations_are_trained_and_run(data, switch, still):
+    namelist = training("oceanflow", data, [FLOW[0] | {"epochs": 2}], **switch)
+    esmdriver.train(namelist, ["train.directory=reference"])
+    assert curve("reference")[1]["train"] < curve("reference")[0]["train"]
+    namelist["train"] |= {"weights": "reference/weights.safetensors", "stages": [FLOW[1]]}
+    esmdriver.train(namelist)
+    moved = {name.split(".")[0] for name, x in tensors().items() if not torch.equal(x, tensors("reference")[name])}
+    assert "blend" in moved and not moved & still
+    assert esmdriver.run(started("oceanflow", data))["out"].thetao.std("member").max() > 0
+
+
 @pytest.mark.parametrize("kind", ["oceanflow", "phyoceancast"])
 def test_the_components_keep_the_drivers_promises(kind):
     check_component({"type": kind, "weights": f"builtin:{kind}-demo"})

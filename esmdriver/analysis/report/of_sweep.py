@@ -13,7 +13,7 @@ from esmdriver.analysis.report.maps import Panel, small_maps
 from esmdriver.analysis.report.page import Page, Picture
 from esmdriver.analysis.report.scales import Scale
 from esmdriver.analysis.stored import StoredStream, streams_with_records
-from esmdriver.namelist.sweep import coordinate_of, points_of
+from esmdriver.namelist.points import coordinate_of, points_of
 from esmdriver.rundir.joining import each_point, in_words, label_text
 from esmdriver.rundir.results import Sweep
 

@@ -9,8 +9,7 @@ from esmdriver.clock import DAY, YEAR
 from esmdriver.commands.status import time_left
 from esmdriver.errors import InputError
 from esmdriver.files import is_url
-from esmdriver.namelist.period import folder_of
-from esmdriver.namelist.sweep import folder_of_point, points_of
+from esmdriver.namelist.points import folder_of, folder_of_point, points_of
 from esmdriver.preparation.destination import NOTHING_COMPLETE, work_directory
 from esmdriver.rundir import lock, ownership, restart
 from esmdriver.rundir.completeness import Contents

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from esmdriver.commands.status.facts import Facts
 from esmdriver.runtime.forcing_notes import describe_changes
-from esmdriver.runtime.kernels import describe_kernels
+from esmkernels.names import describe_kernels
 
 TABLE_HEADS = ("directory", "kind", "model", "edits", "state", "done", "time left")
 

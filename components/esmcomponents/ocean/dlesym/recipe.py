@@ -1,6 +1,6 @@
 """What defines a `dlesym` model: the `model` section of a training namelist, which its weights then carry."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -16,7 +16,7 @@ Blocks = Annotated[int, Field(ge=1, le=16)]
 class Recipe(EmulatorRecipe):
     """The DLESyM-Ocean emulator. The defaults give the paper's size."""
 
-    BALANCE_AFTER = 10
+    TRAINING: ClassVar = {"balance_after": 10, "clip": 0.05, "stages": [{"average": False}, {"average": True}]}
     FREE = ("members", "alpha")
 
     grid: GridName = Field("hpx64", description="the model's grid")

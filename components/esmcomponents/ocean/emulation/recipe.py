@@ -1,6 +1,6 @@
 """The keys that every emulator has in the `model` section of a training namelist, which its weights then carry."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -18,7 +18,7 @@ MONTH = Duration(months=1)
 class EmulatorRecipe(ComponentSettings):
     """The keys of `model` that all emulators share."""
 
-    BALANCE_AFTER: ClassVar[int] = 0  # The default of `train.balance_after`.
+    TRAINING: ClassVar[dict[str, Any]] = {}  # The defaults of the section `train` that the model's paper gives.
     FREE: ClassVar[tuple[str, ...]] = ()  # The keys that may differ from those of weights that are fine-tuned.
 
     grid: GridName = Field("1deg", description="the model's grid")

@@ -51,7 +51,15 @@ class Emulator(LatLonChannels):
         state = self.state_channels
         external = self.map_channels + recipe.embedding + 2 * (self.rows - channels)
 
-        self.reference = Operator(recipe, recipe.reference, own=state, shared=external, outputs=channels, response=1.0)
+        self.reference = Operator(
+            recipe,
+            recipe.reference,
+            own=state,
+            shared=external,
+            outputs=channels,
+            response=1.0 if recipe.state_response == "learned" else None,
+            factorized=recipe.factorized,
+        )
         self.static = nn.Parameter(torch.randn(1, recipe.context))  # The reference's context vector.
         self.log_error = nn.Parameter(torch.zeros(channels))
         self.log_amplitude = nn.Parameter(torch.zeros(()))
@@ -118,8 +126,10 @@ class Emulator(LatLonChannels):
 
     def advance(self, state: Tensor, season: Tensors, prepared: Tensors) -> Tensor:
         """Returns the next frame of the deterministic reference."""
-        change = self.reference(self.state_inputs(state, season), **prepared)
-        return self.bounded(torch.addcmul(state * season["damping"], change, season["tendency_std"]), season)
+        result = self.reference(self.state_inputs(state, season), **prepared)
+        if self.recipe.state_response == "none":  # It is the next frame itself, and otherwise the change.
+            return self.bounded(result * self.sea, season)
+        return self.bounded(torch.addcmul(state * season["damping"], result, season["tendency_std"]), season)
 
     def anchor(self, before: Tensor, after: Tensor, spread: Tensor, external: Tensor, season: Tensors) -> Anchor:
         """Returns the anchor (equation 3), from the reference ensemble's means before and after, and its spread."""
@@ -137,7 +147,7 @@ class Emulator(LatLonChannels):
         correction = without_global_mean(correction * unit)
         correction = without_global_mean(CORRECTION_BOUND * torch.tanh(correction / CORRECTION_BOUND))
         return Anchor(
-            mean=self.bounded(after + correction, season),
+            mean=self.bounded(after + correction if self.recipe.anchored else after, season),
             spread=nn.functional.softplus(raw_spread - 1) * self.sea,
             embedding=hidden.float().mean((1, 2)),
         )

@@ -70,7 +70,9 @@ def flow_terms(
     random_part = (1 - PATTERN_SHARE) * target_spread * noise
     target = random_part + PATTERN_SHARE * loadings / transport.std(loadings) * in_units(error, unit)
     time = torch.special.ndtr(normal["time"])
-    velocity = transport.velocity(torch.lerp(source, target, time), before, anchor.embedding, time)
+    velocity = target - source
+    if emulator.recipe.learned_flow:
+        velocity = transport.velocity(torch.lerp(source, target, time), before, anchor.embedding, time)
 
     residuals = transport.residuals(noise, before, anchor)
     members = transport.assemble(anchor.mean, reference, residuals)

@@ -16,19 +16,22 @@ COUPLING = 0.1  # Beta: how far the matrix that mixes the factors may be from th
 class Block(nn.Module):
     """One block of the operator: a factorized spatial update and then a channel update, each modulated by a context.
 
-    The spatial update splits the channels into factors, evolves each, mixes them, and gates them in each cell.
+    The spatial update splits the channels into factors, evolves each, mixes them, and gates them in each cell. If the
+    block is not `factorized`, that update is a plain convolution.
     """
 
-    def __init__(self, recipe: Recipe, width: int) -> None:
+    def __init__(self, recipe: Recipe, width: int, factorized: bool = True) -> None:
         super().__init__()
+        self.factorized = factorized
         self.modulation = nn.Linear(recipe.context, 4 * width)
         nn.init.zeros_(self.modulation.weight)
         nn.init.zeros_(self.modulation.bias)
-        self.spatial = Axial(width, recipe.kernel)
-        self.induce = Dense(width, width)
-        self.evolve = Axial(width, recipe.kernel, activated=True)
-        self.coupling = nn.Parameter(torch.zeros(recipe.factors, recipe.factors))
-        self.gate = Dense(width, recipe.factors)
+        self.spatial = Axial(width, recipe.kernel, activated=not factorized)
+        if factorized:
+            self.induce = Dense(width, width)
+            self.evolve = Axial(width, recipe.kernel, activated=True)
+            self.coupling = nn.Parameter(torch.zeros(recipe.factors, recipe.factors))
+            self.gate = Dense(width, recipe.factors)
         self.integrate = Dense(width, width)
         self.channel = Dense(width, recipe.expansion * width, width)
 
@@ -36,11 +39,14 @@ class Block(nn.Module):
         """Adds both updates to `hidden`."""
         gain, shift, channel_gain, channel_shift = self.modulation(context).chunk(4, -1)
         modulated = noise_norm(hidden, gain, shift)
-        factors = self.evolve(self.induce(self.spatial(modulated)))
-        mixing = torch.eye(len(self.coupling), device=hidden.device) + COUPLING * self.coupling.tanh()
-        gates = _softmax(self.gate(modulated))
-        hidden = self.integrate(gated_mix(factors, gates, mixing), skip=hidden)
+        update = self._mixed_factors(modulated) if self.factorized else self.spatial(modulated)
+        hidden = self.integrate(update, skip=hidden)
         return self.channel(noise_norm(hidden, channel_gain, channel_shift), skip=hidden)
+
+    def _mixed_factors(self, modulated: Tensor) -> Tensor:
+        factors = self.evolve(self.induce(self.spatial(modulated)))
+        mixing = torch.eye(len(self.coupling), device=modulated.device) + COUPLING * self.coupling.tanh()
+        return gated_mix(factors, _softmax(self.gate(modulated)), mixing)
 
 
 def _softmax(x: Tensor) -> Tensor:
@@ -53,10 +59,20 @@ class Operator(nn.Module):
 
     The input comes in two parts: each member's `own` channels, of which the first match the outputs, and `shared` ones.
     Both enter through linear maps, so `prepare` does the shared part's work once for all members.
-    `response` is the initial weight of the state response, the paper's gamma.
+    `response` is the initial weight of the state response, the paper's gamma. With None there is no such response.
     """
 
-    def __init__(self, recipe: Recipe, shape: Shape, *, own: int, shared: int, outputs: int, response: float) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        shape: Shape,
+        *,
+        own: int,
+        shared: int,
+        outputs: int,
+        response: float | None,
+        factorized: bool = True,
+    ) -> None:
         super().__init__()
         encoding_width, decoding_width = shape.widths
         encoding_blocks, decoding_blocks = shape.blocks
@@ -64,12 +80,15 @@ class Operator(nn.Module):
         self.patch = recipe.patch
         self.encode = Dense(patch_cells * own, encoding_width)
         self.encode_shared = Dense(patch_cells * shared, encoding_width)
-        self.encoding = nn.ModuleList(Block(recipe, encoding_width) for _ in range(encoding_blocks))
+        self.encoding = nn.ModuleList(Block(recipe, encoding_width, factorized) for _ in range(encoding_blocks))
         self.widen = Dense(encoding_width, decoding_width)
-        self.decoding = nn.ModuleList(Block(recipe, decoding_width) for _ in range(decoding_blocks))
+        self.decoding = nn.ModuleList(Block(recipe, decoding_width, factorized) for _ in range(decoding_blocks))
         self.norm = nn.Parameter(torch.zeros(2, 1, decoding_width))  # The last layer norm's gain and shift.
         self.restore = Dense(decoding_width, patch_cells * outputs, zero=True)
 
+        self.responds = response is not None
+        if not self.responds:
+            return
         self.sense = Dense(outputs + own, recipe.response)
         self.sense_shared = Dense(shared, recipe.response)
         # The response starts at zero: through this layer, or else through its weight.
@@ -78,10 +97,10 @@ class Operator(nn.Module):
 
     def prepare(self, shared: Tensor, context: Tensor) -> dict[str, Tensor]:
         """Returns the arguments of `forward` that all members share."""
-        encoded = self.encode_shared(patchify(shared, self.patch))
-        return {"encoded": encoded, "sensed": self.sense_shared(shared), "context": context}
+        prepared = {"encoded": self.encode_shared(patchify(shared, self.patch)), "context": context}
+        return prepared | {"sensed": self.sense_shared(shared)} if self.responds else prepared
 
-    def forward(self, own: Tensor, encoded: Tensor, sensed: Tensor, context: Tensor) -> Tensor:
+    def forward(self, own: Tensor, encoded: Tensor, context: Tensor, sensed: Tensor | None = None) -> Tensor:
         """Returns the decoded field plus the state response, which is affine in the member's own field."""
         hidden = self.encode(patchify(own, self.patch), skip=encoded).float()
         for block in self.encoding:
@@ -90,6 +109,8 @@ class Operator(nn.Module):
         for block in self.decoding:
             hidden = block(hidden, context)
         decoded = unpatchify(self.restore(noise_norm(hidden, *self.norm)), self.patch).float()
+        if not self.responds:
+            return decoded
 
         gain, shift = self.respond(functional.gelu(self.sense(decoded, own, skip=sensed))).float().chunk(2, -1)
         state_response = torch.addcmul(shift, gain, own[..., : decoded.shape[-1]])

@@ -1,6 +1,6 @@
 """What defines an `oceanflow` model."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -36,7 +36,8 @@ class LossWeights(Settings):
 class Recipe(EmulatorRecipe):
     """The OceanFlow emulator. The defaults give about the paper's size."""
 
-    FREE = ("members", "references", "loss", "renew")
+    TRAINING: ClassVar = {"stages": [{"rate": 1e-3}]}
+    FREE = ("members", "references", "loss", "renew", "anchored", "learned_flow")
 
     type: str = "oceanflow"
     forcing_time: Literal["mean", "middle"] = Field(
@@ -58,6 +59,12 @@ class Recipe(EmulatorRecipe):
     members: int = Field(10, ge=2, le=64, description="residual particles in training")
     references: int = Field(20, ge=2, le=64, description="reference members in training")
     loss: LossWeights = Field(LossWeights(), description="the weights of the flow stage's terms")
+    factorized: bool = Field(True, description="false gives the reference plain convolutional blocks")
+    state_response: Literal["learned", "fixed", "none"] = Field(
+        "learned", description="`fixed` adds only the reference's input to its result, and `none` adds nothing"
+    )
+    anchored: bool = Field(True, description="false leaves out the mean's correction, and the centring on it")
+    learned_flow: bool = Field(True, description="false leaves the residuals as the noise that they start from")
 
     @model_validator(mode="after")
     def _buildable(self) -> Self:

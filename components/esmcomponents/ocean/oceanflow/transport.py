@@ -82,13 +82,15 @@ class Transport:
         """Integrates the flow (equation 7), and then centres, smooths and calibrates its result (equation 48)."""
         emulator = self._emulator
         z = INITIAL_STD * noise
-        for k in range(FLOW_STEPS):
+        for k in range(FLOW_STEPS if emulator.recipe.learned_flow else 0):
             time = torch.full((), (k + 0.5) / FLOW_STEPS, device=z.device)
             z = z + self.velocity(z, before, anchor.embedding, time) / FLOW_STEPS
             z = z.clamp(-RESIDUAL_BOUND, RESIDUAL_BOUND)
-        z = self._members.map(emulator.smooth, [self.departures(z)])
+        anchored = emulator.recipe.anchored
+        z = self._members.map(emulator.smooth, [self.departures(z) if anchored else z])
+        spread = self.std(z if anchored else self.departures(z))
         blend = torch.sigmoid(SCALAR_GAIN * emulator.blend)
-        calibration = 1 - blend + blend * anchor.spread / (self.std(z) + 1e-3)
+        calibration = 1 - blend + blend * anchor.spread / (spread + 1e-3)
         return z * (calibration * emulator.residual_unit(self._season))
 
     def assemble(self, mean: Tensor, reference: Tensor, residuals: Tensor) -> Tensor:
@@ -96,6 +98,8 @@ class Transport:
 
         In a cell where a member would pass a physical bound, all the departures shrink alike.
         """
+        if not self._emulator.recipe.anchored:  # The residuals then move the mean too.
+            mean = self._emulator.bounded(mean + self.mean(residuals), self._season)
         departures = self.departures((reference + residuals).clamp(-DEPARTURE_BOUND, DEPARTURE_BOUND))
         reference_spread = self._global_spread(reference)
         own_spread = self._global_spread(departures)

@@ -1,6 +1,6 @@
 """What defines a `phyoceancast` model."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -42,6 +42,7 @@ class Sampler(Settings):
 class Recipe(EmulatorRecipe):
     """The PhyOceanCast emulator."""
 
+    TRAINING: ClassVar = {"weight_decay": 0.01, "stages": [{"rate": 1e-3, "decay": "root", "average": True}]}
     FREE = ("sampler", "dropout", "draws", "depth_scale")
 
     type: str = "phyoceancast"
