@@ -332,7 +332,7 @@ def _skip_last_collection() -> None:
 
 def main() -> None:
     """Runs the command, and turns an expected error into one message and its exit code."""
-    gc.set_threshold(50_000)  # Importing torch makes millions of objects that never die.
+    gc.set_threshold(50_000, 20)  # Importing torch makes millions of objects that never die.
     atexit.register(_skip_last_collection)
     warnings.simplefilter("ignore", GoingBackWarning)  # The log says the same.
     log = logging.getLogger("esmdriver")

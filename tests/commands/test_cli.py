@@ -16,7 +16,7 @@ from esmdriver.commands import init as catalogue
 from esmdriver.commands import listing
 from esmdriver.commands.status import time_left
 from esmdriver.commands.status.text import lines, problems, table_rows
-from helpers import ROOT, case, cli, save
+from helpers import ROOT, case, cli, save, stream
 
 
 def test_help_imports_nothing_heavy():

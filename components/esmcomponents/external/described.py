@@ -1,5 +1,6 @@
 """A network as a component, as its card describes it. ONNX models and torch modules share all of this."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -120,7 +121,14 @@ class Described:
                 extras[name] = step.noise(name, *self._signature.shapes[name])
             elif roles == ["phase"]:
                 extras[name] = to_device(torch.tensor([step.calendar.phase(step.start)]), step.device)
-        frames = step.map(self._advance_batch, state, inputs, extras)
+        # Fields are stacked for all members at once. For each micro-batch, that would outweigh a small network.
+        stacks = {"state": self._state.join(state)}
+        if self._card.forcing:
+            members = max(map(len, inputs.values()))
+            stacks["forcing"] = self._forcing.join(
+                {name: x.expand(members, *x.shape[1:]) for name, x in inputs.items()}
+            )
+        frames = self._outputs.split(step.map(self._advance_batch, stacks, extras)["outputs"])
         return {name: self._latest(old, frames[name]) for name, old in state.items()}, frames
 
     def _latest(self, old: Tensor, new: Tensor) -> Tensor:
@@ -132,19 +140,19 @@ class Described:
             return new[:, -count:]
         return torch.cat([old, new], 1)[:, -count:]
 
-    def _advance_batch(self, state: Tensors, inputs: Tensors, extras: Tensors) -> Tensors:
-        before = self._state.join(state)
-        result = self._network(self._model_inputs(before, inputs, extras), self._signature.output)
-        return self._outputs.split(self._denormalise(result.to(before.device), before))
+    def _advance_batch(self, stacks: Tensors, extras: Tensors) -> Tensors:
+        before = stacks["state"]
+        result = self._network(self._model_inputs(stacks, extras), self._signature.output)
+        return {"outputs": self._denormalise(result.to(before.device), before)}
 
-    def _model_inputs(self, before: Tensor, inputs: Tensors, extras: Tensors) -> dict[str, Tensor]:
+    def _model_inputs(self, stacks: Tensors, extras: Tensors) -> dict[str, Tensor]:
         """Each of the network's inputs, normalised and in its own shape."""
         batch = self.spec.batch
-        maps = {"state": self._state.normalise(before), "sea": self._sea.expand(batch, 1, 1, -1)}
+        maps = {"state": self._state.normalise(stacks["state"]), "sea": self._sea.expand(batch, 1, 1, -1)}
         if self._land is not None:
             maps["state"].masked_fill_(self._land[: self._state.count], self._card.land)
         if self._card.forcing:
-            maps["forcing"] = self._forcing.normalise(self._forcing.join(inputs))
+            maps["forcing"] = self._forcing.normalise(stacks["forcing"])
             if self._land is not None and self._card.forcing_on_land is not None:
                 maps["forcing"].masked_fill_(self._sea == 0, self._card.forcing_on_land)
 
@@ -164,9 +172,13 @@ class Described:
         prognostic = self._state.count
         shape = (self.spec.batch, self.spec.frames, outputs.count, -1)
         values = self._cells.from_model(result).reshape(shape) * outputs.std
-        values[:, :, :prognostic] += before[:, -1:] if self._card.residual else outputs.mean[:prognostic]
-        values[:, :, prognostic:] += outputs.mean[prognostic:]
-        values.clamp_(outputs.low, outputs.high)
+        if self._card.residual:
+            values[:, :, :prognostic] += before[:, -1:]
+            values[:, :, prognostic:] += outputs.mean[prognostic:]
+        else:
+            values += outputs.mean
+        if outputs.is_bounded:
+            values.clamp_(outputs.low, outputs.high)
         return values if self._land is None else torch.where(self._land, outputs.mean, values)
 
 
@@ -185,6 +197,7 @@ class _Stack:
             rows += [[float(x) for x in (mean, std, low, high)] for mean, std in zip(means, stds)]
         self.count = len(rows)
         self.mean, self.std, self.low, self.high = torch.tensor(rows, device=device).view(-1, 4, 1).unbind(1)
+        self.is_bounded = any(math.isfinite(bound) for row in rows for bound in row[2:])
 
     def join(self, fields: Tensors) -> Tensor:
         parts = [
