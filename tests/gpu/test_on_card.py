@@ -82,7 +82,7 @@ def test_edits_of_the_state_and_sensitivities_agree_with_the_cpu(kind):
             simulation.advance("8d")
             simulation.set("sst", simulation.get("sst") + 0.1)
             simulation.advance()
-        derivatives[device] = xr.load_dataset(esmdriver.sensitivity(namelist, "nino34"))
+        derivatives[device] = xr.load_dataset(esmdriver.sensitivity(namelist, "nino34")).fillna(0)
     require_near(esmdriver.open_run("set-cuda"), esmdriver.open_run("set-cpu"), 0.02)
     for name in ("t2m", "initial_sst"):
         expected = derivatives["cpu"][name]
