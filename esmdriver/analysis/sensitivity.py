@@ -20,7 +20,7 @@ from esmdriver.errors import InputError, RunError, suggest
 from esmdriver.history.indices import INDICES
 from esmdriver.history.stream import Stream
 from esmdriver.namelist.datasets import with_saved_datasets
-from esmdriver.namelist.output import Diagnostic, StreamSettings
+from esmdriver.namelist.output import Diagnostic, StreamSettings, listed_diagnostics
 from esmdriver.namelist.schema import CaseSettings, Namelist, load, overrides_the_stop
 from esmdriver.namelist.values import Moment, Settings, date_of
 from esmdriver.rundir import output_checksums, ownership
@@ -164,7 +164,8 @@ def _objective(case: Case, request: Request) -> Objective:
             f"from {run.start} to {run.stop}."
         )
 
-    known = INDICES | case.settings.diagnostics
+    diagnostics = case.settings.diagnostics
+    known = INDICES | diagnostics | {name: diagnostics[own] for name, own in listed_diagnostics(diagnostics).items()}
     if request.index not in known:
         raise InputError(f"There is no index '{request.index}'. {suggest(request.index, known)}")
     diagnostic = Diagnostic.model_validate(known[request.index])

@@ -87,8 +87,8 @@ class Simulation:
         """Changes a field in a model's state. `values` are like those from `get`, or one map for all members.
 
         Any earlier frames that the model keeps get the same change. What the model has already passed on, to the
-        history or to another model, stays as it was. Raises `InputError` for values that are missing at sea, out of
-        the field's physical range or on another grid, and then changes nothing.
+        history or to another model, stays as it was. Ice is held to its natural bounds. Raises `InputError` for values
+        that are missing at sea, out of the field's physical range or on another grid, and then changes nothing.
         """
         model = self._access.owner_of(name, component)
         exported = self._access.fields[model].exported[name]
@@ -160,6 +160,12 @@ class Simulation:
 def _like(values: xr.DataArray | np.ndarray | float, now: xr.DataArray) -> np.ndarray:
     """Returns values with the axes and the units of a field from `get`."""
     scale, offset = 1.0, 0.0
+    if isinstance(values, xr.Dataset):
+        raise InputError(f"set takes one field, and got a Dataset. Give it dataset[{now.name!r}].")
+    for axis, index in getattr(values, "indexes", {}).items():
+        if axis in now.indexes and len(index) == now.sizes[axis] and not index.equals(now.indexes[axis]):
+            first, last = now[axis].values[[0, -1]]
+            raise InputError(f"set: {axis} must be as `get` gives it, from {first:g} to {last:g}.")
     try:
         if isinstance(values, xr.DataArray):
             scale, offset = conversion(values.attrs.get("units", now.units), now.units, f"The new {now.name}")

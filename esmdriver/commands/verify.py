@@ -15,7 +15,7 @@ import yaml
 
 from esmdriver import plugins
 from esmdriver.errors import InputError, RunError
-from esmdriver.namelist.schema import Namelist, load_case
+from esmdriver.namelist.schema import CaseSettings, Namelist, load
 from esmdriver.parallel.communicator import Communicator
 from esmdriver.rundir.results import Run
 from esmdriver.runtime.case import Case, CaseOptions, build_case
@@ -30,7 +30,20 @@ class _Leg(NamedTuple):
 
 def verify(namelist: Namelist, overrides: Iterable[str] = ()) -> Iterator[tuple[str, str | None]]:
     """Yields each test's description with its first difference, or None. Each leg is a new process."""
-    case = build_case(load_case(namelist, overrides), Communicator(), CaseOptions(ignore_directory=True, partial=True))
+    settings = load(namelist, overrides)
+    if isinstance(settings, CaseSettings):
+        yield from _verify(settings)
+        return
+    tested = []  # Of a campaign or a sweep, the first run with each choice of models is tested.
+    for name, run in settings.runs():
+        types = [run.components[model].type for model in run.models]
+        if types not in tested:
+            tested.append(types)
+            yield from ((f"{name}: {test}", difference) for test, difference in _verify(run))
+
+
+def _verify(settings: CaseSettings) -> Iterator[tuple[str, str | None]]:
+    case = build_case(settings, Communicator(), CaseOptions(ignore_directory=True, partial=True))
     setup = case.setup
     slowest = max(case.forcing.wiring.steps.values(), key=lambda schedule: schedule.every.nominal)
     length = min(slowest.tick(STEPS), setup.stop) - setup.start

@@ -5,14 +5,16 @@ It is no physical field: a warming of 2 degC is 2 K, and neither has the range o
 
 from dataclasses import replace
 
+import numpy as np
 from torch import Tensor
 
 from esmdriver import registry
 from esmdriver.component import Setup
 from esmdriver.coupler import quantities
+from esmdriver.coupler.edits import FOREVER
 from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
-from esmdriver.fields import AS_STORED, Field, conversion, convert, field_of, own_field
+from esmdriver.fields import AS_STORED, Field, conversion, convert, field_of, measures, own_field
 from esmdriver.namelist.edits import EditSettings
 from esmdriver.namelist.sources import FileSettings, VariableSettings
 from esmdriver.sources import files
@@ -39,7 +41,8 @@ def open_amount(edit: EditSettings, field: Field, setup: Setup) -> tuple[SourceF
     units = given.units or variable.text("units") or ("1" if edit.add is None else None)
     if not units:
         raise InputError(f"{what} has no units. State them with 'variables: {{{named.name}: {{units: UNITS}}}}'.")
-    factor, _ = conversion(units, "1" if edit.add is None else field.units, what)
+    factor = _factor(edit, units, field, what)
+    _require_known_axes(variable, settings, what)
 
     as_stored = given.model_copy(update={"name": variable.name, "units": None})
     source = registry.build(settings.model_copy(update={"variables": {AMOUNT.name: as_stored}}), setup)
@@ -48,9 +51,36 @@ def open_amount(edit: EditSettings, field: Field, setup: Setup) -> tuple[SourceF
     def load(record: int) -> Tensor:
         return convert(series.load(record), factor, 0)
 
-    amount = SourceField(AMOUNT, {AMOUNT.name: replace(series, load=load)}, None, setup.calendar)
+    converted = replace(series, load=load)
+    if len(series.bounds) == 1 and len(headers) == 1:  # A map with one stamp, as `cdo timmean` leaves it.
+        converted = replace(converted, bounds=np.array([[-FOREVER, FOREVER]]), dated=False, monthly=False)
+    amount = SourceField(AMOUNT, {AMOUNT.name: converted}, None, setup.calendar)
     amount.bilinear = settings.regrid == "bilinear"
     return amount, dict(source.inputs)
+
+
+def _factor(edit: EditSettings, units: str, field: Field, what: str) -> float:
+    """Returns what turns a file's values into amounts. A trend's may be rates, in units such as K/decade."""
+    if edit.add is None:
+        return conversion(units, "1", what)[0]
+    spelt_out = units.replace("decade", "(10 year)").replace("century", "(100 year)").replace(" per ", "/")
+    rate = f"({field.units})/s"
+    if not measures(spelt_out, rate):
+        return conversion(units, field.units, what)[0]
+    if not edit.per:
+        raise InputError(f"{what} is a rate, in {units}. Make the edit a trend, with 'per'.")
+    return conversion(spelt_out, rate, what)[0] * edit.per.nominal
+
+
+def _require_known_axes(variable: Variable, settings: FileSettings, what: str) -> None:
+    """Gives the cure for the axes that xarray's `groupby` and `mean` leave."""
+    if {"month", "dayofyear"} & set(variable.dims) and settings.type != "climatology":
+        raise InputError(f"{what} is a seasonal cycle. Give the amount 'type: climatology'.")
+    if "year" in variable.dims:
+        raise InputError(f"{what} has an axis of years, and needs one of dates. Make it with `resample(time='YS')`.")
+    axes = {dim.lower()[:3] for dim in variable.dims}
+    if "lat" in axes and "lon" not in axes:
+        raise InputError(f"{what} has latitudes and no longitudes. Repeat it along an axis of longitudes.")
 
 
 def _field_that_names(edit: EditSettings, field: Field) -> Field:

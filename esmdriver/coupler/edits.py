@@ -160,6 +160,8 @@ class Edit:
         if data is not None and data.ndim < values.ndim:
             data = data[:, None]
         changed = self._blend(values, weight, data)
+        if "ws10" in self.settings.fields and self.settings.scale is not None:  # A speed's factor stops at zero.
+            return changed.masked_fill(changed * values < 0, 0)
         if name == "ws10" and self.settings.scale is not None:  # A wind that is reversed still has a positive speed.
             return changed.copysign(values)
         return changed
@@ -232,7 +234,10 @@ def require_effect(edits: Iterable[Edit], start: int, stop: int | None, begun: b
         if idle := [name for name in edit.settings.fields if name not in edit.reached]:
             what = "initial state" if edit.settings.target == "initial" else edit.settings.target
             levels = " at those depths" if edit.settings.depth else ""
-            raise InputError(f"{edit.label} would change nothing: {idle[0]} is no part of any model's {what}{levels}.")
+            cure = " To change a model's own field, give 'target: state'." if what == "forcing" else ""
+            raise InputError(
+                f"{edit.label} would change nothing: {idle[0]} is no part of any model's {what}{levels}.{cure}"
+            )
         if isinstance(edit.settings.replace, OtherYear) and not edit.found_dated_replacement:
             raise InputError(f"{edit.label} would change nothing: a climatology has no other years to take.")
         if edit.until <= start:

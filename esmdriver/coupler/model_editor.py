@@ -70,12 +70,13 @@ class ModelEditor(Editor):
             if first <= until and (problem := resampled.regridded.source_field.lack(first, last)):
                 raise InputError(f"{edit.label}: {problem}. Give the edit an 'until', or stop the run sooner.")
 
-    def try_out(self, edit: Edit, fields: Mapping[str, Tensor], time: int, strength: float) -> None:
-        """Applies one edit alone to some values, which refuses an amount that is out of range. Nothing is kept."""
+    def try_out(self, edit: Edit, fields: Mapping[str, Tensor], time: int, strength: float) -> dict[str, Tensor]:
+        """Returns some values after one edit alone, and refuses an amount that is out of range. Nothing is kept."""
         checked = {key: records.checked for key, records in self._records_read.items()}
-        self.apply(fields, time, time, [strength if own is edit else 0.0 for own in self.edits])
+        edited = self.apply(fields, time, time, [strength if own is edit else 0.0 for own in self.edits])
         for key, records in self._records_read.items():
             records.checked = checked[key]
+        return edited
 
     def describe_area(self, edit: Edit) -> str:
         """Returns words for the part of the model's grid on which an edit acts."""

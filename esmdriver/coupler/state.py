@@ -21,6 +21,10 @@ class StateFields:
         self.spec = model.spec
         self.exported = exported_fields(model.spec)
         self._model = model
+        # A model may show its state as a field that it exports as a mean. Unless it starts from such means, the last
+        # one is over and done with.
+        means = {export.name for export in model.spec.exports if export.mean and hasattr(model, "fields_in")}
+        self._past_means = means - {need.name for need in model.spec.initial}
         thetao = self.exported.get("thetao")
         self._has_surface = bool(thetao and thetao.depth and thetao.depth[0] <= SURFACE and "sst" in self.exported)
 
@@ -81,7 +85,7 @@ class StateFields:
 
         changed = dict(frames)
         for name, increment in self.with_surface(own).items():
-            if name in frames:
+            if name in frames and name not in self._past_means:
                 changed[name] = _with_latest(frames[name], increment)
         changed |= {name: values for name, values in remade.items() if name in frames}
         return state, changed

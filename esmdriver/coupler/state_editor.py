@@ -21,6 +21,7 @@ from esmdriver.parallel.ensemble import Ensemble
 from esmdriver.step import Step
 
 INCREMENT = "_increment"  # After a field's name, what the edits add to it in a day.
+LARGEST_GAP = 15  # Kelvins, between a state and its replacement, on average. Seasons and biases make less.
 
 
 def owner_of(edit: Edit, specs: Mapping[str, Spec]) -> str:
@@ -54,6 +55,8 @@ class StateEditor:
         self.edits = edits
         spec = fields.spec
         self.steps = Schedule(setup.calendar, setup.start, spec.step)
+        self._stop = setup.stop
+        self._gaps: dict[Edit, str] = {}  # A sentence on each replacement.
         self._exports = {export.name: export for export in spec.exports}
 
         stages = [self._stage(edit) for edit in edits]
@@ -78,6 +81,26 @@ class StateEditor:
             time = max(edit.begin, step.end)
             if edit.settings.at and not edit.settings.replace:
                 self.editor.try_out(edit, first_member, time, edit.settings.weight)
+            elif edit.settings.replace and edit.begin <= self._stop:
+                self._measure_gap(edit, first_member, time)
+
+    def _measure_gap(self, edit: Edit, first: Mapping[str, Tensor], time: int) -> None:
+        """Notes how far the data under `replace` are from the first state, and refuses anomalies of a temperature."""
+        replaced = self.editor.try_out(edit, first, time, strength=1)
+        name = next((name for name in (*edit.settings.fields, *sorted(edit.direct)) if name in first), None)
+        if name is None:
+            return
+        change = (replaced[name] - first[name])[0].cpu()
+        weight = edit.footprint(self.spec.grid) * (change != 0) * change.isfinite()
+        gap = float(change.nan_to_num().sum() / weight.sum().clamp(min=1e-30))
+        units = self.fields.exported[name].field.units
+        name = "sst" if edit.acts_on_top_level(name) else name
+        if units == "K" and abs(gap) > LARGEST_GAP:
+            raise InputError(
+                f"{edit.label}: the data under 'replace' are {gap:+.3g} K from the model's {name}, on average. "
+                "If they are anomalies, add a climatology to them first."
+            )
+        self._gaps[edit] = f" Its data are {gap:+.3g} {units} from the first state's {name}, on average."
 
     def apply(self, state: Tensors, frames: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         """Returns the state and the frames at the end of a step, or at the start, once they are edited."""
@@ -92,6 +115,9 @@ class StateEditor:
 
     def describe(self, edit: Edit, stop: int) -> str:
         """Returns a sentence on what an edit does, for `check`."""
+        return self._action(edit, stop) + self._gaps.get(edit, "")
+
+    def _action(self, edit: Edit, stop: int) -> str:
         given = edit.settings
         text = self.steps.calendar.text
         subject = f"{', '.join(given.fields)} in the state of {self.fields.name}"

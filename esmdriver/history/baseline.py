@@ -44,7 +44,8 @@ class Baseline:
 
         record_length = int(np.median(np.diff(source_field.series.bounds)))
         self.holds_long_means = record_length >= DAY  # So it knows no time of day.
-        self._reach = 0 if source_field.series.monthly else record_length // 2  # Months are a smooth path already.
+        self.is_monthly = source_field.series.monthly
+        self._reach = 0 if self.is_monthly else record_length // 2  # Months are a smooth path already.
         self.records_read = RecordsRead(source_field, setup.start)
 
     def read(self, start: int, end: int) -> Tensor:

@@ -53,6 +53,11 @@ class HeatwaveQuantity(Quantity):
                     f"{self.label}: an intensity is above the climatological mean. Give that as 'anomaly'."
                 )
             self.normal = Baseline(self.label, diagnostic.anomaly, self.field, self.grid, self.defined, None, setup)
+        if self.threshold.is_monthly:
+            raise InputError(
+                f"{self.label}: the source under 'heatwave' has monthly values, and the threshold must be a daily one. "
+                "Prepare it with 'climatology: daily' and 'quantile: 0.9'."
+            )
         title, units, self.time_method = MEASURES[measure]
         self.is_anomaly = measure == "intensity"
         self._describe(

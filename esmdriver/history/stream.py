@@ -289,6 +289,7 @@ class Stream:
         if self.settings.time != "mean" or self.settings.every.seconds % DAY:
             raise InputError(f"history.{self.name} holds heatwaves, so its 'every' must be whole days, with no 'time'.")
         thresholds.require_quantile_of_frames(quantity.label, diagnostic.heatwave, DAY)
+        thresholds.require_heatwave_sources(quantity.label, diagnostic)
         quantity.diagnose_heatwaves(name, name.rpartition("_")[2], diagnostic, self.setup)
 
     def _reduction(self, quantity: Quantity) -> Reduction | HeatwaveReduction:

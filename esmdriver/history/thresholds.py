@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from esmdriver.clock import DAY
 from esmdriver.errors import InputError
@@ -47,7 +48,8 @@ def require_quantile_of_frames(label: str, source: SourceSettings, frame_length:
     if frame_length >= SHORTEST_MONTH:
         return
     for path in getattr(source, "path", None) or ():
-        if _is_monthly_quantile(path):
+        prepare = _how_prepared(path)
+        if prepare.get("climatology") == "monthly" and prepare.get("quantile"):
             raise InputError(
                 f"{label}: {path} is a quantile of monthly means. The threshold is applied to each of the model's "
                 "frames, which vary more than months do, so it would be passed too often. "
@@ -55,10 +57,20 @@ def require_quantile_of_frames(label: str, source: SourceSettings, frame_length:
             )
 
 
-def _is_monthly_quantile(path: str) -> bool:
+def require_heatwave_sources(label: str, diagnostic: Diagnostic) -> None:
+    """Refuses a prepared mean as a heatwave's threshold, and a prepared quantile as its climatology."""
+    for key, source, is_quantile in (("heatwave", diagnostic.heatwave, True), ("anomaly", diagnostic.anomaly, False)):
+        for path in getattr(source, "path", None) or ():
+            prepare = _how_prepared(path)
+            if prepare.get("climatology") and bool(prepare.get("quantile")) != is_quantile:
+                raise InputError(
+                    f"{label}.{key}: {path} is a {'mean' if is_quantile else 'quantile'}. "
+                    "'heatwave' takes the store that was prepared with a 'quantile', and 'anomaly' the one without."
+                )
+
+
+def _how_prepared(path: str) -> dict[str, Any]:
+    """Returns the section `prepare` that a store was made with. It is empty for any other data."""
     is_store = path.rstrip("/").endswith(".zarr") if is_url(path) else Path(path, "zarr.json").is_file()
     attrs = ownership.attributes_of(path) if is_store else None
-    if not attrs or "esmdriver_namelist" not in attrs:
-        return False
-    prepare = json.loads(attrs["esmdriver_namelist"])["prepare"]
-    return prepare.get("climatology") == "monthly" and bool(prepare.get("quantile"))
+    return json.loads(attrs["esmdriver_namelist"])["prepare"] if attrs and "esmdriver_namelist" in attrs else {}

@@ -7,7 +7,17 @@ from pydantic import Discriminator, Field, Tag, model_validator
 
 from esmdriver.clock import Calendar, Duration
 from esmdriver.namelist.regions import Region
-from esmdriver.namelist.values import AnySource, Moment, Offset, Settings, Several, SourceSettings, Span, date_of
+from esmdriver.namelist.values import (
+    DATA_SUFFIXES,
+    AnySource,
+    Moment,
+    Offset,
+    Settings,
+    Several,
+    SourceSettings,
+    Span,
+    date_of,
+)
 
 Month = Annotated[int, Field(ge=1, le=12)]
 Metres = Annotated[float, Field(ge=0)]
@@ -27,7 +37,8 @@ def _replacement_tag(given: Any) -> str:
 
 
 def _amount_tag(given: Any) -> str:
-    return "[source]" if isinstance(given, Mapping | SourceSettings) else "[number]"
+    is_file = isinstance(given, str) and given.endswith(DATA_SUFFIXES)  # The source's error then gives the cure.
+    return "[source]" if is_file or isinstance(given, Mapping | SourceSettings) else "[number]"
 
 
 Replacement = Annotated[

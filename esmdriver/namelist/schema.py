@@ -16,7 +16,7 @@ from esmdriver.namelist.output import Diagnostic, StreamSettings
 from esmdriver.namelist.period import BranchSettings, CampaignRun, RunSettings
 from esmdriver.namelist.points import folder_of, folder_of_point
 from esmdriver.namelist.stored import stored_namelist
-from esmdriver.namelist.sweep import SweepAxis, take_axes, trees_of_points
+from esmdriver.namelist.sweep import SweepAxis, require_not_swept, take_axes, trees_of_points
 from esmdriver.namelist.values import (
     AnyComponent,
     LocalPath,
@@ -232,11 +232,13 @@ def calendar_in(tree: text.Section, section: str) -> str:
 
 def load(namelist: Namelist, overrides: Iterable[str] = ()) -> CaseSettings | CampaignSettings | SweepSettings:
     """Returns the settings of a run, a campaign or a sweep."""
+    overrides = list(overrides)
     tree = text.read(namelist, overrides)
     if tree.get("sweep") is None:
         return _load_point(tree)
     tree = text.copy_of(tree)
     axes = take_axes(tree)
+    require_not_swept(overrides, axes)
     return _load_sweep(tree, axes) if axes else _load_point(tree)
 
 

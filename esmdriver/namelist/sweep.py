@@ -3,7 +3,8 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 from urllib.parse import quote
 
@@ -32,7 +33,7 @@ class SweepAxis(Settings):
     """One key of the namelist, with the values that it takes in turn."""
 
     key: str = Field(min_length=1, description="as for `--set`, such as `edits.0.scale`")
-    values: Any = Field(description="a list, or a mapping from labels to values")
+    values: Any = Field(description="a list, a mapping from labels to values, or a range with `from`, `to` and `every`")
 
     @field_validator("key")
     @classmethod
@@ -47,6 +48,8 @@ class SweepAxis(Settings):
         """A list's single values are their own labels. Otherwise they are numbered from 0."""
         if not isinstance(values, list | Mapping) or not values:
             raise ValueError("this takes a list of values, or a mapping from labels to values")
+        if isinstance(values, Mapping) and {"from", "to"} <= values.keys():
+            values = _numbers_in_range(values)
         if isinstance(values, Mapping):
             labels = [_as_label(label) for label in values]
             values = list(values.values())
@@ -66,6 +69,16 @@ class SweepAxis(Settings):
 
 class _Sweep(Settings):
     sweep: Named[SweepAxis] = {}
+
+
+def _numbers_in_range(given: Mapping[str, Any]) -> list[str]:
+    """Returns the numbers from one to another, in decimal arithmetic, so that 0.1 and 0.2 make 0.3."""
+    if given.keys() != {"from", "to", "every"} or any(number_in(str(value)) is None for value in given.values()):
+        raise ValueError("a range takes three numbers: 'from', 'to' and 'every'")
+    first, last, every = (Decimal(given[key]) for key in ("from", "to", "every"))
+    if every <= 0 or not 0 <= (last - first) / every < MAX_POINTS:
+        raise ValueError(f"a range goes up by 'every', and holds from 1 to {MAX_POINTS:,} values")
+    return [_as_label(str(first + k * every)) for k in range(int((last - first) / every) + 1)]
 
 
 def _as_label(value: str) -> str:
@@ -94,6 +107,14 @@ def take_axes(tree: text.Section) -> dict[str, SweepAxis]:
     if math.prod(len(axis.values) for axis in axes.values()) > MAX_POINTS:
         raise InputError(f"{where}: a sweep may have at most {MAX_POINTS:,} points.")
     return axes
+
+
+def require_not_swept(overrides: Iterable[str], axes: Mapping[str, SweepAxis]) -> None:
+    """Refuses a `--set` of a key to which an axis would then give other values."""
+    for key in (override.partition("=")[0].strip() for override in overrides):
+        for name, axis in axes.items():
+            if key == axis.key:
+                raise InputError(f"--set {key}: the axis '{name}' gives that its values. Set sweep.{name}.values.")
 
 
 def trees_of_points(tree: text.Section, axes: Mapping[str, SweepAxis]) -> Iterator[tuple[str, text.Section]]:

@@ -61,7 +61,7 @@ def from_mapping(mapping: Mapping[str, Any], label: str = "the namelist") -> Sec
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {str(key): plain(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1:  # Such as numpy's.
             return [plain(item) for item in value]
         return value if value is None else str(value)
 

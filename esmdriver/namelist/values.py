@@ -29,6 +29,7 @@ from esmdriver.namelist.text import Origin, Section, Text
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Settings")
+DATA_SUFFIXES = (".nc", ".zarr", ".grib")
 SHORTHAND = ConfigDict(json_schema_extra={"shorthand": True})  # For a section that may be written as a value alone.
 
 
@@ -260,6 +261,10 @@ def _component(given: Any, info: ValidationInfo) -> ComponentSettings:
     if isinstance(given, ComponentSettings):
         return given
     if isinstance(given, str):
+        if given.endswith(DATA_SUFFIXES):
+            raise ValueError(f"for data in files, write {{path: {given}}}")
+        if re.fullmatch(r"[-+]?[\d.]+", given):
+            raise ValueError("this takes a source, such as {path: FILE}, and not a number")
         given = {"type": given}
     if not isinstance(given, Mapping):
         raise ValueError("this must be a type, or a mapping with a 'type' or a 'path'")

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 OWNED = ["namelist.yaml", "history", "restart", "run.log", "starts", "sweep"]
 OWNED += ["weights.safetensors", "checkpoint.safetensors", "losses.json"]
+REPLAY_FOLDER = ".replay-"  # How the name begins of a folder in which a run is repeated, for new streams or members.
 
 log = logging.getLogger("esmdriver")
 

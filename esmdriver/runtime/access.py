@@ -62,11 +62,10 @@ class Access:
             state = self._loop.states[model]
             held = fields.read(state, step)
             fields.require_held([name], held, "set")
-            now = fields.with_surface(held)[name][
-                :, -1
-            ].float()  # As `get` gives it, so that setting that is no change.
+            now = fields.with_surface(held)[name][:, -1]
             wanted = torch.tensor(values[members.start : members.stop], device=now.device)
-            increments = fields.increments_for(name, wanted.double() - now.double(), held)
+            is_as_got = wanted == now.float()  # `get` rounds, and setting what it gave must be no change.
+            increments = fields.increments_for(name, (wanted - now).masked_fill(is_as_got, 0), held)
             state, _ = fields.add(state, {}, increments, step)
         self._loop.set_state(model, state, name)
 

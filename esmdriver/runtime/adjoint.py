@@ -121,6 +121,9 @@ class Adjoint:
             self.value += value
             report()
         self._health.catch_up()
+        objective = self._objective
+        mean = torch.tensor([self.value], dtype=torch.float64, device=self._stepper.setup.device)
+        self.value = float(objective.track.transform.of_record(mean, objective.begin, objective.until))
         return stretches, kept
 
     def _stretch_length(self, start: _Before) -> int:

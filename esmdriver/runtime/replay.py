@@ -15,14 +15,12 @@ from esmdriver.errors import InputError
 from esmdriver.history.recorder import has_stream
 from esmdriver.namelist.schema import CaseSettings, load_case
 from esmdriver.rundir import restart
-from esmdriver.rundir.directory import RunDirectory
+from esmdriver.rundir.directory import REPLAY_FOLDER, RunDirectory
 from esmdriver.rundir.restart_reader import load_restart
 from esmdriver.rundir.results import Run
 from esmdriver.rundir.snapshot import Snapshot
 from esmdriver.runtime.case import Case, CaseOptions
 from esmdriver.runtime.resumption import Departure
-
-FOLDER = ".replay-"
 
 log = logging.getLogger("esmdriver")
 
@@ -45,7 +43,7 @@ class Replay:
         namelist = self._case.settings.resolved()
         decisive = [namelist[key] for key in ("ensemble", "history", "diagnostics")]
         mark = files.checksum_of([*decisive, self._streams, namelist["run"]["stop"], self._snapshot.facts["steps"]])
-        return self._case.directory.path / f"{FOLDER}{mark[:12]}"
+        return self._case.directory.path / f"{REPLAY_FOLDER}{mark[:12]}"
 
     def begin(self) -> CaseSettings:
         """Returns the settings of the run that repeats the steps, and removes any that is no longer needed."""
@@ -94,6 +92,6 @@ class Replay:
 
 def remove_replays(directory: RunDirectory, but: Path | None = None) -> None:
     """Removes a run's hidden folders of repeated steps."""
-    for folder in directory.path.glob(f"{FOLDER}*"):
+    for folder in directory.path.glob(f"{REPLAY_FOLDER}*"):
         if folder != but:
             shutil.rmtree(folder)

@@ -11,7 +11,9 @@
 cd {{ directory }} || exit 1
 # Load any modules here.
 
-restarts() { printf '%s\n' {.,starts/*}/restart/[0-9]*/manifest.json | cat - losses.json checkpoint.safetensors 2>/dev/null | cksum; }
+# A campaign, a sweep and a run that is being repeated have their restarts further down.
+manifests() { find -L . -name '*.zarr' -prune -o -path '*/restart/[0-9]*/manifest.json' -print | sort; }
+restarts() { manifests | cat - losses.json checkpoint.safetensors 2>/dev/null | cksum; }
 fact() { scontrol --oneliner show job "$SLURM_JOB_ID" | grep -o " $1=[^ ]*" | head -n 1 | cut -d = -f 2; }
 # Slurm would pass this job's count of requeues on to the next.
 next_job() { env -u SLURM_RESTART_COUNT sbatch job.sh; }

@@ -42,6 +42,13 @@ def test_a_bucket_has_its_known_answer():
     assert found.ws10.units == "1/(m s-1)"
 
 
+def test_the_value_of_an_anomaly_is_the_runs():
+    namelist = case(SLAB, "climatology", history={"out": {"indices": ["warmth"], "every": "8d"}})
+    namelist["diagnostics"] = {"warmth": {"field": "sst", "anomaly": "climatology", "region": "north"}}
+    expected = esmdriver.run(namelist)["out"].warmth.values.item()
+    assert derivatives(namelist, "warmth").index_value == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.parametrize("kind", OCEANS)
 def test_each_ocean_agrees_with_its_twins(kind):
     namelist = case(OCEANS[kind], "climatology", length="16d", members=2)

@@ -64,6 +64,13 @@ def test_setting_what_it_got_changes_nothing():
     assert_same("whole", "run")
 
 
+def test_ice_that_is_set_below_zero_is_exactly_gone():
+    with esmdriver.simulate(slab()) as simulation:
+        simulation.advance("2d")
+        simulation.set("sit", -1)
+        assert abs(simulation.get("sit")).max() == 0
+
+
 def assimilate(directory, processes, pause):
     namelist = slab(directory, compute={"processes": processes})
     with esmdriver.simulate(namelist) as simulation:
@@ -97,6 +104,8 @@ def test_set_takes_other_units_and_orders_and_refuses_bad_values():
             ("sst", sst - 273.15, "physical range"),
             ("sst", sst.where(sst.lat > 0), "would be nan"),
             ("sst", sst.isel(lat=slice(1, None)), "needs the axes"),
+            ("sst", sst.sortby("lat", ascending=False), "lat must be as `get` gives it, from -75 to 75"),
+            ("sst", sst.to_dataset(), "got a Dataset"),
             ("sts", sst, "Did you mean 'sst'"),
             ("hfds", 0, "does not hold hfds"),
         ]:

@@ -71,6 +71,25 @@ def test_a_trend_of_a_number_or_a_map_grows_from_its_beginning():
     np.testing.assert_allclose(scaled[:, 0, 0], 6 * (1 + 0.1 * growth), rtol=1e-6)
 
 
+@pytest.mark.parametrize(("units", "per"), [("m s-1/decade", "10y"), ("m s-1 yr-1", "1d"), ("m/s per century", "1mo")])
+def test_a_trend_may_be_a_rate(units, per):
+    years = 100 if "century" in units else 10 if "decade" in units else 1
+    trend = {"fields": "ws10", "add": saved_map(0 * PATTERN + 36.525 * years, units=units), "per": per}
+    got = received(daily_wind([4] * 10), trend)
+    np.testing.assert_allclose(got[:, 0, 0], 4 + 0.1 * np.arange(0.5, 10), rtol=1e-4)
+
+
+def test_a_falling_factor_of_the_speed_stops_at_zero():
+    got = received(daily_wind([4] * 10), {"fields": "ws10", "scale": 0.5, "per": "2d"})
+    np.testing.assert_allclose(got[:, 0, 0], [3.5, 2.5, 1.5, 0.5, 0, 0, 0, 0, 0, 0])
+
+
+def test_a_map_with_one_stamp_holds_at_all_times():
+    dataset(days(1, "2085-07-01"), ws10=PATTERN[None]).to_netcdf("mean.nc")
+    got = received(daily_wind([4] * 10), {"fields": "ws10", "add": {"path": "mean.nc"}})
+    np.testing.assert_allclose(got, np.broadcast_to(4 + PATTERN, got.shape), rtol=1e-6)
+
+
 def test_months_select_a_season():
     got = received(daily_wind([4] * 100), {"fields": "ws10", "scale": 0.5, "months": [12, 1, 3]}, length="100d")
     np.testing.assert_array_equal(got[:, 0, 0], np.where(got.time.dt.month.isin([1, 3]), 2, 4))
@@ -156,6 +175,10 @@ def test_edits_by_files_are_exact_across_restarts_and_notice_a_changed_file():
         ({"add": 1, "depth": [50, 100]}, "would change nothing"),
         ({"replace": "climatology", "per": "1y"}, "makes a trend of"),
         ({"add": 1, "timescale": "1d"}, "target: state"),
+        ({"add": "two.nc"}, "write {path: two.nc}"),
+        ({"add": {"path": "rate.nc"}}, "is a rate"),
+        ({"add": {"path": "zonal.nc"}}, "no longitudes"),
+        ({"add": {"path": "months.nc"}}, "type: climatology"),
     ],
 )
 def test_check_refuses(edit, message):
@@ -163,6 +186,10 @@ def test_check_refuses(edit, message):
     saved_map(PATTERN, "bare.nc", units=None)
     saved_map(PATTERN * np.nan, "empty.nc")
     daily_wind([1] * 3, "short.nc")
+    saved_map(PATTERN, "rate.nc", units="m s-1 yr-1")
+    winds = dataset(days(365), ws10=[1] * 365)
+    winds.mean(["time", "lon"], keep_attrs=True).to_netcdf("zonal.nc")
+    winds.groupby("time.month").mean().to_netcdf("months.nc")
     dataset(days(9), one=[1] * 9, other=[2] * 9).to_netcdf("two.nc")
     with pytest.raises(InputError, match=message):
         esmdriver.check(case("bucket", daily_wind([4] * 10), edits=[{"fields": "ws10", **edit}]))

@@ -1,5 +1,6 @@
 """Edits of a model's state: single changes, steady tendencies and pacemakers."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import xarray as xr
 
 import esmdriver
 from esmdriver import InputError
-from helpers import assert_same, case, daily_wind, dataset, days, stream
+from helpers import assert_same, case, cli, daily_wind, dataset, days, save, stream
 
 SLAB = {"type": "slab", "grid": "hpx4"}
 OCEANS = {
@@ -173,3 +174,23 @@ def test_a_pacemakers_file_may_grow_and_may_not_change():
 def test_check_refuses(edit, message):
     with pytest.raises(InputError, match=message):
         esmdriver.check(case(SLAB, "climatology", edits=[edit]))
+
+
+def test_a_change_of_the_air_does_not_reach_back_into_the_step_before():
+    history = {"air": stream("t2m", component="atmosphere")}
+    control, twin = (
+        esmdriver.run(case(SLAB, {"type": "ebm", "grid": "30deg"}, name, "3d", edits=edits, history=history))["air"].t2m
+        for name, edits in {"control": [], "twin": [of_state("t2m", add=2, at="+2d")]}.items()
+    )
+    np.testing.assert_allclose((twin - control)[:, 0, 3, 3], [0, 0, 2], atol=1e-4)
+
+
+def test_check_says_how_far_a_pacemakers_data_are_and_refuses_anomalies():
+    def paced_towards(kelvins):
+        dataset(days(10), sst=[kelvins] * 10).to_netcdf(f"{kelvins}.nc")
+        edit = of_state("sst", replace={"path": f"{kelvins}.nc"}, timescale="10d", region="equatorial_pacific")
+        return save(case({"type": "slab", "grid": "10deg"}, "climatology", edits=[edit]))
+
+    with pytest.raises(InputError, match=r"-2\d\.\d K from the model's sst.*anomalies"):
+        esmdriver.check(paced_towards(274))
+    assert re.search(r"Its data are \+[23]\.\d+ K from the first state's sst", cli("check", paced_towards(303)).stdout)

@@ -69,7 +69,12 @@ def test_days_intensity_and_probability_follow_the_definition_across_restarts():
 
 
 def test_the_probability_is_over_members_and_ice_has_no_heatwaves():
-    diagnostics = {"mhw": {"field": "sst", "heatwave": "climatology"}}
+    calm = esmdriver.run(
+        case(
+            {"type": "slab", "grid": "hpx4", "weather": 0}, "climatology", "calm", "2mo", history={"out": stream("sst")}
+        )
+    )
+    diagnostics = {"mhw": {"field": "sst", "heatwave": {"path": calm.location("out"), "member": 0}}}
     history = {"out": stream("mhw_probability", "sic", every="1mo", statistics=["mean"])}
     namelist = case({"type": "slab", "grid": "hpx4"}, "climatology", length="1mo", members=4)
     out = esmdriver.run(namelist | {"diagnostics": diagnostics, "history": history})["out"]
@@ -85,9 +90,29 @@ def test_the_probability_is_over_members_and_ice_has_no_heatwaves():
         ({"field": "sst", "heatwave": "climatology"}, "mhw", "mhw_days"),
         ({"field": "thetao", "heatwave": "climatology"}, "mhw_days", "without levels"),
         ({"field": "sst", "heatwave": "climatology", "above": 1}, "mhw_days", "no other threshold"),
+        ({"field": "sst", "heatwave": "climatology"}, "mhw_days", "must be a daily one"),
+        ({"field": "sst", "heatwave": 301}, "mhw_days", "not a number"),
     ],
 )
 def test_check_refuses(diagnostic, variable, message):
     namelist = case({"type": "slab", "grid": "hpx2"}, "climatology", history={"out": stream(variable, every="1mo")})
     with pytest.raises(InputError, match=message):
         esmdriver.check(namelist | {"diagnostics": {"mhw": diagnostic}})
+
+
+def test_the_threshold_and_the_climatology_cannot_be_swapped():
+    dataset(days(730), sst=290 + red_noise(730)).to_netcdf("past.nc")
+    prepare = {"climatology": "daily", "start": "2001-01-01", "length": "2y", "fields": ["sst"]}
+    prepare["forcing"] = {"path": "past.nc", "stamp": "start"}
+    mean, quantile = (
+        {
+            "type": "climatology",
+            "path": str(esmdriver.prepare({"prepare": prepare | more, "compute": {"processes": 1}})),
+        }
+        for more in ({"output": "mean.zarr"}, {"output": "q90.zarr", "quantile": 0.9})
+    )
+    esmdriver.check(replayed(290 + red_noise(9), quantile, mean))
+    with pytest.raises(InputError, match=r"heatwave: .*mean\.zarr is a mean"):
+        esmdriver.check(replayed(290 + red_noise(9), mean, quantile))
+    with pytest.raises(InputError, match=r"anomaly: .*q90\.zarr is a quantile"):
+        esmdriver.check(replayed(290 + red_noise(9), quantile, quantile))

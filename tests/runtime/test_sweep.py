@@ -1,5 +1,6 @@
 """Sweeps, through every command that takes one."""
 
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import xarray as xr
 
 import esmdriver
 from esmdriver import InputError
+from esmdriver.namelist.schema import load
 from helpers import assert_same, case, cli, daily_wind, dataset, days, save, stream
 
 STARTS = ["2001-01-01", "2001-01-05"]
@@ -59,7 +61,6 @@ def test_the_commands():
     assert compared.probability.dims[:2] == ("wind", "noise")
     assert "wind" in Path(esmdriver.report("run")).read_text()
     assert len(esmdriver.export("run")) == 4
-    assert "#SBATCH" in cli("submit", path, "--dry-run").stdout
 
 
 def test_a_sweep_of_campaigns_is_compared_by_lead():
@@ -116,6 +117,8 @@ def test_a_changed_value_under_an_old_label_is_refused():
         ({"wind": {"key": "edits.3.scale", "values": [1, 2]}}, "not a position in a list"),
         ({"wind": {"key": "edits.0.scale", "values": [2, 2.0]}}, "listed twice"),
         ({"wind": {"key": "edits.0.scale", "values": [2, 1000]}}, "wind=1000.*physical range"),
+        ({"wind": {"key": "edits.0.scale", "values": {"from": 1, "to": 2}}}, "three numbers"),
+        ({"wind": {"key": "edits.0.scale", "values": {"from": 0, "to": 2, "every": 1e-9}}}, "10,000 values"),
         ({"time": {"key": "edits.0.scale", "values": [2]}}, "plain name"),
         ({"place": {"key": "run.directory", "values": ["a"]}}, "same for a whole sweep"),
     ],
@@ -124,3 +127,28 @@ def test_a_wrong_sweep_is_refused_before_any_point_runs(axes, message):
     with pytest.raises(InputError, match=message):
         esmdriver.run(sweep() | {"sweep": axes})
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("values", [{"from": 0.1, "to": 0.35, "every": 0.1}, np.array([0.1, 0.2, 0.3])])
+def test_values_may_be_a_range_or_an_array(values):
+    assert load(sweep() | {"sweep": {"wind": {"key": "edits.0.scale", "values": values}}}).labels == {
+        "wind": ["0.1", "0.2", "0.3"]
+    }
+
+
+def test_a_swept_key_cannot_be_set():
+    with pytest.raises(InputError, match=r"Set sweep\.wind\.values"):
+        load(sweep(), ["edits.0.scale=5"])
+
+
+def test_a_slurm_job_sees_the_restarts_of_a_sweeps_points():
+    cli("submit", "--dry-run", save(sweep()))
+    functions = [line for line in Path("run/job.sh").read_text().splitlines() if "() {" in line]
+
+    def progress():
+        return subprocess.check_output(["bash", "-c", "\n".join([*functions, "restarts"])], cwd="run")
+
+    before = progress()
+    assert progress() == before
+    esmdriver.run(sweep())
+    assert progress() != before

@@ -178,7 +178,8 @@ def _notes(first: Run, second: Run, coupled: bool, distinct: Mapping[int, int]) 
             "The runs differ in their seed or start, so they do not share their noise, and pairing gains nothing."
         )
     if coupled:
-        notes.append("This model's members are coupled, and so are not independent samples. The samples are seeds.")
+        models = " and ".join(second.namelist["components"][name]["type"] for name in second.provenance["numerics"])
+        notes.append(f"With {models}, members are coupled, and so are not independent samples. The samples are seeds.")
     if any(count < given for given, count in distinct.items()):
         notes.append(
             "Members that are identical count as one sample, and one sample gives no interval. "

@@ -149,5 +149,5 @@ def response(mean: xr.DataArray, axis_names: Sequence[str], title: str, caption:
         axes.set(xlabel=axis, ylabel=f"difference ({scale.label})" if scale.label else "difference")
         axes.grid(True)
         if others:
-            axes.legend(fontsize=8.5)
+            axes.legend(fontsize=8.5, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
     return Picture.of(title, caption, figure)

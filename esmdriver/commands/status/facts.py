@@ -13,7 +13,7 @@ from esmdriver.namelist.points import folder_of, folder_of_point, points_of
 from esmdriver.preparation.destination import NOTHING_COMPLETE, work_directory
 from esmdriver.rundir import lock, ownership, restart
 from esmdriver.rundir.completeness import Contents
-from esmdriver.rundir.directory import RunDirectory
+from esmdriver.rundir.directory import REPLAY_FOLDER, RunDirectory
 from esmdriver.rundir.lifecycle import kind_of
 from esmdriver.rundir.results import Campaign, NotWritten, Run, Sweep
 from esmdriver.training.losses import LOSSES, read_losses
@@ -131,6 +131,7 @@ def _of_run(run: Run) -> Facts:
         "precision": {name: _precisions(name, run.provenance) for name in run.provenance["numerics"]},
         "reference_kernels": run.provenance.get("reference_kernels", []),
         "fallbacks": run.provenance.get("fallbacks", {}),
+        "is_being_added_to": any(run.directory.glob(f"{REPLAY_FOLDER}*")),
         "set_from_python": last_leg.get("forcing_read", {}).get("set_from_python", {}),
         "same_platform": all(leg["platform"] == legs[0]["platform"] for leg in legs),
         "changed_inputs": sorted({path for leg in legs for path in leg.get("changed_inputs", [])}),

@@ -104,6 +104,8 @@ def _details_of_run(facts: Facts) -> list[str]:
     out = [f"Restarts: {', '.join(facts['restarts']) or 'none'}"]
     if facts["years_per_day"] is not None:
         out.append(f"Speed: {facts['years_per_day']:,.0f} simulated years a day")
+    if facts["is_being_added_to"]:
+        out.append("Streams or members that were added are not yet written. The same `run` command goes on with them.")
     if facts["damaged_restarts"]:
         out.append(f"Damaged restarts: {', '.join(facts['damaged_restarts'])}")
     if not facts["same_platform"]:
