@@ -3,8 +3,8 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 from urllib.parse import quote
 
@@ -12,9 +12,9 @@ from pydantic import Field, field_validator
 
 from esmdriver.errors import InputError
 from esmdriver.namelist import text
+from esmdriver.namelist.points import number_in, points_of
 from esmdriver.namelist.values import Named, Settings, validate
 
-FOLDER = "sweep"
 MAX_POINTS = 10_000
 MAX_LABEL = 100  # Characters, once it is a folder's name.
 
@@ -28,14 +28,12 @@ _TAKEN = re.compile(
     r"|spread|spectrum"
 )
 
-Labels = Mapping[str, Sequence[str]]  # Those of each axis.
-
 
 class SweepAxis(Settings):
     """One key of the namelist, with the values that it takes in turn."""
 
     key: str = Field(min_length=1, description="as for `--set`, such as `edits.0.scale`")
-    values: Any = Field(description="a list, or a mapping from labels to values")
+    values: Any = Field(description="a list, a mapping from labels to values, or a range with `from`, `to` and `every`")
 
     @field_validator("key")
     @classmethod
@@ -50,6 +48,8 @@ class SweepAxis(Settings):
         """A list's single values are their own labels. Otherwise they are numbered from 0."""
         if not isinstance(values, list | Mapping) or not values:
             raise ValueError("this takes a list of values, or a mapping from labels to values")
+        if isinstance(values, Mapping) and {"from", "to"} <= values.keys():
+            values = _numbers_in_range(values)
         if isinstance(values, Mapping):
             labels = [_as_label(label) for label in values]
             values = list(values.values())
@@ -71,38 +71,20 @@ class _Sweep(Settings):
     sweep: Named[SweepAxis] = {}
 
 
+def _numbers_in_range(given: Mapping[str, Any]) -> list[str]:
+    """Returns the numbers from one to another, in decimal arithmetic, so that 0.1 and 0.2 make 0.3."""
+    if given.keys() != {"from", "to", "every"} or any(number_in(str(value)) is None for value in given.values()):
+        raise ValueError("a range takes three numbers: 'from', 'to' and 'every'")
+    first, last, every = (Decimal(given[key]) for key in ("from", "to", "every"))
+    if every <= 0 or not 0 <= (last - first) / every < MAX_POINTS:
+        raise ValueError(f"a range goes up by 'every', and holds from 1 to {MAX_POINTS:,} values")
+    return [_as_label(str(first + k * every)) for k in range(int((last - first) / every) + 1)]
+
+
 def _as_label(value: str) -> str:
     """A number has one spelling, so that 1 and 1.0 are the same point."""
-    number = _number_in(value)
+    number = number_in(value)
     return str(value) if number is None else f"{number:.15g}"
-
-
-def _number_in(label: str) -> float | None:
-    return float(label) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", label) else None
-
-
-def coordinate_of(labels: Sequence[str]) -> list[Any]:
-    """Returns an axis's labels as its coordinate: whole numbers or any numbers, if they all are, and otherwise text."""
-    numbers = [_number_in(label) for label in labels]
-    if None in numbers:
-        return list(labels)
-    return [int(label) for label in labels] if all(label.lstrip("-").isdecimal() for label in labels) else numbers
-
-
-def name_of(point: Mapping[str, str]) -> str:
-    """Returns the name of the point with these labels, such as `wind=0.8/model=a`. It is also its folder's."""
-    return "/".join(f"{axis}={quote(label, safe='')}" for axis, label in point.items())
-
-
-def points_of(labels: Labels) -> dict[str, dict[str, str]]:
-    """Returns each point's label on each axis, by its name. The last axis varies fastest."""
-    points = (dict(zip(labels, combination)) for combination in itertools.product(*labels.values()))
-    return {name_of(point): point for point in points}
-
-
-def folder_of_point(sweep: str | Path, name: str) -> Path:
-    """Returns the directory of a point's run or campaign."""
-    return Path(sweep, FOLDER, name)
 
 
 def take_axes(tree: text.Section) -> dict[str, SweepAxis]:
@@ -125,6 +107,14 @@ def take_axes(tree: text.Section) -> dict[str, SweepAxis]:
     if math.prod(len(axis.values) for axis in axes.values()) > MAX_POINTS:
         raise InputError(f"{where}: a sweep may have at most {MAX_POINTS:,} points.")
     return axes
+
+
+def require_not_swept(overrides: Iterable[str], axes: Mapping[str, SweepAxis]) -> None:
+    """Refuses a `--set` of a key to which an axis would then give other values."""
+    for key in (override.partition("=")[0].strip() for override in overrides):
+        for name, axis in axes.items():
+            if key == axis.key:
+                raise InputError(f"--set {key}: the axis '{name}' gives that its values. Set sweep.{name}.values.")
 
 
 def trees_of_points(tree: text.Section, axes: Mapping[str, SweepAxis]) -> Iterator[tuple[str, text.Section]]:

@@ -25,11 +25,11 @@ from esmdriver import hub, registry
 from esmdriver.clock import CALENDARS, Calendar, Duration
 from esmdriver.errors import InputError, suggest
 from esmdriver.files import is_url
-from esmdriver.grids.shapes import named_grid
 from esmdriver.namelist.text import Origin, Section, Text
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Settings")
+DATA_SUFFIXES = (".nc", ".zarr", ".grib")
 SHORTHAND = ConfigDict(json_schema_extra={"shorthand": True})  # For a section that may be written as a value alone.
 
 
@@ -160,6 +160,12 @@ def date_of(moment: str | None, start: str, calendar: Calendar) -> str | None:
     return calendar.text(calendar.add(calendar.parse(start), Duration.parse(moment[1:])))
 
 
+def _grid_name(name: str) -> str:
+    from esmdriver.grids.shapes import named_grid  # It imports torch, which reading a campaign does not need.
+
+    return named_grid(name).name
+
+
 def _positive(duration: Duration) -> Duration:
     if not 0 < duration.nominal <= Duration(12 * 10_000).nominal:
         raise ValueError("the duration must be above zero and at most 10000y")
@@ -228,7 +234,7 @@ Offset = Annotated[Duration, PlainValidator(_duration), PlainSerializer(str), _f
 Span = Annotated[Offset, AfterValidator(_positive)]
 """A duration above zero."""
 CalendarName = Annotated[str, AfterValidator(_calendar)]
-GridName = Annotated[str, AfterValidator(lambda name: named_grid(name).name), _format("grid")]
+GridName = Annotated[str, AfterValidator(_grid_name), _format("grid")]
 """The name of a grid, such as `hpx32` or `1deg`."""
 Several = Annotated[list[T], BeforeValidator(_as_list), AfterValidator(_distinct)]
 """A list, which may be written as its only item."""
@@ -255,6 +261,10 @@ def _component(given: Any, info: ValidationInfo) -> ComponentSettings:
     if isinstance(given, ComponentSettings):
         return given
     if isinstance(given, str):
+        if given.endswith(DATA_SUFFIXES):
+            raise ValueError(f"for data in files, write {{path: {given}}}")
+        if re.fullmatch(r"[-+]?[\d.]+", given):
+            raise ValueError("this takes a source, such as {path: FILE}, and not a number")
         given = {"type": given}
     if not isinstance(given, Mapping):
         raise ValueError("this must be a type, or a mapping with a 'type' or a 'path'")

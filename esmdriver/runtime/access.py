@@ -8,6 +8,7 @@ from esmdriver.component import Tensors
 from esmdriver.coupler.state import StateFields
 from esmdriver.errors import InputError, suggest
 from esmdriver.rundir import restart
+from esmdriver.rundir.restart_reader import load_restart
 from esmdriver.runtime.leg import Leg
 from esmdriver.step import Step
 
@@ -61,11 +62,10 @@ class Access:
             state = self._loop.states[model]
             held = fields.read(state, step)
             fields.require_held([name], held, "set")
-            now = fields.with_surface(held)[name][
-                :, -1
-            ].float()  # As `get` gives it, so that setting that is no change.
+            now = fields.with_surface(held)[name][:, -1]
             wanted = torch.tensor(values[members.start : members.stop], device=now.device)
-            increments = fields.increments_for(name, wanted.double() - now.double(), held)
+            is_as_got = wanted == now.float()  # `get` rounds, and setting what it gave must be no change.
+            increments = fields.increments_for(name, (wanted - now).masked_fill(is_as_got, 0), held)
             state, _ = fields.add(state, {}, increments, step)
         self._loop.set_state(model, state, name)
 
@@ -80,7 +80,7 @@ class Access:
             return
         saved = restart.listed(case.directory.path / "restart")
         try:
-            snapshot = restart.load(saved[-1], case.ensemble.members, case.setup.device) if saved else None
+            snapshot = load_restart(saved[-1], case.ensemble.members, case.setup.device) if saved else None
         except restart.Damaged:
             snapshot = None
         if snapshot is None or snapshot.facts["finished"] != case.setup.stop:

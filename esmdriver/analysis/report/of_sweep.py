@@ -13,7 +13,7 @@ from esmdriver.analysis.report.maps import Panel, small_maps
 from esmdriver.analysis.report.page import Page, Picture
 from esmdriver.analysis.report.scales import Scale
 from esmdriver.analysis.stored import StoredStream, streams_with_records
-from esmdriver.namelist.sweep import coordinate_of, points_of
+from esmdriver.namelist.points import coordinate_of, points_of
 from esmdriver.rundir.joining import each_point, in_words, label_text
 from esmdriver.rundir.results import Sweep
 
@@ -149,5 +149,5 @@ def response(mean: xr.DataArray, axis_names: Sequence[str], title: str, caption:
         axes.set(xlabel=axis, ylabel=f"difference ({scale.label})" if scale.label else "difference")
         axes.grid(True)
         if others:
-            axes.legend(fontsize=8.5)
+            axes.legend(fontsize=8.5, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
     return Picture.of(title, caption, figure)
