@@ -41,6 +41,7 @@ nav:
       - coupling.md
       - prepare.md
       - training.md
+      - papers.md
       - external.md
       - plugins.md
       - hpc.md

@@ -1,6 +1,6 @@
 # OceanFlow's 120-day simulations from the first 20 days of 2020, under ERA5. It needs your data.
-# Prepare and train train-paper-oceanflow.yaml first. oceanflow-variants.yaml, oceanflow-forecasts.yaml and
-# oceanflow-2024.yaml extend this one.
+# Prepare and train train-paper-oceanflow.yaml first. oceanflow-perlin.yaml, oceanflow-deterministic.yaml,
+# oceanflow-forecasts.yaml and oceanflow-2024.yaml extend this one.
 # Then: esmdriver score runs/oceanflow-hindcasts --truth oceanflow.zarr --climatology 1993 2017 --baseline none
 run:
   directory: runs/oceanflow-hindcasts

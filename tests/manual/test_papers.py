@@ -82,6 +82,19 @@ def test_the_long_runs(archive, name):
     )
 
 
+def test_the_indices_of_a_long_run_are_scored_against_ufs_replay(archive):
+    settings = [*TOY, "run.length=16d", "run.directory=indices", "history={monthly: null, equator: null, zonal: null}"]
+    run = esmdriver.run(catalogue.copy_example("five-years", archive)[0], settings)
+    ice = {"path": str(archive / "ufs/fv3.zarr"), "mask": {"land": "land"}}
+    scores = esmdriver.score(run.directory, {"path": str(archive / "ufs/mom6.zarr"), "fallback": ice}, "indices")
+    truth = scores.truth_values.isel(init_time=0, lead=0)
+    assert abs(truth.sel(field="global_anomaly")) < 1 and scores.climatology_values.notnull().all()
+    cover = xr.open_zarr(archive / "ufs/fv3.zarr").icec.isel(time=0) > 0
+    of_rows = cover.where(cover.grid_yt < 0, 0).mean("grid_xt").values
+    extent = 510.06 * of_rows @ np.polynomial.legendre.leggauss(8)[1] / 2  # The globe has 510 million km2.
+    assert float(truth.sel(field="ice_extent_south")) == pytest.approx(float(extent), rel=0.03)
+
+
 def test_the_training_set(archive):
     small = ["model.grid=hpx8", "model.widths=[4, 4]", "prepare.stop=1994-01-17", "compute.processes=1"]
     esmdriver.prepare(catalogue.copy_example("train-paper-dlesym", archive)[0], small)
