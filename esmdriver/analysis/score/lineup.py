@@ -50,9 +50,9 @@ class Start:
         return self.streams[0].run.calendar.month(self.time)
 
     @property
-    def directories(self) -> list[str]:
+    def directories(self) -> tuple[str, ...]:
         """Each model's run."""
-        return [str(stream.run.directory) for stream in self.streams]
+        return tuple(str(stream.run.directory) for stream in self.streams)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The order in which records are scored, so that each date of the climatology is read and reduced once.
 
 Starts are taken in batches that lie close together in the year, whatever their years. A batch's records are taken by
-the date in the year that they are valid for.
+the date in the year that they are valid for, and workers share the dates out.
 """
 
 import itertools
@@ -29,24 +29,36 @@ class Record(NamedTuple):
         return begin, end
 
 
-def batches(starts: Sequence[Start], start_bytes: int, workers: int, by_month: bool) -> list[list[Start]]:
-    """Returns the starts in batches that fit in memory, with at least one for each worker.
-
-    With `by_month`, a batch holds all starts in one calendar month, which share their drift.
-    """
+def batches(starts: Sequence[Start], start_bytes: int, with_drift: bool) -> list[list[Start]]:
+    """Returns the starts in batches that fit in memory. Those that share their drift, by their month, stay together."""
     calendar = starts[0].streams[0].run.calendar
     ordered = sorted(starts, key=lambda start: (_date_in_year(calendar, start.time), start.time))
-    if by_month:
+    if with_drift:
         return [list(batch) for _, batch in itertools.groupby(ordered, lambda start: start.month % 12)]
-    count = max(workers, math.ceil(len(ordered) / max(1, BATCH_BYTES // start_bytes)))
+    count = math.ceil(len(ordered) / max(1, BATCH_BYTES // start_bytes))
     size = math.ceil(len(ordered) / count)
     return [ordered[first : first + size] for first in range(0, len(ordered), size)]
 
 
-def by_date(records: Sequence[Record]) -> list[Record]:
-    """Returns records in the order of the year. Those that are valid at the same time follow each other."""
-    calendar = records[0].start.streams[0].run.calendar
-    return sorted(records, key=lambda record: (_date_in_year(calendar, record.bounds[1]), record.bounds))
+def in_turn(batch: Sequence[Start], parts: int, with_drift: bool) -> list[list[Record]]:
+    """Returns a batch's records in the order of the year, cut into at most so many parts of about equal size.
+
+    The records of one date stay together. With drift, the order is by lead first, and those of one lead stay together.
+    """
+    calendar = batch[0].streams[0].run.calendar
+    keys = {}
+    for start in batch:
+        for lead in range(len(start.bounds)):
+            record = Record(start, lead)
+            date = _date_in_year(calendar, record.bounds[1])
+            keys[record] = (lead if with_drift else date, date, record.bounds)
+
+    found: list[list[Record]] = [[]]
+    for _, group in itertools.groupby(sorted(keys, key=keys.__getitem__), lambda record: keys[record][0]):
+        if len(found[-1]) >= len(keys) / parts:
+            found.append([])
+        found[-1] += group
+    return found
 
 
 def stretches(records: Sequence[Record], date_bytes: int) -> Iterator[list[Record]]:

@@ -1,6 +1,7 @@
 """What is asked of a score, in a form that can be sent to a worker."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
@@ -63,7 +64,7 @@ class Plan:
     """All that a worker needs to build its `Scorer`."""
 
     request: dict[str, Any]  # A `Request`, resolved.
-    first_runs: list[str]  # Each model's directory of the earliest start.
+    first_runs: Sequence[str]  # Each model's directory of the earliest start.
     stream: str
     of_indices: bool  # Whether the stream's indices are scored, in place of its maps.
     end: int  # Of the latest record of any start.
@@ -71,5 +72,5 @@ class Plan:
     id: str  # It keeps a lasting worker from reusing the readers of an earlier score.
 
     def to_json(self) -> str:
-        """Returns the text that `score_batch` takes."""
+        """Returns the text that `score_records` takes."""
         return json.dumps(asdict(self))

@@ -1,12 +1,13 @@
-"""Scores a batch of starts, record by record. Each worker builds a `Scorer` once."""
+"""Scores records against the truth. Each worker builds a `Scorer` once."""
 
+import itertools
 import json
 import math
 import threading
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ from esmkernels.threads import parallel
 
 GEOSTROPHIC_FIELDS = ("ssh", "uo", "vo")
 
-Terms = dict[str, np.ndarray]  # One start's, along the axes in `AXES`. A record that is not scored is NaN.
+Terms = dict[str, np.ndarray]  # Along the axes in `AXES`, of which a single record's lack the lead.
 Forecasts = dict[str, list[Ensemble]]  # Each model's forecast of each variable, at one record.
 
 
@@ -80,34 +81,19 @@ class Scorer:
         numbers = 100 * len(self._scope.areas) + 3 * math.isqrt(self._cells) * self._scope.wants("spectrum")
         return 4 * (kept_maps * self._cells + numbers * models * len(self.labels) * self.plan.leads)
 
-    def terms_of(
-        self, batch: Sequence[Start], maps: MapChoice, tick: Callable[[], None] = lambda: None
-    ) -> Iterator[Terms]:
-        """Yields the terms of each start in a batch, in order. `tick` is called after each record."""
-        terms: dict[Start, Terms] = {start: {} for start in batch}
-        records_left = {start: len(start.bounds) for start in batch}
-        waiting = deque(batch)
-        records = [Record(start, lead) for start in batch for lead in range(len(start.bounds))]
+    def terms_of(self, records: Sequence[Record], maps: MapChoice) -> Iterator[Terms]:
+        """Yields the terms of each record in turn. They must be in the order that `order.in_turn` gives."""
+        records_left = Counter(record.start for record in records)
         read = self._without_drift if self.request.remove_drift else self._read
         for record, dates, forecasts in read(records):
-            self._score(record, dates, forecasts, maps, terms[record.start])
-            tick()
-            records_left[record.start] -= 1
-            if not records_left[record.start]:
-                self._finish(record.start, terms[record.start])
-            while waiting and not records_left[waiting[0]]:
-                yield terms.pop(waiting.popleft())
-
-    def _finish(self, start: Start, terms: Terms) -> None:
-        """Adds the term that needs all of a start's records, and frees its initial state."""
-        if "truth_deviation" in terms and self._scope.wants("tendency_error"):
-            terms["tendency_error"] = _tendency_error(terms["bias"], terms["truth_deviation"])
-        for baselines in self.baselines.values():
-            baselines.forget(baselines.truth.initial_window(start.time, start.before))
+            yield self._score(record, dates, forecasts, maps)
+            start = record.start
+            records_left[start] -= 1
+            for baselines in () if records_left[start] else self.baselines.values():
+                baselines.forget(baselines.truth.initial_window(start.time, start.before))
 
     def _read(self, records: Sequence[Record]) -> Iterator[tuple[Record, dict[str, Dates], Forecasts]]:
         """Yields each record with its forecasts, and the dates of the variables that the truth can score."""
-        records = order.by_date(records)
         forecasts = one_ahead(self._forecasts, records)
         date_bytes = 4 * self._cells * sum(self.baselines[name].maps_of_a_date for name, _ in self.labels)
         for stretch in order.stretches(records, date_bytes):
@@ -118,10 +104,8 @@ class Scorer:
 
     def _without_drift(self, records: Sequence[Record]) -> Iterator[tuple[Record, dict[str, Dates], Forecasts]]:
         """Yields what `_read` does, a lead at a time, less the mean error of the starts in other years."""
-        for lead in range(self.plan.leads):
-            at_lead = [record for record in records if record.lead == lead]
-            if not at_lead:
-                return
+        for _, group in itertools.groupby(records, lambda record: record.lead):
+            at_lead = list(group)
             drifts: dict[str, Drift] = defaultdict(Drift)
             for record, dates, forecasts in self._read(at_lead):
                 for name, own in dates.items():
@@ -150,30 +134,29 @@ class Scorer:
                 found[name] = Dates(window, initial, run=(start.before[0], start.end), record=record.bounds)
         return found
 
-    def _score(
-        self, record: Record, dates: dict[str, Dates], forecasts: Forecasts, maps: MapChoice, terms: Terms
-    ) -> None:
-        """Puts one record's terms among those of its start."""
+    def _score(self, record: Record, dates: dict[str, Dates], forecasts: Forecasts, maps: MapChoice) -> Terms:
         start, lead = record
         begin, end = record.bounds
-        self._put(terms, {"lead_days": (end - start.time) / DAY}, lead)
+        terms: Terms = {}
+        self._put(terms, {"lead_days": (end - start.time) / DAY})
         surface: dict[str, Scored] = {}
         for name, models in forecasts.items():
             fields = self._fields[name]
             if self._scope.wants("plumes"):
-                self._put(terms, {"middle_days": ((begin + end) / 2 - start.time) / DAY}, lead)
+                self._put(terms, {"middle_days": ((begin + end) / 2 - start.time) / DAY})
                 for level, field in enumerate(fields):
-                    self._put(terms, {"members": padded([model.members[:, level, 0] for model in models])}, lead, field)
+                    self._put(terms, {"members": padded([model.members[:, level, 0] for model in models])}, field)
             levels = self._score_levels(name, models, dates[name]) if name in dates else {}
             for level, scored in levels.items():
-                self._put(terms, scored.terms, lead, fields[level])
+                self._put(terms, scored.terms, fields[level])
                 if lead in maps.leads and fields[level] in self.mapped_fields:
                     own_maps = scored.own_maps() if start.time == maps.example else {}
-                    self._put_maps(terms, scored.error_maps() | own_maps, maps, lead, fields[level])
+                    self._put(terms, scored.error_maps() | own_maps, fields[level])
             if 0 in levels:
                 surface[name] = levels[0]
         if self._scope.image and set(GEOSTROPHIC_FIELDS) <= set(surface) and self._scope.wants("geostrophy_error"):
-            self._put(terms, {"geostrophy_error": self._geostrophy_error(surface)}, lead)
+            self._put(terms, {"geostrophy_error": self._geostrophy_error(surface)})
+        return terms
 
     def _score_levels(self, name: str, models: Sequence[Ensemble], dates: Dates) -> dict[int, Scored]:
         reference = self.baselines[name].reference(dates)
@@ -186,18 +169,17 @@ class Scorer:
         parallel(work, len(self._fields[name]))
         return found
 
-    def _put(self, terms: Terms, values: dict[str, Any], lead: int, field: int = 0) -> None:
-        """Stores some terms at one lead, and for one field if they have that axis."""
+    def _put(self, terms: Terms, values: dict[str, Any], field: int = 0) -> None:
+        """Stores some terms of a record, for one field if they have such an axis."""
         for name, own in values.items():
-            if "field" in AXES[name]:
-                _store(terms, name, own, (field, lead), (len(self.labels), self.plan.leads))
-            else:
-                _store(terms, name, own, (lead,), (self.plan.leads,))
-
-    def _put_maps(self, terms: Terms, values: dict[str, Tensor], maps: MapChoice, lead: int, field: int) -> None:
-        place = (self.mapped_fields.index(field), maps.leads.index(lead))
-        for name, own in values.items():
-            _store(terms, name, own, place, (len(self.mapped_fields), len(maps.leads)))
+            own = own.numpy() if isinstance(own, Tensor) else own
+            if AXES[name][0] == "lead":
+                terms[name] = np.array(own, np.float32)
+                continue
+            fields = self.mapped_fields if AXES[name][0] == "map_field" else range(len(self.labels))
+            if name not in terms:
+                terms[name] = np.full((len(fields), *own.shape), np.nan, np.float32)
+            terms[name][fields.index(field)] = own
 
     def _fields_to_map(self) -> list[int]:
         """Returns each variable's level that is nearest to each of the chosen depths, or else its top one."""
@@ -240,13 +222,6 @@ class Scorer:
             height, east, north = (field[exists] for field in anomalies)
             correlations[exists] = structure.geostrophy(self._scope.image, height, east, north, areas)
         return (correlations[:-1] - correlations[-1]).abs().mean(1)
-
-
-def _store(terms: Terms, name: str, values: Any, place: tuple[int, ...], sizes: tuple[int, ...]) -> None:
-    values = values.numpy() if isinstance(values, Tensor) else values
-    if name not in terms:
-        terms[name] = np.full((*sizes, *np.shape(values)), np.nan, np.float32)
-    terms[name][place] = values
 
 
 def _ensemble(stream: StoredStream, name: str, lead: int) -> Ensemble:
@@ -326,20 +301,14 @@ def _gives_mean_of(box: Region, stream: StoredStream) -> bool:
     return bool(np.isclose(held, whole.area.sum(), rtol=1e-3))
 
 
-@np.errstate(invalid="ignore", divide="ignore")
-def _tendency_error(bias: np.ndarray, deviation: np.ndarray) -> np.ndarray:
-    """The error of the mean anomaly is the bias, since the same climatology is taken from forecast and truth."""
-    change = np.diff(bias, axis=1, prepend=np.float32("nan"))
-    return abs(change) / deviation[:, :, None]
-
-
 @lru_cache(2)
 def scorer_for(plan: str, _thread: int) -> Scorer:
     """Returns a thread's own scorer for a `Plan` in JSON."""
     return Scorer(Plan(**json.loads(plan)))
 
 
-def score_batch(plan: str, maps: MapChoice, starts: list[list[str]]) -> list[Terms]:
-    """Returns the terms of some starts, each given by its models' directories. This is the task that a worker runs."""
+def score_records(plan: str, maps: MapChoice, records: list[tuple[tuple[str, ...], int]]) -> list[Terms]:
+    """Returns the terms of some records, each given by its models' directories and its lead. A worker runs this."""
     scorer = scorer_for(plan, threading.get_ident())
-    return list(scorer.terms_of([scorer.open_start(directories) for directories in starts], maps))
+    open_start = cache(scorer.open_start)
+    return list(scorer.terms_of([Record(open_start(directories), lead) for directories, lead in records], maps))

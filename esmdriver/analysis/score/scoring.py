@@ -3,7 +3,7 @@
 import logging
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,15 @@ import torch
 import xarray as xr
 
 from esmdriver.analysis import arguments
-from esmdriver.analysis.score import bootstrap, order, table
+from esmdriver.analysis.score import bootstrap, table
 from esmdriver.analysis.score.dataset import labelled
 from esmdriver.analysis.score.drift import require_other_years
+from esmdriver.analysis.score.gathering import terms_of_starts
 from esmdriver.analysis.score.indices import IndexStream
 from esmdriver.analysis.score.lineup import Start, line_up
 from esmdriver.analysis.score.pool import Pool
 from esmdriver.analysis.score.request import MapChoice, Plan, Request
-from esmdriver.analysis.score.scorer import Scorer, Terms, score_batch, scorer_for
+from esmdriver.analysis.score.scorer import Scorer, scorer_for
 from esmdriver.analysis.score.summary import summarise
 from esmdriver.analysis.stored import StoredStream
 from esmdriver.clock import DAY
@@ -26,12 +27,9 @@ from esmdriver.errors import InputError, suggest
 from esmdriver.rundir.joining import SPACE, along_axes
 from esmdriver.rundir.results import Results, Sweep, open_run
 from esmdriver.runtime.kernels import choice_for, giving_way
-from esmdriver.runtime.tasks import run_tasks
 from esmdriver.sources.archive import releasing_files
-from esmdriver.utils.progress import progress
-from esmkernels.threads import CORES, single_threaded
+from esmkernels.threads import single_threaded
 
-WORTH_WORKERS = 1 << 31  # Bytes of forecasts, below which other processes would start too late to help.
 MOST_MODELS = 60  # A set of forecasts is kept as the bits of one integer.
 
 log = logging.getLogger("esmdriver")
@@ -178,14 +176,12 @@ def _score_models(opened: Sequence[Results], stream: str | None, request: Reques
     )
     pool = Pool(len(starts), models, models + len(request.baseline_names))
     numbers = {start: number for number, start in enumerate(starts)}
-    records = sum(len(start.bounds) for start in starts)
     with single_threaded(), torch.no_grad(), releasing_files(), giving_way(choice_for(request.compute.kernels)):
         scorer = Scorer(plan, starts[0])
         _require_fine_enough(scorer, starts)
         maps = _choose_maps(scorer, starts)
-        with progress(0, records, lambda done, _: f"record {done} of {records}") as bar:
-            for start, terms in _terms_of_starts(scorer, starts, maps, bar):
-                pool.add(numbers[start], terms)
+        for start, terms in terms_of_starts(scorer, starts, maps):
+            pool.add(numbers[start], terms)
     scorer_for.cache_clear()
 
     _report_what_is_missing(pool, scorer, starts)
@@ -273,34 +269,6 @@ def _choose_maps(scorer: Scorer, starts: Sequence[Start]) -> MapChoice:
             "and the truth must cover the lead."
         )
     return MapChoice()
-
-
-def _terms_of_starts(
-    scorer: Scorer, starts: Sequence[Start], maps: MapChoice, bar: Callable[[float], None]
-) -> Iterator[tuple[Start, Terms]]:
-    """Yields each start with its terms, from workers if they are asked for or worth starting."""
-    compute = scorer.request.compute
-    first = starts[0].streams
-    records = sum(len(start.bounds) for start in starts)
-    size = 4 * sum(stream.members for stream in first) * first[0].grid.cells * len(scorer.labels) * records
-    has_workers = compute.scheduler or (compute.processes > 1 if compute.processes else size > WORTH_WORKERS)
-    workers = (compute.processes or CORES) if has_workers else 1
-    batches = order.batches(starts, scorer.start_bytes(maps), workers, by_month=scorer.request.remove_drift)
-    done = 0
-
-    def advance(count: int = 1) -> None:
-        nonlocal done
-        done += count
-        bar(done)
-
-    if not has_workers:
-        for batch in batches:
-            yield from zip(batch, scorer.terms_of(batch, maps, advance), strict=True)
-        return
-    tasks = [(scorer.plan.to_json(), maps, [start.directories for start in batch]) for batch in batches]
-    for terms, batch in zip(run_tasks(score_batch, tasks, compute), batches):
-        yield from zip(batch, terms)
-        advance(sum(len(start.bounds) for start in batch))
 
 
 def _report_what_is_missing(pool: Pool, scorer: Scorer, starts: Sequence[Start]) -> None:
