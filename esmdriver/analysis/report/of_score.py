@@ -16,6 +16,7 @@ from esmdriver.analysis.report.score_series import Model
 from esmdriver.rundir.joining import AXES, each_point, in_words
 
 MOST_PANELS = 4
+LARGEST_RATIO = 4  # Of spread to skill, that is shown. With few starts the error may be nearly zero by chance.
 
 _LINES = {  # Each baseline's colour and style.
     "persistence": ("#888888", ":"),
@@ -132,9 +133,10 @@ def _by_lead(scores: xr.Dataset, models: Sequence[Model], titles: Mapping[str, s
             if "forecast" in scores[name].dims and forecast in scores.forecast.values:
                 line = {"color": colour, "ls": style, "label": forecast.replace("_", " "), "zorder": 2}
                 _draw_line(axes, scores[[name]].sel(forecast=forecast), name, line)
+        axes.set(xlabel="lead (days)", title=titles[name], ylim=(None if name in _CAN_BE_NEGATIVE else 0, None))
         if name == "spread_skill":
             axes.axhline(1, color="black", lw=0.8)
-        axes.set(xlabel="lead (days)", title=titles[name], ylim=(None if name in _CAN_BE_NEGATIVE else 0, None))
+            axes.set_ylim(0, np.clip(axes.get_ylim()[1], 1.05, LARGEST_RATIO))
     charts.legend(figure, panels)
     caption = ""
     if any(f"{name}_interval" in scores for name in measures):

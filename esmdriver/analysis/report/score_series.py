@@ -41,7 +41,8 @@ class Model:
 
     def scale(self, kind: Any = "value") -> Scale:
         """Returns how its only field is shown."""
-        return Scale({"units": self.scores.field_units.item(), "long_name": self.scores.field_name.item()}, kind)
+        attrs = {"units": self.scores.field_units.item(), "long_name": self.scores.field_name.item()}
+        return Scale(attrs, "change" if kind == "value" and self.scores.is_anomaly else kind)
 
 
 def by_start(models: Sequence[Model], leads: Sequence[int], in_units: str) -> Picture | None:

@@ -42,6 +42,11 @@ class Climatology:
         """Each year's departure from the mean."""
         return torch.sub(self.members, self.normal, out=empty(*self.members.shape))
 
+    @cached_property
+    def sum_of_squares(self) -> Tensor:
+        """Of the anomalies, over the years."""
+        return _sum_of_products(self.anomalies, self.anomalies)
+
 
 @dataclass(frozen=True)
 class DampedPersistence:
@@ -226,9 +231,8 @@ class Baselines:
             return None
         years = len(before.years)
         after = climatology.anomalies
-        if years == len(after):
-            final_squares = climatology.moments["std"].square() * (years - 1)
-        else:
+        final_squares = climatology.sum_of_squares
+        if years < len(after):
             after = after[before.years]
             final_squares = _sum_of_products(after, after)
         products = _sum_of_products(after, before.anomalies)

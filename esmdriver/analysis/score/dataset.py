@@ -53,6 +53,7 @@ def labelled(
     coords["depth"] = "field", list(depths), {"units": "m"}
     coords["field_units"] = "field", [scorer.attrs[name]["units"] for name in names]
     coords["field_name"] = "field", [scorer.attrs[name]["long_name"].partition(", ensemble")[0] for name in names]
+    coords["is_anomaly"] = "field", ["difference" in scorer.attrs[name].get("units_metadata", "") for name in names]
     if "init_time" in sizes:
         times = np.array([start.time for start in lineup.starts])
         axis = cf.time_arrays("init_time", calendar, first.start, times, None)["init_time"]

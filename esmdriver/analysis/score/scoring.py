@@ -280,6 +280,9 @@ def _report_what_is_missing(pool: Pool, scorer: Scorer, starts: Sequence[Start])
         in_two_years = " in two years, for its drift" if scorer.request.remove_drift else ""
         raise InputError(f"The truth must cover the run{in_two_years}, and {problem}.")
 
+    asked = scorer.request.variables or starts[0].streams[0].quantities
+    if unscored := [name for name in asked if name not in scorer.truths]:
+        log.info("Not scored, since the truth or a model cannot supply it: %s.", ", ".join(unscored))
     available = pool.available_starts
     of_models = available[..., 0]
     missed = sum(len(start.bounds) for start in starts) - of_models.sum(1).min()

@@ -48,7 +48,7 @@ def summarise(pool: Pool, wanted: Collection[str], block: int, of_indices: bool)
         "starts": (("field", "lead"), pool.is_scored.sum(0, np.int32), counted),
         "available_starts": (BY_FORECAST[:3], pool.available_starts, {"long_name": "starts for which it exists"}),
     }
-    for name, variable in found.items():
+    for name, variable in sorted(found.items()):
         if long_name := _long_name(name, wanted):
             variables[name] = (*variable, {"long_name": long_name})
     if scales is not None:
@@ -93,7 +93,7 @@ def _compared(main: Arrays, models: int, wanted: Collection[str]) -> Arrays:
         found[f"{name}_gain"] = 1 - main[name][..., :1, :] / main[name]
     for name in (main.keys() - {"spread"}) & found.keys() if models > 1 else ():
         found[f"{name}_difference"] = main[name][..., :, None, :] - main[name][..., None, :models, :]
-    return dict(sorted(found.items(), key=lambda item: (item[0] != "rmse", item[0])))
+    return found
 
 
 def _on_axes(arrays: Arrays, leading: tuple[str, ...], prefix: str = "", are_intervals: bool = False) -> Variables:

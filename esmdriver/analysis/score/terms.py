@@ -20,6 +20,7 @@ from esmkernels.statistics import statistics
 MEAN, VARIANCE, EMPIRICAL_CRPS, FAIR_CRPS = range(4)  # The places along the axis of moments.
 FAR = 6.0  # Standard deviations, beyond which a tail is nothing in float32, and only slows the arithmetic down.
 WHOLE_BOX = 0.95  # The share of the Nino 3.4 box in which the truth must have values.
+ROUNDING = 1e-5  # A variance below this share of the squared mean is that of a uniform field, in float32.
 SHOWN_MEMBERS = 3  # Whose maps are kept.
 
 _COVERAGES = torch.tensor(COVERAGES, dtype=torch.float32)
@@ -258,8 +259,10 @@ def _area_means(moments: Tensor, observed: Tensor, normal: Tensor, weights: Tens
         y = observed - centre
         mean_x = mean(x)
         mean_y = mean(y)
-        variances = (mean(x * x) - mean_x * mean_x) * (mean(y * y) - mean_y * mean_y)
-        terms["pearson"] = (mean(x * y) - mean_x * mean_y) / variances.sqrt()
+        variance_y = mean(y * y) - mean_y * mean_y
+        variances = (mean(x * x) - mean_x * mean_x) * variance_y
+        pearson = (mean(x * y) - mean_x * mean_y) / variances.sqrt()
+        terms["pearson"] = pearson.where(variance_y > ROUNDING * mean_y * mean_y, torch.nan)
     return terms
 
 
