@@ -161,6 +161,7 @@ def test_days_and_dates_with_slashes():
         ("date,x\n1982-01-01,1\n1982-13-01,2\n", "'1982-13-01' in the column 'date' is not a date"),
         ("date,x\n1982-01-01,1,5\n1982-02-01,2,5\n", "Expected 2 fields"),
         ("year,Jan,x\n1982,1,2\n", "needs a column 'date'"),
+        ("date,x\n", "no rows"),
         ("1982-01-01,1\n", "no line of headings"),
     ],
 )
@@ -174,6 +175,8 @@ def test_an_unknown_marker_of_missing_data_must_be_named():
     with pytest.raises(InputError, match=r"'-88.8' .* far from all the others"):
         read(text)
     assert len(read(text, missing=-88.8)[0]) == 71
+    pressures, _ = read("date,x\n1982-01,990\n1982-02,999\n1982-03,1010\n1982-04,-999\n")
+    assert list(pressures.values()) == [990, 999, 1010]
 
 
 def test_published_series(home, shared):

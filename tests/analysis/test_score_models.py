@@ -1,5 +1,7 @@
 """Models side by side, the climatology and the baselines, maps, and means over fields."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -214,3 +216,12 @@ def test_drift_is_removed_by_the_other_years_alone():
     np.testing.assert_array_equal(scores.rmse.drop_sel(forecast="model"), plain.rmse.drop_sel(forecast="model"))
     with pytest.raises(InputError, match="2009-01-02 has none"):
         score(campaign.runs["2009-01-02"].directory, "truth.nc", remove_drift=True)
+
+
+def test_a_sweep_over_grids_has_scores_but_no_maps(home):
+    sweep = {"size": {"key": "components.ocean.grid", "values": ["10deg", "hpx2"]}}
+    echo("run", home / "good.nc", STARTS[0], sweep=sweep)
+    scores = score("run", home / "truth.nc", variables=["sst"], measures=["rmse", "maps"], baselines=[])
+    assert "rmse_map" not in scores and scores.rmse.dims[0] == "size"
+    assert (scores.rmse.sel(size="hpx2") < scores.rmse.sel(size="10deg")).all()  # Larger cells average noise out.
+    assert "Skill by lead" in titles(esmdriver.report(tables.save(scores, Path("score.nc"))))

@@ -18,8 +18,9 @@ _YEARS = ("year", "yr")
 _MONTHS = ("month", "mo", "mon")
 _DAYS = ("day", "dy")
 _DATES = ("date", "datetime", "time")
-_DATE_FORMATS = ("ISO8601", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%b-%Y")
-_MISSING = r"|na|n/a|#n/a|nan|null|-+|\*+|-9\.990*|-99(\.0*)?|[-+]?99\.9+0*|[-+]?9{3,}(\.9*0*)?"
+_DATE_FORMATS = ("ISO8601", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%b-%Y", "%d %b %Y", "%b %Y")
+_MISSING = r"|na|n/a|#n/a|nan|null|-+|\*+"
+_NINES = r"-9\.990*|-99(\.0*)?|[-+]?99\.9+0*|[-+]?9{3,}(\.9*0*)?"  # Missing too, unless other values lie around them.
 _OUTLIER = 10  # Times the range of the middle 80% of a column. A value this far from the median marks missing data.
 
 
@@ -60,6 +61,8 @@ class Table:
         self._cells = pd.concat({path: _read(path) for path in paths})  # By file and row.
         self.columns = [str(name) for name in self._cells.columns]
 
+        if self._cells.empty:
+            raise InputError(f"{self.origin} has no rows below its headings.")
         dates, self.is_monthly = self._dates()
         if dates.duplicated().any():
             date = dates[dates.duplicated()].iloc[0]
@@ -74,6 +77,8 @@ class Table:
         values = pd.to_numeric(texts, errors="coerce").astype(float)
         self._refuse_first(column, ~np.isfinite(values), "is not a number. Correct it, or leave the cell empty")
         values = values[values != self._missing]
+        others = values[~texts.loc[values.index].str.fullmatch(_NINES)]
+        values = values[values.between(others.min(), others.max())]
         if values.empty:
             raise InputError(f"{self.origin} has no value in the column '{column}'.")
         low, median, high = (values.quantile(share, "nearest") for share in (0.1, 0.5, 0.9))
