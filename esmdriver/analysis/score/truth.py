@@ -1,6 +1,6 @@
 """The truth of a score, on a stream's grid and for the stream's records."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -13,12 +13,17 @@ from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
 from esmdriver.fields import conversion, convert
 from esmdriver.grids.shapes import Grid
+from esmdriver.sources.blocks import BLOCK_BYTES
 
 Window = tuple[int, int]  # A start and an end, which are equal for an instant.
 Reading = tuple[int, int, bool]  # A window, and whether monthly means are read as a smooth path.
 
 WEEK = 7 * DAY
 LONG_AGO = -(1 << 40)
+
+# Besides its own size, reading a record takes as long as reading this many bytes.
+COST_ALONE = 300_000
+COST_IN_BLOCK = 30_000
 
 
 class Truth:
@@ -118,11 +123,22 @@ class Truth:
         return self._kept[reading] if reading in self._kept else self._load(*reading)
 
     def keep(self, readings: Iterable[Reading]) -> None:
-        """Reads some maps ahead and forgets all others. It goes through them in time, as files are read fastest."""
+        """Reads some maps ahead and forgets all others."""
         wanted = {(t0, t1, smooth or not self.series.monthly) for t0, t1, smooth in readings}
         self._kept = {reading: values for reading, values in self._kept.items() if reading in wanted}
-        for reading in sorted(wanted - self._kept.keys()):
+        missing = sorted(wanted - self._kept.keys())
+        for reading in missing if self._is_worth_blocks(missing) else reversed(missing):
             self._kept[reading] = self._load(*reading)
+
+    def _is_worth_blocks(self, readings: Sequence[Reading]) -> bool:
+        """Returns whether to read forwards in time, which a source serves in long blocks, or else record by record."""
+        windows = np.array(readings, int).reshape(-1, 3)[:, :2]
+        firsts, lasts = np.searchsorted(self.series.bounds[:, 1], windows).T
+        record_bytes = 4 * self.series.grid.cells * len(self.series.depth or [0])
+        in_block = max(1, BLOCK_BYTES // record_bytes)
+        in_blocks = min(in_block * len(np.unique(lasts // in_block)), len(self.series.bounds))
+        one_by_one = np.maximum(lasts - firsts, 1).sum()
+        return bool(in_blocks * (record_bytes + COST_IN_BLOCK) < one_by_one * (record_bytes + COST_ALONE))
 
     def _covers(self, t0: int, t1: int) -> bool:
         span = self.source_field.span(t0)
