@@ -6,7 +6,7 @@ model:
 prepare:
   output: dlesym.zarr
   start: 1994-01-01
-  stop: 2022-01-01
+  stop: 2024-01-01  # With the test years, 2022 and 2023.
   states:  # UFS-Replay is two stores. The atmosphere's has the ice, which it gives as 0 on land.
     - {path: ufs/mom6.zarr}
     - {path: ufs/fv3.zarr, mask: {land: land}}

@@ -7,7 +7,7 @@ model:
 prepare:
   output: phyoceancast.zarr
   start: 1993-01-01
-  stop: 2020-01-01
+  stop: 2021-01-01  # With the test year, 2020.
   time: mean
   states: {path: glorys/*.nc}  # Daily means.
   forcing: {path: era5/*.nc}

@@ -306,4 +306,6 @@ def _on_common_records(ingredients: list[Series], field: Field, derivation: Deri
 
 
 def _subset(series: Series, records: np.ndarray) -> Series:
+    if len(records) == len(series.bounds):
+        return series
     return replace(series, bounds=series.bounds[records], load=lambda record: series.load(int(records[record])))

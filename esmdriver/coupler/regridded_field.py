@@ -10,6 +10,7 @@ from esmdriver.component import Depth, Fill
 from esmdriver.coupler.edits import Edit
 from esmdriver.coupler.remapping import Remapping
 from esmdriver.coupler.sea_range import SeaRange
+from esmdriver.coupler.slabs import Slab, Slabs
 from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
 from esmdriver.fields import vector_of
@@ -26,7 +27,8 @@ class RegriddedField:
     """A source's field on another grid and other levels, which must cover the `needed` cells.
 
     The source's land is where its record for the interval from `first` to `last` is NaN. A NaN anywhere else is an
-    error.
+    error. A cell that gets nothing from the source takes the nearest value. If no cell is needed and `fill` is false,
+    that search is spared: such cells are 0, and the caller is to mask them.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class RegriddedField:
         depth: Depth,
         first: int,
         last: int | None = None,
+        fill: bool = False,
     ) -> None:
         self.source_field = source_field
         self.grid = grid
@@ -53,26 +56,43 @@ class RegriddedField:
             component = pair.index(name)
             self.source_fields.insert(1 - component, partner)
 
-        valid = [_valid(part, part.records(first, last or first + 1)[0]) for part in self.source_fields]
-        self.wet = np.all(valid, 0)
+        self._component = component
+        fills = fill or bool(needed.any())
+        what = f"{name} in {series.origin}"
+        first_records = tuple(part.records(first, last or first + 1)[0] for part in self.source_fields)
+        self._large: Slabs | None = None
+        if depth and all(part.slab_loader for part in self.source_fields):
+            known = self.source_fields[0].slabs
+            key = tuple(self.source_fields), first_records, grid, depth, fills
+            if key not in known:
+                known[key] = Slabs(self.source_fields, first_records, depth, name in MAX_ZEROS, what)
+            self._large = known[key]
+        self._slabs = (
+            self._large.slabs if self._large else [Slab.of(self.source_fields, first_records, name in MAX_ZEROS)]
+        )
+        self.wet = self._large.wet if self._large else self._slabs[0].wet
         if not self.wet.any():
             date = source_field.calendar.text(first)
             raise InputError(f"{series.origin} has only missing values for {name} at {date}.")
-        what = f"{name} in {series.origin}"
         if name in MAX_ZEROS:
             limit = MAX_ZEROS[name] if isinstance(series.grid, Mesh) else MAX_ZEROS_OF_PRODUCTS
-            _refuse_zeros_for_land(source_field.record(self._first_record)[0].numpy()[self.wet], limit, what)
+            zeros = sum(slab.zeros for slab in self._slabs)
+            _refuse_zeros_for_land(zeros / np.count_nonzero(self.wet), limit, what)
         self.remapping = Remapping(
             source=series.grid,
             wet=self.wet,
-            levels=source_field.depth,
+            levels=self._large.levels if self._large else source_field.depth,
             target=grid,
             depth=depth,
             what=what,
             bilinear=source_field.bilinear,
             component=component,
+            fill=fills,
         )
-        self._require_coverage(needed)
+        if self._large:
+            self._large.regridders[component] = self.remapping.regridder
+        if needed.any():
+            self._require_coverage(needed)
 
         # A replacement on a finer grid is put in after regridding, so that it keeps its detail.
         editor = source_field.editor
@@ -109,20 +129,24 @@ class RegriddedField:
         values = self.sample(t0, t1, smooth, omit)
         if values.sum().isfinite():
             return values
-        for part in self.source_fields:
-            for record in part.records(t0, t1):
-                _require_values(part, record, self.wet)
+        for slab in self._slabs:
+            for part in slab.parts:
+                for record in part.records(t0, t1):
+                    _require_values(part, record, slab.wet)
         source = self.source_field
         raise InputError(f"{source.field.name} from {source.origin} is not finite at {source.calendar.text(t0)}.")
 
     def probe(self, t0: int, t1: int) -> None:
         """Checks the last record of an interval, and by it that the first record's holes are indeed land."""
-        source = self.source_field
-        valid = _require_values(source, source.records(t0, t1)[-1], self.wet)
-        if not source.field.marine:
-            _require_values(source, self._first_record, valid)
+        for slab in self._slabs:
+            source = slab.parts[self._component or 0]
+            valid = _require_values(source, source.records(t0, t1)[-1], slab.wet)
+            if not source.field.marine:
+                _require_values(source, self._first_record, valid)
 
     def _remapped(self, t0: int, t1: int, smooth: bool, omit: frozenset[Edit]) -> Tensor:
+        if self._large:
+            return self.remapping.in_depth(self._large.regridded(self._component, t0, t1, smooth))
         parts = [part.read(t0, t1, smooth, omit) for part in self.source_fields]
         if self._fill:
             parts = [self._fill.apply(part) for part in parts]
@@ -162,24 +186,18 @@ class RegriddedField:
             )
 
 
-def _refuse_zeros_for_land(values: np.ndarray, limit: float, what: str) -> None:
+def _refuse_zeros_for_land(share: float, limit: float, what: str) -> None:
     """Refuses land that is 0 and not missing, as NEMO and ICON can write it. It would leak into every coast."""
-    zero = (values == 0) | (abs(values - 273.15) < 5e-5)
-    if zero.mean() > limit and not zero.all():
+    if limit < share < 1:
         raise InputError(
-            f"{what} is exactly 0 in {zero.mean():.0%} of its cells, which must be land. Give the source "
+            f"{what} is exactly 0 in {share:.0%} of its cells, which must be land. Give the source "
             "'variables: {FIELD: {missing: 0}}'. For a field at the surface, you can name a land-sea mask under 'mask'."
         )
 
 
-def _valid(source: SourceField, record: int) -> np.ndarray:
-    """Returns where all members of a record have values, as `([depth,] cell)`."""
-    return source.record(record).isfinite().all(0).numpy()
-
-
 def _require_values(source: SourceField, record: int, wet: np.ndarray) -> np.ndarray:
     """Refuses a record with a hole in `wet`, and returns where it has values."""
-    valid = _valid(source, record)
+    valid = np.isfinite(source.record(record).numpy()).all(0)
     grid = source.series.grid
     holes = (wet & ~valid).reshape(-1, grid.cells).any(0)
     if holes.any():

@@ -19,7 +19,7 @@ class Remapping:
     """Regrids each level that is needed over its own wet cells, then interpolates linearly in depth.
 
     The field goes from `source` and its `levels` to `target` and its `depth`. `what` names it in messages, and
-    `bilinear` and `component` are as for `Regridder`.
+    `bilinear`, `component` and `fill` are as for `Regridder`.
     """
 
     def __init__(
@@ -32,6 +32,7 @@ class Remapping:
         what: str,
         bilinear: bool = False,
         component: int | None = None,
+        fill: bool = True,
     ) -> None:
         if (levels is None) != (depth is None):
             article = "no" if levels is None else "a"
@@ -42,10 +43,11 @@ class Remapping:
 
         self._depth_weights = None  # `(target level, used level)`, unless the levels stay as they are.
         if levels and depth and (levels != depth or not wet.any(1).all()):
-            self._used_levels, self._depth_weights = _interpolation(levels, wet, depth, what)
-            wet = wet[self._used_levels]
+            self._used_levels, self._depth_weights = interpolation(levels, np.asarray(wet.any(1)), depth, what)
+            if len(self._used_levels) < len(wet):
+                wet = wet[self._used_levels]
             self.notes.append(f"{len(levels)} to {len(depth)} levels")
-        self.regridder = Regridder(source, wet, target, bilinear, component)
+        self.regridder = Regridder(source, wet, target, bilinear, component, fill)
         self.wet_share = self.regridder.wet_area / target.area  # Of each cell, on each level that is given out.
         if self._depth_weights is not None:
             self.wet_share = np.stack([self.wet_share[row > 0].min(0) for row in self._depth_weights])
@@ -55,7 +57,13 @@ class Remapping:
         if self._depth_weights is None:
             return self.regridder(values)
         used = values.index_select(-2, to_device(torch.tensor(self._used_levels), values.device))
-        levels = self.regridder(used).unbind(-2)
+        return self.in_depth(self.regridder(used))
+
+    def in_depth(self, regridded: Tensor) -> Tensor:
+        """Returns the target's levels, given what the `regridder` has made of the source's."""
+        if self._depth_weights is None:
+            return regridded
+        levels = regridded.unbind(-2)
         interpolated = []
         for row in self._depth_weights:
             interpolated.append(combine((level, weight) for level, weight in zip(levels, row) if weight > 0))
@@ -71,11 +79,11 @@ def _describe(source: Grid, target: Grid, bilinear: bool, is_vector: bool) -> st
     return note
 
 
-def _interpolation(
-    levels: tuple[float, ...], wet: np.ndarray, depth: tuple[float, ...], what: str
+def interpolation(
+    levels: tuple[float, ...], has_sea: np.ndarray, depth: tuple[float, ...], what: str
 ) -> tuple[list[int], np.ndarray]:
     """Returns the indices of the levels that make the depths, and their weights in each depth."""
-    usable = np.flatnonzero(wet.any(1))
+    usable = np.flatnonzero(has_sea)
     known = np.array(levels)[usable]
     first_spacing = known[1] - known[0] if len(known) > 1 else 0
     shallowest = known[0] - max(MIN_TOP_LAYER, first_spacing)

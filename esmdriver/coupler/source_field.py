@@ -1,7 +1,8 @@
 """One field of a source as a function of time, on the source's own grid."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
@@ -17,9 +18,11 @@ from esmdriver.coupler.editor import Strengths, cut
 from esmdriver.coupler.edits import Edit
 from esmdriver.errors import InputError
 from esmdriver.fields import Field, table_field
+from esmdriver.sources.slabs import SlabLoader
 
 if TYPE_CHECKING:
     from esmdriver.coupler.resampled import Resampled
+    from esmdriver.coupler.slabs import Slabs
     from esmdriver.coupler.source_editor import SourceEditor
 
 
@@ -27,11 +30,17 @@ class SourceField:
     """A field that a source stores or derives, which can be read for any interval or instant.
 
     Each record is derived from the field's ingredients and edited, and the time rule then joins the records. The
-    ingredients have the same grid and records. A stored field is its own only ingredient.
+    ingredients have the same grid and records. A stored field is its own only ingredient. Unless `keeps` is false,
+    the latest records and results stay in memory.
     """
 
     def __init__(
-        self, field: Field, ingredients: Mapping[str, Series], derive: Callable[..., Tensor] | None, calendar: Calendar
+        self,
+        field: Field,
+        ingredients: Mapping[str, Series],
+        derive: Callable[..., Tensor] | None,
+        calendar: Calendar,
+        keeps: bool = True,
     ) -> None:
         self.field = field
         self.calendar = calendar
@@ -44,10 +53,12 @@ class SourceField:
         self.partner: Callable[[], SourceField | None] = lambda: None  # The other component of a vector.
         self.sequel: Resampled | None = None  # What follows the last record: the source under `beyond`.
         self.derive = derive
+        self.slabs: dict[Hashable, Slabs] = {}  # For each use of a large field. A vector's are on its first component.
 
-        self.read = lru_cache(4)(self._read)  # Both components of a vector are read for each of them.
-        self._edited_record = lru_cache(8 if self.series.monthly else 2)(self._load_and_edit)
-        self._month = lru_cache(3)(self._month_coefficients)
+        kept_records = 8 if self.series.monthly else 2
+        self.read = lru_cache(4 if keeps else 0)(self._read)  # Both components of a vector are read for each of them.
+        self._edited_record = lru_cache(kept_records if keeps else 0)(self._load_and_edit)
+        self._month = lru_cache(3 if keeps else 0)(self._month_coefficients)
 
         starts, ends = self.series.bounds.T
         has_instants = starts[0] == ends[0]
@@ -83,6 +94,21 @@ class SourceField:
         """The time at which its own last record ends."""
         return int(self.series.bounds[-1, 1])
 
+    @property
+    def slab_loader(self) -> SlabLoader | None:
+        """What loads a few levels at a time, if the field is large and no edit or sequel needs its records whole."""
+        load = self.series.load
+        is_plain = not (self.derive or self.editor or self.sequel)
+        return load if is_plain and isinstance(load, SlabLoader) else None
+
+    def at_levels(self, levels: Sequence[int], keeps: bool) -> "SourceField":
+        """Returns some levels of one slab as a field of their own."""
+        loader = self.slab_loader
+        assert loader and self.depth
+        depth = tuple(self.depth[level] for level in levels)
+        series = replace(self.series, depth=depth, load=lambda record: loader.load_levels(record, levels))
+        return SourceField(self.field, {self.field.name: series}, None, self.calendar, keeps)
+
     def span(self, time: int) -> tuple[int, int] | None:
         """Returns the begin and end of the unbroken stretch of data that holds `time`, if there is one."""
         index = bisect_right(self._span_begins, time) - 1
@@ -117,6 +143,8 @@ class SourceField:
 
     def record(self, index: int) -> Tensor:
         """Returns a record with no edits."""
+        if self.slab_loader:  # It is too large to keep.
+            return self.slab_loader(index)
         return self._edited_record(index, self._unedited)
 
     def has_values(self, index: int) -> np.ndarray:
@@ -243,6 +271,9 @@ class SourceField:
         return monthly.coefficients(means, *self.field.bounds)
 
     def _load_and_edit(self, record: int, strengths: Strengths) -> Tensor:
+        load = self.series.load
+        if self.derive and self.field.name == "sst" and isinstance(load, SlabLoader) and not self.editor:
+            return self.derive(load.load_levels(record, [0]))
         fields = {name: series.load(record) for name, series in self.ingredients.items()}
         if self.derive:
             fields[self.field.name] = self.derive(*fields.values())

@@ -117,7 +117,14 @@ def _variable(source_field: SourceField, grid: Grid, year: _Year, prepare: Prepa
             records = _pooled(regridded, year, block, statistic) if quantile else _means(regridded, year, block)
         return (values.masked_fill(outside, torch.nan) for values in records)
 
-    return replace(whole_period, bounds=np.array(year.bounds), compute=compute, blocks=year.blocks)
+    return replace(
+        whole_period,
+        bounds=np.array(year.bounds),
+        compute=compute,
+        blocks=year.blocks,
+        read_with=source_field.field.name,
+        source_times=None,
+    )
 
 
 def _means(regridded: RegriddedField, year: _Year, block: range) -> Iterator[Tensor]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from esmdriver import hub
 from esmdriver.clock import Calendar, Schedule
-from esmdriver.component import Setup
+from esmdriver.component import Depth, Setup
 from esmdriver.coupler.links import intervals
 from esmdriver.coupler.reader import Reader, preferred
 from esmdriver.coupler.regridded_field import RegriddedField
@@ -16,7 +16,7 @@ from esmdriver.grids.shapes import Grid, named_grid
 from esmdriver.namelist.prepare import PrepareSettings
 from esmdriver.namelist.schema import CaseSettings
 from esmdriver.parallel.communicator import Communicator
-from esmdriver.preparation.product import Product, Variable, field_named, open_forcing, variable_from
+from esmdriver.preparation.product import Product, field_named, land_of, open_forcing, variable_from
 from esmdriver.runtime.case import CaseOptions, build_case
 
 Frames = Sequence[tuple[int, int]]
@@ -61,11 +61,15 @@ def for_recipe(prepare: PrepareSettings, model: Any) -> Product:
     variables = []
     needs_forcing = np.ones(grid.cells, bool)
     if readers:
-        variables = [_state(name, readers, model, grid, frames, prepare.time == "mean") for name in model.fields]
+        needs_forcing = np.zeros(grid.cells, bool)
+        is_mean = prepare.time == "mean"
+        for name in model.fields:
+            state, depth = _state(name, readers, model, grid, frames, is_mean)
+            is_marine = state.source_field.field.marine
+            variables.append(variable_from(state, depth, frames, is_mean=is_mean, is_state=is_marine))
+            needs_forcing |= ~land_of(state).reshape(-1, grid.cells)[0] if is_marine else True
         for reader in readers:
             reader.require_used("prepare.states")
-        first_records = [next(variable.compute(range(1))) for variable in variables]
-        needs_forcing = np.any([values.isfinite().reshape(-1, grid.cells)[0].numpy() for values in first_records], 0)
 
     if model.forcing or not prepare.states:
         reader, source_fields = open_forcing(prepare, setup, model.forcing)
@@ -103,8 +107,10 @@ def _frames(prepare: PrepareSettings, model: Any, setup: Setup) -> Frames:
     return frames
 
 
-def _state(name: str, readers: Sequence[Reader], model: Any, grid: Grid, frames: Frames, is_mean: bool) -> Variable:
-    """Returns one field of the states, from the first source that has it."""
+def _state(
+    name: str, readers: Sequence[Reader], model: Any, grid: Grid, frames: Frames, is_mean: bool
+) -> tuple[RegriddedField, Depth]:
+    """Returns one field of the states, from the first source that has it, and its levels."""
     field = field_named(name, readers)
     source_field = next(filter(None, (reader.source_field(field) for reader in preferred(readers, field))), None)
     if source_field is None:
@@ -113,5 +119,6 @@ def _state(name: str, readers: Sequence[Reader], model: Any, grid: Grid, frames:
         raise InputError(source_field.series.question)
     depth = tuple(model.depth or source_field.depth) if source_field.depth else None
     start, end = frames[0]
-    regridded = RegriddedField(source_field, grid, np.zeros(grid.cells, bool), depth, start if is_mean else end, end)
-    return variable_from(regridded, depth, frames, is_mean=is_mean, is_state=source_field.field.marine)
+    needed = np.zeros(grid.cells, bool)
+    first = start if is_mean else end
+    return RegriddedField(source_field, grid, needed, depth, first, end, fill=not source_field.field.marine), depth

@@ -1,14 +1,16 @@
 """The arrays of a prepared store, with their CF metadata. A record is one chunk."""
 
+from dataclasses import replace
+
 from esmdriver.grids import cf
 from esmdriver.grids.shapes import Grid
+from esmdriver.history.store import TIMES_IN_CHUNK
 from esmdriver.preparation.product import Product, Variable
 
 
 def layout(product: Product) -> dict[str, cf.Array]:
     """Returns every array of a product's store by name, coordinates included."""
     arrays = cf.space_arrays(product.grid)
-    origin = min(int(variable.bounds[0, 0]) for variable in product.variables)
     time_axes = cf.axis_names("time", (variable.bounds.tobytes() for variable in product.variables))
     depth_axes = cf.axis_names("depth", (variable.depth for variable in product.variables if variable.depth))
     for variable in product.variables:
@@ -17,7 +19,9 @@ def layout(product: Product) -> dict[str, cf.Array]:
         # Instants and means can share an axis that is stamped at the ends.
         stamps = bounds.sum(1) // 2 if product.kind == "climatology" else bounds[:, 1]
         has_length = bounds[0, 0] < bounds[0, 1]
-        arrays |= cf.time_arrays(time_axis, product.calendar, origin, stamps, bounds if has_length else None)
+        times = cf.time_arrays(time_axis, product.calendar, product.start, stamps, bounds if has_length else None)
+        for name, array in times.items():  # Their chunks must not depend on whether the store was extended.
+            arrays[name] = replace(array, chunks=(TIMES_IN_CHUNK, *array.shape[1:]))
 
         sizes = {time_axis: len(bounds)}
         if variable.members > 1:

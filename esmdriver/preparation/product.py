@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -33,6 +34,9 @@ class Variable:
     is_mean: bool  # Otherwise a record is the instant at the end of its bounds.
     compute: Callable[[range], Iterator[Tensor]]  # Yields a block's records, each as `(member, [depth,] cell)`.
     blocks: list[range]
+    probe: Callable[[], None]  # Refuses a source whose last record has holes, before all others are read.
+    read_with: str  # The same name for a vector's two components, which are made from the same records.
+    source_times: np.ndarray | None  # The end of each of the source's records, if it depends on those alone.
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,21 @@ class Product:
     variables: list[Variable]
     inputs: dict[str, str]  # The fingerprint of each file that it is made from.
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """The number of records of each variable."""
+        return {variable.field.name: len(variable.bounds) for variable in self.variables}
+
+    @property
+    def start(self) -> int:
+        """The time at which its first record begins."""
+        return min(int(variable.bounds[0, 0]) for variable in self.variables)
+
+    @property
+    def end(self) -> int:
+        """The time at which its last record ends."""
+        return max(int(variable.bounds[-1, 1]) for variable in self.variables)
+
 
 def variable_from(
     regridded: RegriddedField, depth: Depth, bounds: Sequence[Sequence[int]], *, is_mean: bool, is_state: bool = False
@@ -58,8 +77,8 @@ def variable_from(
     windows = [(start if is_mean else end, end) for start, end in bounds]
     if problem := source_field.lack(windows[0][0], windows[-1][1]):
         raise InputError(f"{problem}. Prepare only the dates that the data cover.")
-    regridded.probe(*windows[-1])
-    land = torch.tensor(regridded.remapping.wet_share < 0.5 if is_state else False)
+    land = torch.tensor(land_of(regridded) if is_state else False)
+    is_plain = not any(part.editor or part.sequel for part in regridded.source_fields)
     smooth = not (is_state and source_field.series.dated)
 
     def compute(block: range) -> Iterator[Tensor]:
@@ -74,7 +93,15 @@ def variable_from(
         is_mean=is_mean,
         compute=compute,
         blocks=[range(first, min(first + BLOCK, len(windows))) for first in range(0, len(windows), BLOCK)],
+        probe=partial(regridded.probe, *windows[-1]),
+        read_with=regridded.source_fields[0].field.name,
+        source_times=source_field.series.bounds[:, 1] if is_plain else None,
     )
+
+
+def land_of(regridded: RegriddedField) -> np.ndarray:
+    """Returns where a state has no value, as `([depth,] cell)`."""
+    return regridded.remapping.wet_share < 0.5
 
 
 def field_named(name: str, readers: Sequence[Reader]) -> Field:

@@ -24,6 +24,8 @@ from esmdriver.files import is_url, retry, zarr_store
 STORE_FORMAT = 1  # The version of history stores and prepared stores.
 INVENTORY = "inventory.json"
 COORDINATES = re.compile(r"(time|lat|lon)(_bnds)?|cell|member|depth(_[0-9]+)?|wet_area")
+# The folder of a prepared store for files that are not arrays. Zarr warns of any that lie outside an array's folder.
+NOTES = "time"
 
 IsOwnLeg = Callable[[str | None], bool]
 
@@ -72,6 +74,11 @@ class Contents:
         except ValueError:
             return empty
         return empty if inventory and not self._is_own_leg(inventory.get("leg_id")) else inventory
+
+    def final_records(self, name: str) -> int:
+        """Returns how many records of an array its inventory lists."""
+        inventory = self._inventory(name)
+        return inventory["records"] if inventory else 0
 
     def _ending(self, key: str) -> str:
         """A file's last bytes are Zarr's checksum of it."""

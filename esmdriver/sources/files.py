@@ -19,7 +19,7 @@ import xarray as xr
 from esmdriver import hub, registry
 from esmdriver.errors import InputError
 from esmdriver.files import attempt, is_url, replacing, zarr_store
-from esmdriver.rundir import fingerprints
+from esmdriver.rundir import fingerprints, ownership
 from esmdriver.utils.cache import keep_within_limit, place
 
 # Packing and fill values are decoded, and times stay numbers.
@@ -112,8 +112,7 @@ def _directory(path: Path) -> File:
     """Returns the Zarr store or the restart that a directory is."""
     fingerprint = partial(fingerprints.of_store, path)
     if any((path / name).exists() for name in _STORE_MARKERS):
-        opener = partial(xr.open_dataset, zarr_store(str(path)), engine="zarr", consolidated=False, **_OPEN_OPTIONS)
-        return File(str(path), version="", open=opener, fingerprint=fingerprint, zarr=path)
+        return File(str(path), version="", open=partial(_open_store, path), fingerprint=fingerprint, zarr=path)
     from esmdriver.rundir import restart
     from esmdriver.sources.restarts import open_restart
 
@@ -124,6 +123,20 @@ def _directory(path: Path) -> File:
         examples = " or ".join(map(str, [*history[:1], saved[-1]]))
         raise InputError(f"{path} is a run. Name one of its history stores or restarts, such as {examples}.")
     raise InputError(f"{path} is a directory but not a Zarr store. For the files in it, write {path}/*.nc.")
+
+
+def _open_store(path: Path) -> xr.Dataset:
+    """Goes by each array's own metadata, since the consolidated copy may be out of date.
+
+    While a prepared store is being lengthened, its arrays disagree. That copy then describes the part that is complete.
+    """
+    opener = partial(xr.open_dataset, zarr_store(str(path)), engine="zarr", **_OPEN_OPTIONS)
+    try:
+        return opener(consolidated=False)
+    except ValueError:
+        if "esmdriver_end" not in (ownership.attributes_of(str(path)) or {}):
+            raise
+        return opener(consolidated=True)
 
 
 def _by_content(location: str, version: str, path: Path) -> Iterator[File]:

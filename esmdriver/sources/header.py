@@ -89,7 +89,7 @@ def read_header(file: File) -> Header:
 
 def _shared(values: np.ndarray) -> np.ndarray:
     """Returns an equal array that is already in memory, if any. An archive's files repeat their coordinates."""
-    if values.size < 10_000:
+    if values.size < 1000:
         return values
     return _large_arrays.setdefault((values.shape, values.dtype, digest(values)), values)
 

@@ -1,6 +1,6 @@
 """One field across many files, in time order and in the field's units."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -19,8 +19,10 @@ from esmdriver.sources.averaging import require_plain_values, stated_averaging
 from esmdriver.sources.blocks import Block, BlockReader, OpenDataset
 from esmdriver.sources.index import RecordIndex, Times
 from esmdriver.sources.layout import Layout
+from esmdriver.sources.slabs import SlabLoader
 from esmdriver.sources.stamps import timeline_of
 from esmdriver.sources.timeline import Timeline
+from esmkernels.codes import look_up
 
 MAX_KEPT_BYTES = 1 << 26  # A smaller block stays in memory beside the next.
 
@@ -91,11 +93,16 @@ class Records:
             notes += (f"totals over {Duration(seconds=self._accumulation.seconds(0))}",)
         if layout.variable.name != self.field.name:
             notes = (layout.variable.name, *notes)
+
+        def load(k: int, levels: Sequence[int] | None = None) -> Tensor:
+            return self.load(int(line.records[k]), levels=levels)
+
+        slabs = self._readers[0].slabs
         return Series(
             self.origin,
             layout.space.grid,
             line.bounds,
-            lambda k: self.load(int(line.records[k])),
+            SlabLoader(slabs, load) if slabs else load,
             depth=layout.depth,
             members=layout.members,
             thread_safe=True,
@@ -108,12 +115,15 @@ class Records:
             notes=notes,
         )
 
-    def load(self, record: int, alone: bool = False) -> Tensor:
-        """Returns a record as `(member, [depth,] cell)`. With `alone`, those that follow are not read ahead."""
+    def load(self, record: int, alone: bool = False, levels: Sequence[int] | None = None) -> Tensor:
+        """Returns a record as `(member, [depth,] cell)`, or only some neighbouring `levels` of it.
+
+        With `alone`, those that follow are not read ahead.
+        """
         first, *others = self._index.entries(record)
-        values = self._converted(first, record, alone)
+        values = self._converted(first, record, alone, levels)
         for other in others:
-            duplicate = self._converted(other, record, alone)
+            duplicate = self._converted(other, record, alone, levels)
             if _differ(values, duplicate):
                 one, another = (self.layouts[self._index.files[entry]].what for entry in (first, other))
                 date = self.calendar.text(self.stamps[record])
@@ -123,16 +133,25 @@ class Records:
             values = correct(values, int(self.stamps[record]))
         return values
 
-    def _converted(self, entry: int, record: int, alone: bool) -> Tensor:
+    def _converted(self, entry: int, record: int, alone: bool, levels: Sequence[int] | None) -> Tensor:
         """Returns an entry in the field's units, with no value on land. Refuses values that are not possible."""
         file = int(self._index.files[entry])
         layout = self.layouts[file]
         conversion = self._conversions[file]
-        stored = self._stored(entry, alone)
+        table = None
+        if levels is None:
+            stored = self._stored(entry, alone)
+        else:
+            block = self._readers[file].read_levels(int(self._index.positions[entry]), levels)
+            stored = _on_grid(block.values[0], layout)
+            table = block.table
         scale = conversion.scale
         if conversion.accumulated:
             scale /= self._accumulation.seconds(record)
-        values = convert(stored, scale, conversion.offset)
+        if table is None:
+            values = convert(stored, scale, conversion.offset)
+        else:
+            values = look_up(convert(torch.from_numpy(table), scale, conversion.offset), stored.numpy())
         if self._sea is not None:
             values = values.where(self._sea, torch.nan)
 
@@ -147,7 +166,8 @@ class Records:
             self._plausible_files.add(file)
 
         def describe_value(index: int) -> str:
-            value = float(stored.reshape(-1)[index])
+            number = stored.numpy().flat[index]
+            value = float(number if table is None else table[number])
             place = layout.space.grid.place(index % stored.shape[-1])
             return f"{layout.what} is {value:.6g} at {date()}, at {place}"
 
@@ -170,10 +190,7 @@ class Records:
         position = int(self._index.positions[entry])
         block = self._block_with(file, position, alone)
         self._last_positions[file] = position
-        layout = self.layouts[file]
-        stored = layout.space.arrange(block.values[position - block.first])
-        stored = stored.astype(stored.dtype.newbyteorder("="), copy=False)
-        return torch.from_numpy(stored if layout.depth else stored[:, 0])
+        return _on_grid(block.values[position - block.first], self.layouts[file])
 
     def _block_with(self, file: int, position: int, alone: bool) -> Block:
         if block := self._kept_block(file, position):
@@ -212,6 +229,13 @@ class Records:
         """Returns an accumulated record, in the field's units times seconds."""
         entry = self._index.entries(record)[0]
         return self._stored(entry, alone=True).double() * self._conversions[self._index.files[entry]].scale
+
+
+def _on_grid(record: np.ndarray, layout: Layout) -> Tensor:
+    """Returns one record of a block as `(member, [depth,] cell)`."""
+    stored = layout.space.arrange(record)
+    stored = stored.astype(stored.dtype.newbyteorder("="), copy=False)
+    return torch.from_numpy(stored if layout.depth else stored[:, 0])
 
 
 def _differ(values: Tensor, duplicate: Tensor) -> bool:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from esmdriver.grids.shapes import Axis, Grid, Healpix, LatLon, Reduced
 DECIMALS = 4  # Coordinates stored as float32 and as float64 agree to this many.
 
 Arrange = Callable[[np.ndarray], np.ndarray]  # From a file's horizontal axes to a grid's axis of cells.
+
+# The files and the variables of an archive share one grid, whose geometry can take hundreds of megabytes.
+_grids: WeakValueDictionary[str, LatLon] = WeakValueDictionary()
 
 
 def nside_of(cells: int) -> int:
@@ -72,6 +76,7 @@ def latlon(lat: np.ndarray, lon: np.ndarray, bounds: np.ndarray | None, what: st
     if min(len(rows), len(columns)) < 2 or not (abs(latitudes) <= 90).all() or not np.isfinite(longitudes).all():
         raise InputError(f"{what} needs at least two latitudes within 90 degrees of the equator, and two longitudes.")
     grid = LatLon(_rows(latitudes, None if bounds is None else bounds[rows]), _columns(longitudes))
+    grid = _grids.setdefault(grid.key, grid)
     row_runs = _runs(rows)
     column_runs = _runs(columns)
 

@@ -43,11 +43,16 @@ class _Packing:
 
 
 def not_data(
-    values: np.ndarray, attrs: Mapping[Any, Any], encoding: Mapping[Any, Any], use_ranges: bool
+    values: np.ndarray,
+    attrs: Mapping[Any, Any],
+    encoding: Mapping[Any, Any],
+    use_ranges: bool,
+    count: Callable[[], np.ndarray] | None = None,
 ) -> np.ndarray | None:
     """Returns where unpacked values are flags or lie outside the valid range, or None if nothing declares either.
 
-    xarray has masked the fill values, and leaves these alone.
+    xarray has masked the fill values, and leaves these alone. If the values are a table, `count` tells how often each
+    of them occurs in the data.
     """
     packing = _Packing(
         stored=np.dtype(encoding.get("dtype", values.dtype)),
@@ -66,7 +71,7 @@ def not_data(
                 outside |= values < numbers.min() - packing.tolerance
             if key != "valid_min":
                 outside |= values > numbers.max() + packing.tolerance
-        if _are_codes_or_outliers(values[outside], values.size):
+        if _are_codes_or_outliers(values, outside, count() if count else None):
             masks.append(outside)
     if _is_number(attrs.get("flag_values")):
         masks += [abs(values - flag) <= packing.tolerance for flag in packing.unpack(attrs, "flag_values")]
@@ -81,9 +86,14 @@ def _is_number(value: Any) -> bool:
     return np.asarray(value).dtype.kind in "iuf"
 
 
-def _are_codes_or_outliers(invalid: np.ndarray, size: int) -> bool:
+def _are_codes_or_outliers(values: np.ndarray, outside: np.ndarray, counts: np.ndarray | None) -> bool:
     """Where much of a record is invalid, in many different values, the range is from before a change of units."""
-    return invalid.size < 0.01 * size or len(np.unique(invalid)) <= MOST_CODES
+    if counts is None:
+        is_rare = np.count_nonzero(outside) < 0.01 * values.size
+    else:
+        is_rare = counts[outside].sum() < 0.01 * counts.sum()
+        outside = outside & (counts > 0)
+    return bool(is_rare) or len(np.unique(values[outside])) <= MOST_CODES
 
 
 def has_stale_ranges(time: Variable | None) -> bool:

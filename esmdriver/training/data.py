@@ -77,6 +77,11 @@ class TrainingSet:
         first = stores[0].variables
         self.calendar = first[names[0]].records.calendar
         for archive, store in zip(self.archives, stores):
+            if not len(store.ends):
+                raise InputError(
+                    f"The variables of {archive.origin} have no frame in common. If its forcing was prepared for the "
+                    "middle of each frame, give 'model.forcing_time: middle'."
+                )
             for name, variable in store.variables.items():
                 if variable.stored != first[name].stored or variable.records.calendar != self.calendar:
                     raise InputError(

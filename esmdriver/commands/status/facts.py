@@ -11,7 +11,7 @@ from esmdriver.errors import InputError
 from esmdriver.files import is_url
 from esmdriver.namelist.period import folder_of
 from esmdriver.namelist.sweep import folder_of_point, points_of
-from esmdriver.preparation.destination import NOTHING_COMPLETE, work_directory
+from esmdriver.preparation.destination import is_finished, work_directory
 from esmdriver.rundir import lock, ownership, restart
 from esmdriver.rundir.completeness import Contents
 from esmdriver.rundir.directory import RunDirectory
@@ -252,8 +252,7 @@ def _of_preparation(store: Path) -> Facts:
     last_leg = legs[-1] if legs else {}
     news = holder["news"] if holder else last_leg
     outcome = _outcome(directory.path, legs) if legs else "killed"
-    is_filled = attrs.get("complete_until", NOTHING_COMPLETE) != NOTHING_COMPLETE
-    if is_filled and not holder:
+    if is_finished(attrs) and not holder:
         lost = Contents(str(store)).missing_files()
         outcome = f"incomplete: it has lost {len(lost)} of its files" if lost else "finished"
     elif outcome == "finished":

@@ -4,6 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from esmkernels.cpu.simd import (
@@ -50,6 +51,37 @@ def apply_channels_last(x: Tensor, matrix: Sparse) -> Tensor:
     work = partial(_mix, csr, x.numpy(), out.numpy())
     parallel_ranges(work, batch * matrix.rows, grain=1 + GRAIN // channels)
     return out
+
+
+def add_masked(
+    x: np.ndarray, wet: np.ndarray, matrix: Sparse, scales: np.ndarray, factors: np.ndarray | None, total: np.ndarray
+) -> None:
+    """Adds the matrix times the `wet` cells of one map to a float64 `total`.
+
+    Each weight is first multiplied by its row's scale, and then by its own factor. Rows whose scale is 0 are skipped.
+    """
+    csr = _CSRArrays(*(tensor.numpy() for tensor in matrix.on(torch.device("cpu"))))
+    _add_masked(csr, x, wet, scales, factors, total)
+
+
+@kernel
+def _add_masked(
+    csr: _CSRArrays, x: np.ndarray, wet: np.ndarray, scales: np.ndarray, factors: np.ndarray | None, out: np.ndarray
+) -> None:
+    offsets, columns, weights = csr
+    for row in range(len(out)):
+        scale = scales[row]
+        if scale == 0:
+            continue
+        total = out[row]
+        for entry in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+            cell = np.uint32(columns[entry])
+            if wet[cell]:
+                weight = scale * weights[entry]
+                if factors is not None:
+                    weight *= factors[entry]
+                total += weight * x[cell]
+        out[row] = total
 
 
 @kernel

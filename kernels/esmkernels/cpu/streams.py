@@ -31,6 +31,20 @@ def any_outside(x: np.ndarray, low: np.float32, high: np.float32) -> bool:
 
 
 @kernel
+def look_up(table: np.ndarray, codes: np.ndarray, out: np.ndarray) -> None:
+    """Fills `out` with the table's entry for each code."""
+    for k in range(len(out)):
+        out[k] = table[codes[k]]
+
+
+@kernel
+def count_codes(codes: np.ndarray, counts: np.ndarray) -> None:
+    """Adds to `counts` how often each code occurs."""
+    for k in range(len(codes)):
+        counts[codes[k]] += 1
+
+
+@kernel
 def _join_two(low: np.ndarray, high: np.ndarray, out: np.ndarray) -> None:
     """Joins pairs of unsigned integers into integers of twice the width."""
     for k in range(len(out)):
