@@ -2,15 +2,18 @@
 
 import hashlib
 import json
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import fsspec
 import safetensors.torch
-from safetensors import SafetensorError
+import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from esmdriver import files, hub, registry
@@ -55,28 +58,61 @@ def write(path: Path, tensors: Mapping[str, Tensor], card: Any) -> None:
 
 
 def read(location: str) -> tuple[dict[str, Tensor], Any, str]:
-    """Returns the tensors, the card and the checksum of a file that `write` made."""
+    """Returns the tensors, the card and the checksum of a file that `write` made. It takes as much memory as the file."""
     try:
-        path = str(hub.local_file(location)) if hub.is_on_hub(location) else registry.locate(location)
-        with fsspec.open(path, expand=False) if files.is_url(path) else open(path, "rb") as file:
-            content = file.read()
+        with _opened(location) as file:
+            tensors, metadata, checksum = _content(file, location)
     except (OSError, ImportError, ValueError) as error:
         raise InputError(f"Cannot read the weights {location}: {getattr(error, 'strerror', None) or error}.") from None
     try:
-        tensors = safetensors.torch.load(content)
-    except SafetensorError as error:
-        pickled = content.startswith((b"PK", b"\x80")) and content[8:9] != b"{"
-        cure = "Pickled checkpoints are never loaded, because they can run code." if pickled else "Put back a copy."
-        raise InputError(f"{location} is not a whole safetensors file ({error}). {cure}") from None
-    try:
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        card = json.loads(header["__metadata__"]["esmdriver"])
+        card = json.loads(metadata["esmdriver"])
         require_format(card["format"], FORMAT, location)
     except (KeyError, TypeError, ValueError):
         raise InputError(
             f"{location} holds tensors but no description of a model. `esmdriver train` writes one."
         ) from None
-    return tensors, card, hashlib.sha256(content).hexdigest()
+    return tensors, card, checksum
+
+
+@contextmanager
+def _opened(location: str) -> Iterator[BinaryIO]:
+    """Opens a file on this machine, or a temporary copy of one at a URL."""
+    path = str(hub.local_file(location)) if hub.is_on_hub(location) else registry.locate(location)
+    with ExitStack() as stack:
+        if files.is_url(path):
+            copy = stack.enter_context(tempfile.NamedTemporaryFile())
+            with fsspec.open(path, expand=False) as remote:
+                shutil.copyfileobj(remote, copy)
+            copy.flush()
+            path = copy.name
+        yield stack.enter_context(open(path, "rb"))
+
+
+def _content(file: BinaryIO, location: str) -> tuple[dict[str, Tensor], Any, str]:
+    """Returns a file's tensors, metadata and checksum.
+
+    The library checks the file, and gives tensors that are mapped onto it. Those would change if it were overwritten,
+    so each is read into memory of its own.
+    """
+    start = file.read(9)
+    try:
+        with safe_open(file.name, "pt") as mapped:
+            names = mapped.keys()
+            tensors = {name: torch.empty_like(mapped.get_tensor(name)) for name in names}
+    except SafetensorError as error:
+        pickled = start.startswith((b"PK", b"\x80")) and start[8:] != b"{"
+        cure = "Pickled checkpoints are never loaded, because they can run code." if pickled else "Put back a copy."
+        raise InputError(f"{location} is not a whole safetensors file ({error}). {cure}") from None
+    file.seek(0)
+    head = file.read(8 + int.from_bytes(start[:8], "little"))
+    header = json.loads(head[8:])
+    checksum = hashlib.sha256(head)
+    for name in sorted(tensors, key=lambda name: header[name]["data_offsets"]):  # They follow on with no gaps.
+        content = tensors[name].view(-1).view(torch.uint8).numpy().data
+        if file.readinto(content) != len(content):  # type: ignore[attr-defined]
+            raise OSError("it was cut short while it was being read")
+        checksum.update(content)
+    return tensors, header.get("__metadata__"), checksum.hexdigest()
 
 
 def load(location: str, kind: str) -> Weights:

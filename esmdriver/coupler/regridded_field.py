@@ -10,7 +10,7 @@ from esmdriver.component import Depth, Fill
 from esmdriver.coupler.edits import Edit
 from esmdriver.coupler.remapping import Remapping
 from esmdriver.coupler.sea_range import SeaRange
-from esmdriver.coupler.slabs import Slab, Slabs
+from esmdriver.coupler.slabs import Slab, Slabs, has_values
 from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
 from esmdriver.fields import vector_of
@@ -197,7 +197,7 @@ def _refuse_zeros_for_land(share: float, limit: float, what: str) -> None:
 
 def _require_values(source: SourceField, record: int, wet: np.ndarray) -> np.ndarray:
     """Refuses a record with a hole in `wet`, and returns where it has values."""
-    valid = np.isfinite(source.record(record).numpy()).all(0)
+    valid = has_values(source.record(record).numpy())
     grid = source.series.grid
     holes = (wet & ~valid).reshape(-1, grid.cells).any(0)
     if holes.any():

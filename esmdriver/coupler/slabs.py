@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import accumulate
 from weakref import WeakValueDictionary
 
@@ -33,7 +33,7 @@ class Slab:
     def of(cls, parts: Sequence[SourceField], first_records: Sequence[int], count_zeros: bool) -> "Slab":
         """Reads one record of each part, to find the slab's land."""
         records = [part.record(record).numpy() for part, record in zip(parts, first_records)]
-        wet = np.all([np.isfinite(record).all(0) for record in records], 0)
+        wet = reduce(np.logical_and, map(has_values, records))
         zeros = _count_zeros(records[0][0], wet) if count_zeros else 0
         return cls(parts, wet, zeros)
 
@@ -80,6 +80,11 @@ class Slabs:
                 pieces[component].append(self.regridders[component].of_levels(values, first))
             del values  # Before the next slab is read.
         return {component: torch.cat(parts, -2) for component, parts in pieces.items()}
+
+
+def has_values(record: np.ndarray) -> np.ndarray:
+    """Returns where all members of a record have values, as `([depth,] cell)`."""
+    return reduce(np.logical_and, map(np.isfinite, record))
 
 
 def _count_zeros(values: np.ndarray, wet: np.ndarray) -> int:

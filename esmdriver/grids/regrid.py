@@ -228,13 +228,13 @@ def _east_and_north(grid: Grid, cells: np.ndarray) -> tuple[np.ndarray, np.ndarr
 def _cosines(source: Grid, target: Grid, source_cells: np.ndarray, target_cells: np.ndarray) -> np.ndarray:
     """Returns the cosines between east and north in some pairs of cells, as `(the target's, the source's, pair)`."""
     cosines = np.empty((2, 2, len(source_cells)))
-    target_directions = _east_and_north(target, np.arange(target.cells))
     for first in range(0, len(source_cells), BLOCK):
         block = slice(first, first + BLOCK)
         source_directions = _east_and_north(source, source_cells[block])
-        for i, onto in enumerate(target_directions):
+        cells, places = np.unique(target_cells[block], return_inverse=True)
+        for i, onto in enumerate(_east_and_north(target, cells)):
             for j, direction in enumerate(source_directions):
-                cosines[i, j, block] = np.einsum("kd,kd->k", onto[target_cells[block]], direction)
+                cosines[i, j, block] = np.einsum("kd,kd->k", onto[places], direction)
     return cosines
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -83,7 +84,8 @@ class Channels(nn.Module):
         cells = self.grid.cells
         nodes = recipe.seasons or 1
         self.embedding = nn.Parameter(torch.zeros(recipe.embedding, cells))
-        self.register_buffer("mean", torch.zeros(nodes, len(self.mean_rows), cells if recipe.seasons else 1))
+        mean_shape = (nodes, len(self.mean_rows), cells if recipe.seasons else 1)
+        self.register_buffer("mean", torch.from_numpy(np.zeros(mean_shape, np.float32)))  # It takes no memory yet.
         if self.has_constant_rows:
             self.register_buffer("constant_mean", torch.zeros(self.rows, 1))
         self.register_buffer("std", torch.ones(self.rows, 1))
@@ -105,6 +107,13 @@ class Channels(nn.Module):
         """Loads tensors that have their stored names."""
         attributes = {stored: attribute for attribute, stored in self.STORED_NAMES.items()}
         return super().load_state_dict(_renamed(state_dict, attributes), strict, assign)
+
+    def take_over(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Loads tensors that nothing else will use. The seasonal mean, which can take gigabytes, is not copied."""
+        mean = state_dict[self.STORED_NAMES["mean"]]
+        if (mean.shape, mean.dtype) == (self.mean.shape, self.mean.dtype):
+            self.mean = mean
+        self.load_state_dict(state_dict)
 
     @property
     def has_constant_rows(self) -> bool:

@@ -239,7 +239,7 @@ class EmulatedOcean:
                 fields = _stored_variables(stored.model["fields"])
                 forcing = _stored_variables(stored.model["forcing"])
                 emulator = self.Learner.Emulator(recipe, fields, forcing)
-            emulator.load_state_dict(stored.tensors)
+            emulator.take_over(stored.tensors)
         emulator.raise_limits()
         for key, asked in settings.recipe_keys.items():
             own = recipe.resolved().get(key)
