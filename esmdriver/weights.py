@@ -38,7 +38,7 @@ class Weights:
         """Turns a model's failure to build itself from these weights, in this block, into one error."""
         try:
             yield
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        except (KeyError, TypeError, ValueError, RuntimeError, MemoryError) as error:
             raise InputError(
                 f"{self.location} does not fit its own description: {one_line(error, limit=300)}"
             ) from error
@@ -58,7 +58,7 @@ def write(path: Path, tensors: Mapping[str, Tensor], card: Any) -> None:
 
 
 def read(location: str) -> tuple[dict[str, Tensor], Any, str]:
-    """Returns the tensors, the card and the checksum of a file that `write` made. It takes as much memory as the file."""
+    """Returns the tensors, the card and the checksum of a file that `write` made."""
     try:
         with _opened(location) as file:
             tensors, metadata, checksum = _content(file, location)

@@ -16,6 +16,7 @@ from esmdriver.errors import InputError, Stopped
 from esmdriver.namelist import training as schema
 from esmdriver.namelist.schema import Namelist
 from esmdriver.namelist.stored import read_provenance
+from esmdriver.namelist.values import ComponentSettings
 from esmdriver.parallel.communicator import Communicator
 from esmdriver.parallel.devices import pick_device
 from esmdriver.parallel.launch import communicator_for
@@ -56,6 +57,7 @@ def train(namelist: Namelist, overrides: Iterable[str] = ()) -> Path:
     if settings.model is None or settings.train is None:
         raise InputError("A namelist for training needs the sections 'model' and 'train'.")
     _keep_earlier_defaults(settings.train)
+    _inherit_model_keys(settings.model, settings.train)
     gpus = 0 if settings.compute.device == "cpu" else torch.cuda.device_count()
     processes = min(settings.compute.processes or 1, settings.train.batch)
     if gpus:
@@ -70,6 +72,16 @@ def _keep_earlier_defaults(settings: schema.TrainSettings) -> None:
     stored = read_provenance(Path(settings.directory)).get("namelist", {})
     if "train" in stored:
         settings.take_defaults(schema.with_averages(stored)["train"])
+
+
+def _inherit_model_keys(recipe: ComponentSettings, settings: schema.TrainSettings) -> None:
+    """Gives the recipe's `INHERITED` keys, if the namelist leaves them out, the values of the model that it takes up."""
+    keys = set(getattr(recipe, "INHERITED", ())) - recipe.model_fields_set
+    earlier = read_provenance(Path(settings.directory)).get("namelist", {}).get("model")
+    if keys and not earlier and settings.weights:
+        earlier = weights.load(settings.weights, recipe.type).model.get("recipe")
+    for key in keys & set(earlier or ()):
+        recipe.__dict__[key] = earlier[key]  # Settings are frozen.
 
 
 def _assist(namelist: Namelist, communicator: Communicator, stopper: Stopper) -> None:

@@ -24,7 +24,7 @@ def test_the_papers_size():
     recipe = Recipe(grid="30deg")  # No parameter depends on the grid.
     fields = [Variable(name, "1", True, None if name == "ssh" else OceanFlow.RANDOM_DEPTH) for name in recipe.fields]
     emulator = Emulator(recipe, fields, [Variable(name, "1", False) for name in recipe.forcing])
-    assert (emulator.channels, emulator.mean.shape[:2]) == (93, (365, 47))
+    assert (emulator.channels, emulator.mean.shape[:2]) == (93, (24, 47))
     assert sum(parameter.numel() for parameter in emulator.parameters()) == pytest.approx(37.45e6, rel=0.1)
 
 

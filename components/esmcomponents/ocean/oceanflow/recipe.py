@@ -37,6 +37,7 @@ class Recipe(EmulatorRecipe):
     """The OceanFlow emulator. The defaults give about the paper's size."""
 
     TRAINING: ClassVar = {"stages": [{"rate": 1e-3}]}
+    INHERITED: ClassVar = ("seasons",)  # Left out, these are as in a training that is continued or fine-tuned.
     FREE = ("members", "references", "loss", "renew", "anchored", "learned_flow")
 
     type: str = "oceanflow"
@@ -44,7 +45,7 @@ class Recipe(EmulatorRecipe):
         "middle", description="forcing is each frame's mean, or the instant in its middle"
     )
     seasons: int = Field(
-        365, ge=0, le=366, description="with N, the networks work on anomalies from a year that is fitted at N dates"
+        24, ge=0, le=366, description="with N, the networks work on anomalies from a year that is fitted at N dates"
     )
     reference: Shape = Field(Shape(widths=(256, 512), blocks=(12, 6)), description="the deterministic operator")
     velocity: Shape = Field(Shape(widths=(256, 384), blocks=(6, 2)), description="the flow's operator")
