@@ -75,7 +75,7 @@ def _keep_earlier_defaults(settings: schema.TrainSettings) -> None:
 
 
 def _inherit_model_keys(recipe: ComponentSettings, settings: schema.TrainSettings) -> None:
-    """Gives the recipe's `INHERITED` keys, if the namelist leaves them out, the values of the model that it takes up."""
+    """Gives any `INHERITED` keys that the namelist leaves out the values of the model that is taken up."""
     keys = set(getattr(recipe, "INHERITED", ())) - recipe.model_fields_set
     earlier = read_provenance(Path(settings.directory)).get("namelist", {}).get("model")
     if keys and not earlier and settings.weights:
