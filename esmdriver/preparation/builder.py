@@ -31,7 +31,7 @@ from esmdriver.preparation.for_model import cache_of_run, for_recipe
 from esmdriver.preparation.layout import layout
 from esmdriver.preparation.origins import are_only_added_to, note_origins
 from esmdriver.preparation.product import Product
-from esmdriver.preparation.tasks import Task, divided, last_records, tasks_of
+from esmdriver.preparation.tasks import Task, divided, outermost, tasks_of
 from esmdriver.rundir import fingerprints, ownership
 from esmdriver.rundir.completeness import Contents, files_of
 from esmdriver.rundir.directory import RunDirectory
@@ -217,13 +217,13 @@ def _fill(path: Path, product: Product, earlier: Mapping[str, Any], workers: _Wo
 
 
 def _require_unchanged(path: Path, done: list[Task], workers: _Workers, only_added: bool) -> None:
-    """Refuses inputs that give other records than the store has. If files were only added, the last records tell."""
+    """Refuses inputs that give other records than the store has. If files were only added, its ends tell."""
     if not only_added:
         log.info("The inputs of %s have been copied or written since, so its records are compared with them.", path)
-    if not all(workers.run(_is_unchanged, last_records(done) if only_added else done)):
+    if not all(workers.run(_is_unchanged, outermost(done) if only_added else done)):
         cause = "have changed, or an earlier release read them differently"
         if only_added:
-            cause = "have new files that change its last records, as later months do to the path through monthly means"
+            cause = "have new files that change its first or last records, as further months of monthly means do"
         raise InputError(f"The data that {path} is made from {cause}. Remove it, or use a new output.")
 
 

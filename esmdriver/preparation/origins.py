@@ -35,11 +35,11 @@ def _marks(inputs: Mapping[str, str]) -> list[str]:
 
 
 def _source_records(product: Product, end: int) -> list[int] | None:
-    """Returns how many of its source's records each variable has up to `end`, or None if any depends on more."""
+    """Returns how many of its source's records each variable has before `end`, or None if any depends on more."""
     counts = []
     for variable in product.variables:
         times = variable.source_times
         if times is None:
             return None
-        counts.append(int(np.count_nonzero((times > product.start) & (times <= end))))
+        counts.append(int(np.count_nonzero((times > product.start) & (times < end))))
     return counts

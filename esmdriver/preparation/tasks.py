@@ -39,6 +39,8 @@ def divided(product: Product, lost: Mapping[str, Sequence[int]]) -> tuple[list[T
     return [task for task in done if task.block], [task for task in left if task.block]
 
 
-def last_records(tasks: Sequence[Task]) -> list[Task]:
-    """Returns a task for the last record of each variable among some tasks, which are in order."""
-    return list({variables: Task(variables, block[-1:]) for variables, block in tasks}.values())
+def outermost(tasks: Sequence[Task]) -> set[Task]:
+    """Returns tasks for the first and the last record of each variable among some tasks, which are in order."""
+    firsts = {variables: Task(variables, block[:1]) for variables, block in reversed(tasks)}
+    lasts = {variables: Task(variables, block[-1:]) for variables, block in tasks}
+    return {*firsts.values(), *lasts.values()}

@@ -306,3 +306,13 @@ def test_a_year_fitted_without_a_leap_year_is_smooth_in_one(nodes):
     phases = [emulator.phase(calendar, calendar.time(2004, 1, 1) + day * DAY) for day in range(366)]
     leap_year = torch.cat([emulator.mean_at(phase) for phase in phases]).numpy()
     assert abs(leap_year - (290 + 5 * np.cos(2 * np.pi * np.arange(366) / 366))[:, None]).max() < 0.05
+
+
+def test_oceanflow_keeps_the_seasons_of_the_model_that_it_takes_up(data):
+    namelist = training("oceanflow", data, [{"part": "reference", "epochs": 1}], seasons=5)
+    namelist["train"] |= {"samples": 4, "validation_samples": 4}
+    first = str(esmdriver.train(namelist))
+    del namelist["model"]["seasons"]
+    assert str(esmdriver.train(namelist)) == first
+    tuned = esmdriver.train(namelist, ["train.directory=tuned", f"train.weights={first}"])
+    assert len(weights.read(str(tuned))[0]["centre"]) == 5
