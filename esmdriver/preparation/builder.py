@@ -182,8 +182,7 @@ def _product_of(settings: AnySettings) -> Product:
 def _fill(path: Path, product: Product, earlier: Mapping[str, Any], workers: _Workers) -> None:
     """Writes the records that the store lacks, once it is known that those it has would come out the same today."""
     inputs = _inputs_of(product, workers.settings)
-    done: list[Task] = []
-    left = tasks_of(product)
+    left = tasks = tasks_of(product)
     damaged: dict[str, list[int]] = {}
     if earlier:
         contents = Contents(str(path))
@@ -193,7 +192,7 @@ def _fill(path: Path, product: Product, earlier: Mapping[str, Any], workers: _Wo
         if earlier["esmdriver_inputs"] != fingerprints.summary(inputs):
             _require_unchanged(path, done, workers, only_added=are_only_added_to(path, product, inputs))
 
-    log.info("Preparing a %s in %s: %d of %d tasks are left.", product.kind, path, len(left), len(done) + len(left))
+    log.info("Preparing a %s in %s: %d of %d tasks are left.", product.kind, path, len(left), len(tasks))
     end = product.calendar.text(product.end)
     complete_until = earlier["complete_until"] if earlier and not damaged else NOTHING_COMPLETE
     earlier_end = earlier.get("esmdriver_end") or earlier.get("complete_until")
@@ -212,7 +211,7 @@ def _fill(path: Path, product: Product, earlier: Mapping[str, Any], workers: _Wo
     store.discard(damaged)
     store.commit(complete_until, {})
     note_origins(path, product, inputs)
-    workers.run(_write, left, done_before=len(done))
+    workers.run(_write, left, done_before=len(tasks) - len(left))
     store.commit(end, product.counts, finished=True)
 
 

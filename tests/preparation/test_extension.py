@@ -181,8 +181,8 @@ def test_a_store_is_the_initial_state_the_forcing_and_the_truth():
     xr.testing.assert_equal(*scores)
 
 
-def test_a_store_of_release_0_3_is_extended():
-    shutil.copytree(ROOT / "tests/stored/prepared-0.3", ".", dirs_exist_ok=True)
+def test_a_store_from_before_extensions_existed_is_extended():
+    shutil.copytree(ROOT / "tests/stored/prepared-1", ".", dirs_exist_ok=True)
     old = xr.open_zarr("set.zarr").load()
     write_days(0, 10)
     write_days(10, 2)
