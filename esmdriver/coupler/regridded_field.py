@@ -57,7 +57,7 @@ class RegriddedField:
             self.source_fields.insert(1 - component, partner)
 
         self._component = component
-        fills = fill or bool(needed.any())
+        fills = fill or bool(needed.any() or source_field.editor)
         what = f"{name} in {series.origin}"
         first_records = tuple(part.records(first, last or first + 1)[0] for part in self.source_fields)
         self._large: Slabs | None = None

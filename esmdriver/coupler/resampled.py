@@ -18,7 +18,7 @@ class Resampled:
     """The unbroken stretch of a field that holds the time `first`, regridded so that it covers the `needed` cells."""
 
     def __init__(self, source_field: SourceField, grid: Grid, needed: np.ndarray, depth: Depth, first: int) -> None:
-        self.regridded = RegriddedField(source_field, grid, needed, depth, first)
+        self.regridded = RegriddedField(source_field, grid, needed, depth, first, fill=True)
         self.begin, self.end = source_field.span(first) or (first, first)
 
     def within(self, t0: int, t1: int) -> tuple[int, int]:

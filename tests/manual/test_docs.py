@@ -40,7 +40,8 @@ def test_the_python_example(capsys):
 
 
 def test_the_prepare_examples():
-    climatology, training_set = blocks("docs/prepare.md", "yaml")
+    climatology, training_set, test = blocks("docs/prepare.md", "yaml")
+    assert schema.load(saved(test)).run.starts[-1] == "2020-11-26"
     assert esmdriver.prepare(saved(climatology), ["compute.processes=1"]).name == "winds-clim.zarr"
     assert training.load(saved(training_set)).train.stages[1].calls == 4
     assert training.load(catalogue.example_path("train")).model.grid == "hpx16"

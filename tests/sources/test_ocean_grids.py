@@ -137,7 +137,9 @@ def regridded(data, target="hpx8", everywhere=False, name="sst", **source):
     """The values on the target, and the wet share of each cell."""
     probe, grid = Probe({"path": saved(data), **source}), named_grid(target)
     time = probe.calendar.parse("2001-01-01")
-    regridded = RegriddedField(probe.source_field(name), grid, np.full(grid.cells, everywhere), None, time, time)
+    regridded = RegriddedField(
+        probe.source_field(name), grid, np.full(grid.cells, everywhere), None, time, time, fill=True
+    )
     return regridded.read(time, time)[0].numpy(), regridded.remapping.wet_share
 
 
