@@ -16,6 +16,7 @@ train:
   data: dlesym.zarr
   years: {train: [1994, 2018], validate: [2019, 2021]}
   batch: 8
+  samples: 2280  # As many as the years have frames. They are drawn from all phases of the frame.
   micro_batch: 1
   rollout: {calls: 12, members: 8, starts: 8, every: 50}
   stages:

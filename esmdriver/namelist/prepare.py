@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from esmdriver.clock import Calendar
 from esmdriver.namelist.edits import EditSettings
 from esmdriver.namelist.period import Period
-from esmdriver.namelist.values import AnySource, GridName, LocalPath, Several
+from esmdriver.namelist.values import AnySource, GridName, LocalPath, Several, Span
 
 
 class PrepareSettings(Period):
@@ -18,6 +18,9 @@ class PrepareSettings(Period):
     states: Several[AnySource] = Field([], description="for a training set: the first source that has each field")
     edits: list[EditSettings] = []
     time: Literal["instant", "mean"] = Field("instant", description="whether a training set's states are means")
+    every: Span | None = Field(
+        None, description="between a training set's records; by default the frame, or for dlesym what the data allow"
+    )
     climatology: Literal["daily", "monthly"] | None = Field(None, description="makes a climatology")
     quantile: float | None = Field(None, gt=0, lt=1, description="of the years, in place of a climatology's mean")
     smooth: bool = Field(
@@ -30,6 +33,8 @@ class PrepareSettings(Period):
     def _check_quantile(self) -> Self:
         if self.quantile and not self.climatology:
             raise ValueError("'quantile' needs 'climatology: daily' or 'monthly'")
+        if self.every and not self.states:
+            raise ValueError("'every' is for a training set, which needs 'states'")
         if self.smooth and self.climatology != "daily":
             raise ValueError("'smooth' needs 'climatology: daily'")
         return self

@@ -25,7 +25,7 @@ from esmdriver.namelist.schema import CaseSettings
 from esmdriver.namelist.training import TrainingSettings
 from esmdriver.namelist.values import validate
 from esmdriver.preparation.climatology import climatology
-from esmdriver.preparation.continuation import AnySettings, settings_to_continue
+from esmdriver.preparation.continuation import AnySettings, settings_to_begin, settings_to_continue
 from esmdriver.preparation.destination import NOTHING_COMPLETE, work_directory
 from esmdriver.preparation.for_model import cache_of_run, for_recipe
 from esmdriver.preparation.layout import layout
@@ -229,7 +229,7 @@ def _require_unchanged(path: Path, done: list[Task], workers: _Workers, only_add
 def _taken_up(path: Path, settings: AnySettings) -> tuple[dict[str, Any], AnySettings]:
     """Returns the store's attributes, if it has been begun, and the settings to fill it by. It must be ours."""
     if not ownership.require_ours(path, "prepared store", "Use a new output."):
-        return {}, settings
+        return {}, settings_to_begin(settings)
     attrs = ownership.attributes_of(str(path)) or {}
     namelist = json.loads(attrs["esmdriver_namelist"])
     namelist = relocated(namelist, namelist["prepare"]["output"], str(path), set(texts_in(settings.resolved())))

@@ -3,15 +3,32 @@
 from pathlib import Path
 from typing import Any
 
+from esmdriver.clock import Duration
 from esmdriver.errors import InputError
 from esmdriver.namelist.schema import CaseSettings
 from esmdriver.namelist.training import TrainingSettings
+from esmdriver.preparation.for_model import finest_spacing
 from esmdriver.rundir.experiment import require_same
 
 # The keys that may differ when a store is taken up again.
 FREE_KEYS = ("compute", "train", "history", "restart", "run.directory", "run.description", "ensemble", "prepare.output")
 
 AnySettings = CaseSettings | TrainingSettings
+
+
+def settings_to_begin(settings: AnySettings) -> AnySettings:
+    """Returns the settings by which a new store is to be filled. Some models train on every phase of their frame."""
+    if isinstance(settings, CaseSettings) or not settings.prepare or settings.prepare.every:
+        return settings
+    if not settings.prepare.states or not getattr(settings.model, "TRAINS_ON_EVERY_PHASE", False):
+        return settings
+    return with_spacing(settings, finest_spacing(settings.prepare, settings.model))
+
+
+def with_spacing(settings: TrainingSettings, every: Duration | None) -> TrainingSettings:
+    """Returns the same settings with a time between the records."""
+    assert settings.prepare
+    return settings.model_copy(update={"prepare": settings.prepare.model_copy(update={"every": every})})
 
 
 def settings_to_continue(path: Path, earlier: AnySettings, settings: AnySettings) -> AnySettings:
@@ -27,7 +44,8 @@ def settings_to_continue(path: Path, earlier: AnySettings, settings: AnySettings
         assert earlier.prepare and settings.prepare
         if earlier.model and settings.model and not settings.prepare.climatology:
             _require_to_serve(path, earlier.model, settings.model, has_states=bool(earlier.prepare.states))
-            settings = settings.model_copy(update={"model": earlier.model})
+            every = settings.prepare.every or earlier.prepare.every
+            settings = with_spacing(settings, every).model_copy(update={"model": earlier.model})
             assert settings.prepare
             if settings.prepare.times[1] > earlier.prepare.times[1]:
                 free.append("prepare.stop")

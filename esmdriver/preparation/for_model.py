@@ -1,16 +1,18 @@
 """Fields on a model's grid and at its times: a forcing cache, or a training set."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from esmdriver import hub
-from esmdriver.clock import Calendar, Schedule
+from esmdriver.clock import Calendar, Duration, Schedule
 from esmdriver.component import Depth, Setup
 from esmdriver.coupler.links import intervals
 from esmdriver.coupler.reader import Reader, preferred
 from esmdriver.coupler.regridded_field import RegriddedField
+from esmdriver.coupler.source_field import SourceField
 from esmdriver.errors import InputError
 from esmdriver.grids.shapes import Grid, named_grid
 from esmdriver.namelist.prepare import PrepareSettings
@@ -93,13 +95,35 @@ def for_recipe(prepare: PrepareSettings, model: Any) -> Product:
     )
 
 
+def finest_spacing(prepare: PrepareSettings, model: Any) -> Duration:
+    """Returns the shortest time between records that divides the model's frame, and that every source resolves."""
+    setup = Setup(Calendar(prepare.calendar), *prepare.times)
+    _frames(prepare, model, setup)  # It refuses a period that is too short, before any file is opened.
+    readers = [Reader(source, setup) for source in prepare.states]
+    states = [_source_of(name, readers).series for name in model.fields]
+    forcing = [found.series for found in open_forcing(prepare, setup, model.forcing)[1]] if model.forcing else []
+    # Monthly forcing and climatologies are smooth paths, which serve any time.
+    limiting = [*states, *(series for series in forcing if series.dated and not series.monthly)]
+    if model.frame.months or model.forcing_time == "middle" or any(len(series.bounds) < 2 for series in limiting):
+        return model.frame
+    seconds = math.lcm(*(int(np.median(np.diff(series.bounds[:, 1]))) for series in limiting))
+    return model.frame if model.frame.seconds % seconds else Duration(seconds=seconds)
+
+
 def _frames(prepare: PrepareSettings, model: Any, setup: Setup) -> Frames:
-    """Returns the start and the end of each of the model's frames in the period."""
-    schedule = Schedule(setup.calendar, setup.start, model.frame)
+    """Returns the start and the end of each record in the period."""
+    every = prepare.every or model.frame
+    if every != model.frame:
+        if every.months or model.frame.months or model.frame.seconds % every.seconds:
+            raise InputError(f"prepare.every: {every} does not divide the model's frame of {model.frame}.")
+        if model.forcing and model.forcing_time == "middle":
+            raise InputError("prepare.every: records that are shorter than a frame need 'model.forcing_time: mean'.")
+    schedule = Schedule(setup.calendar, setup.start, every)
     frames = [(schedule.tick(k), schedule.tick(k + 1)) for k in range(schedule.index(setup.stop))]
-    if not frames:
+    whole_frames = Schedule(setup.calendar, setup.start, model.frame).index(setup.stop)
+    if not whole_frames:
         raise InputError(f"prepare: there is no whole frame of {model.frame} between start and stop.")
-    if prepare.states and len(frames) < 2:
+    if prepare.states and whole_frames < 2:
         raise InputError(
             f"prepare: a training set needs at least two frames of {model.frame}, and there is only one between "
             f"{prepare.start} and {prepare.stop}. Give it a longer period."
@@ -107,14 +131,19 @@ def _frames(prepare: PrepareSettings, model: Any, setup: Setup) -> Frames:
     return frames
 
 
-def _state(
-    name: str, readers: Sequence[Reader], model: Any, grid: Grid, frames: Frames, is_mean: bool
-) -> tuple[RegriddedField, Depth]:
-    """Returns one field of the states, from the first source that has it, and its levels."""
+def _source_of(name: str, readers: Sequence[Reader]) -> SourceField:
     field = field_named(name, readers)
     source_field = next(filter(None, (reader.source_field(field) for reader in preferred(readers, field))), None)
     if source_field is None:
         raise InputError(f"None of the sources under prepare.states has {name}.")
+    return source_field
+
+
+def _state(
+    name: str, readers: Sequence[Reader], model: Any, grid: Grid, frames: Frames, is_mean: bool
+) -> tuple[RegriddedField, Depth]:
+    """Returns one field of the states, from the first source that has it, and its levels."""
+    source_field = _source_of(name, readers)
     if source_field.series.question and not is_mean:
         raise InputError(source_field.series.question)
     depth = tuple(model.depth or source_field.depth) if source_field.depth else None

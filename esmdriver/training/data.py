@@ -100,20 +100,24 @@ class TrainingSet:
         return {name: variable.stored for name, variable in first.items()}
 
     def records(self) -> Iterator[tuple[int, dict[str, Tensor]]]:
-        """Yields each record of the training years, with its end, as `(member, 1, [depth,] cell)`."""
+        """Yields each record of the training years, with its end, as `(member, 1, [depth,] cell)`.
+
+        Where records are closer than a frame, those of one phase come together, each a frame after the last.
+        """
         for number, store in enumerate(self._stores):
-            for time in self._within(store.ends, self.years).tolist():
+            for time in sorted(self._within(store.ends, self.years).tolist(), key=self._phase):
                 yield time, {name: values[:, None] for name, values in self._load(number, time).items()}
 
     def windows(self, length: int, years: tuple[int, int]) -> np.ndarray:
-        """Returns the store, member and first time of each unbroken stretch of `length` records in the years."""
+        """Returns the store, member and first time of each unbroken stretch of `length` frames in the years."""
         windows = []
         for number, store in enumerate(self._stores):
             ends = self._within(store.ends, years)
-            firsts = ends[: max(0, len(ends) - length + 1)]
-            expected_lasts = [self.calendar.add(time, self._frame, length - 1) for time in firsts.tolist()]
-            unbroken = ends[length - 1 :] == expected_lasts
-            windows += [(number, member, time) for time in firsts[unbroken] for member in range(store.members)]
+            in_a_row: dict[int, int] = {}  # How many frames follow each other from each one on.
+            for time in ends[::-1].tolist():
+                in_a_row[time] = 1 + in_a_row.get(self.calendar.add(time, self._frame), 0)
+            firsts = [time for time in ends.tolist() if in_a_row[time] >= length]
+            windows += [(number, member, time) for time in firsts for member in range(store.members)]
         if not windows:
             raise InputError(f"The training data hold no {length} records in a row within {years[0]} to {years[1]}.")
         return np.array(windows)
@@ -129,6 +133,9 @@ class TrainingSet:
             name: torch.stack([record[name] for record in records]).unflatten(0, (-1, length)) for name in records[0]
         }
         return Batch(values, times=windows[:, 2].tolist())
+
+    def _phase(self, time: int) -> int:
+        return 0 if self._frame.months else time % self._frame.seconds
 
     def _within(self, ends: np.ndarray, years: tuple[int, int]) -> np.ndarray:
         start = self.calendar.time(years[0], 1, 1)
@@ -173,8 +180,8 @@ class _Variable:
             raise InputError(f"{archive.origin} is on the grid {layout.space.grid}, and the model is on {grid}.")
 
         starts, ends = records.timeline.bounds.T
-        frame_starts = np.array([records.calendar.add(end, frame, -1) for end in ends.tolist()])
-        if len(ends) < 2 or frame_starts[1] != ends[0]:
+        spacing = _spacing(records.calendar, ends, frame, may_be_finer=not middle)
+        if spacing is None:
             raise InputError(f"The model needs a record every {frame}, which {archive.origin} does not have.")
         holds_means = bool(starts[0] < ends[0])
         if middle and holds_means:
@@ -182,10 +189,16 @@ class _Variable:
                 f"{archive.origin} has {name} as means, and the model takes it in the middle of each frame. "
                 "Give 'model.forcing_time: mean'."
             )
-        # A mean over only a part of a frame is left out.
-        whole = np.flatnonzero((starts == ends) | (starts == frame_starts))
+        # A frame's mean may take several records. One that is cut short, at either end of a run, is left out.
+        self._count = frame.nominal // spacing.nominal if holds_means else 1
+        frame_starts = np.array([records.calendar.add(end, frame, -1) for end in ends.tolist()])
+        lasts = [
+            k
+            for k in range(self._count - 1, len(ends))
+            if starts[k - self._count + 1] == frame_starts[k] or not holds_means
+        ]
         to_frame_end = frame.seconds // 2 if middle else 0
-        self.index_at = {int(ends[k]) + to_frame_end: int(k) for k in whole}  # Each record, by the end of its frame.
+        self.index_at = {int(ends[k]) + to_frame_end: k for k in lasts}  # Each frame's last record, by its end.
 
         self._levels = None
         selected_depth = layout.depth
@@ -197,5 +210,17 @@ class _Variable:
         self.stored = Stored(field.units, holds_means, selected_depth)
 
     def load(self, time: int, alone: bool) -> Tensor:
-        values = self.records.load(self.index_at[time], alone)
+        last = self.index_at[time]
+        parts = [self.records.load(record, alone) for record in range(last - self._count + 1, last + 1)]
+        values = parts[0] if len(parts) == 1 else torch.stack(parts).mean(0, dtype=torch.float64).float()
         return values[:, self._levels] if self._levels else values
+
+
+def _spacing(calendar: Calendar, ends: np.ndarray, frame: Duration, may_be_finer: bool) -> Duration | None:
+    """Returns the time between some records, if it is the frame or divides it."""
+    if len(ends) < 2:
+        return None
+    if calendar.add(int(ends[1]), frame, -1) == ends[0]:
+        return frame
+    seconds = int(ends[1] - ends[0])
+    return Duration(seconds=seconds) if may_be_finer and not frame.months and frame.seconds % seconds == 0 else None

@@ -9,7 +9,9 @@ import xarray as xr
 
 import esmdriver
 from esmdriver import InputError, Stopped, weights
+from esmdriver.clock import Duration
 from esmdriver.commands.status.text import lines
+from esmdriver.training.data import TrainingSet
 from helpers import Probe, assert_same, case, cli, command, dataset, days, save, stream
 from sources.test_providers import ocean_state
 
@@ -86,6 +88,7 @@ def training_namelist():
         "output": "train.zarr",
         "start": "2001-01-01",
         "stop": "2002-05-01",
+        "every": "4d",
         "states": [{"path": "sea.nc"}],
         "forcing": {"path": "air.nc"},
     }
@@ -120,6 +123,36 @@ def test_a_training_set_holds_what_a_run_would_receive():
         esmdriver.prepare(namelist, ["prepare.stop=2002-01-01"])
     with pytest.raises(InputError, match="not an earlier prepared store"):
         esmdriver.prepare(namelist, ["prepare.output=run"])
+
+
+def test_dlesym_trains_on_every_phase_that_the_data_allow():
+    namelist = training_namelist() | HERE
+    del namelist["prepare"]["every"]
+    namelist["prepare"]["stop"] = "2001-02-10"
+
+    def samples(name, *overrides):
+        path = esmdriver.prepare(namelist, [f"prepare.output={name}", *overrides])
+        data = TrainingSet([str(path)], (2001, 2001))
+        data.select(["thetao", "ws10"], "hpx4", Duration.parse("4d"), None)
+        windows = data.windows(4, data.years)
+        batch = data.batch(windows, 4)
+        return {time: {name: x[k] for name, x in batch.values.items()} for k, time in enumerate(batch.times)}
+
+    daily = samples("daily.zarr")
+    assert len(daily) == 40 - 3 - 3 * 4 and set(np.diff(list(daily))) == {86400}
+    for day in (1, 2):  # Each phase's samples are those of a store of whole frames.
+        of_one_phase = samples(f"from{day}.zarr", "prepare.every=4d", f"prepare.start=2001-01-0{day}")
+        assert 4 * len(of_one_phase) in range(len(daily) - 3, len(daily) + 4)
+        for first, sample in of_one_phase.items():
+            for name, values in sample.items():
+                np.testing.assert_allclose(daily[first][name], values, rtol=1e-6)
+    assert samples("from1.zarr").keys() < daily.keys()  # A store keeps the spacing that it began with.
+    with pytest.raises(InputError, match="3d does not divide"):
+        samples("wrong.zarr", "prepare.every=3d")
+
+    stds = [xr.open_zarr(name, group="normalisation", consolidated=False) for name in ("daily.zarr", "from1.zarr")]
+    for name in ("scale", "tendency"):
+        np.testing.assert_allclose(stds[0][name], stds[1][name], rtol=0.15)
 
 
 def test_a_killed_build_on_two_workers_goes_on():

@@ -17,6 +17,7 @@ class Recipe(EmulatorRecipe):
     """The DLESyM-Ocean emulator. The defaults give the paper's size."""
 
     TRAINING: ClassVar = {"balance_after": 10, "clip": 0.05, "stages": [{"average": False}, {"average": True}]}
+    TRAINS_ON_EVERY_PHASE: ClassVar = True  # `prepare` keeps records as close together as the data allow.
     FREE = ("members", "alpha")
 
     grid: GridName = Field("hpx64", description="the model's grid")
