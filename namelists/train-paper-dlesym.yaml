@@ -6,7 +6,7 @@ model:
 prepare:
   output: dlesym.zarr
   start: 1994-01-01
-  stop: 2022-01-01
+  stop: 2024-01-01  # With the test years, 2022 and 2023.
   states:  # UFS-Replay is two stores. The atmosphere's has the ice, which it gives as 0 on land.
     - {path: ufs/mom6.zarr}
     - {path: ufs/fv3.zarr, mask: {land: land}}
@@ -16,6 +16,7 @@ train:
   data: dlesym.zarr
   years: {train: [1994, 2018], validate: [2019, 2021]}
   batch: 8
+  samples: 2280  # As many as the years have frames. They are drawn from all phases of the frame.
   micro_batch: 1
   rollout: {calls: 12, members: 8, starts: 8, every: 50}
   stages:
