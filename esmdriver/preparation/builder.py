@@ -1,5 +1,6 @@
 """Writes a product to Zarr in tasks on dask. A record is one chunk, so whatever a killed build wrote is whole."""
 
+import gc
 import json
 import logging
 import threading
@@ -43,6 +44,7 @@ from esmdriver.sources.archive import releasing_files
 from esmdriver.sources.files import find
 from esmdriver.training.calibration import forget_calibrations, store_calibration
 from esmdriver.utils.progress import progress
+from esmkernels import memory
 from esmkernels.threads import single_threaded
 
 T = TypeVar("T")
@@ -123,9 +125,7 @@ def prepare(namelist: schema.Namelist, overrides: Iterable[str] = ()) -> Path:
     stopper = Stopper(settings.compute.walltime, began)
     with single_threaded(), torch.no_grad(), releasing_files(), giving_way(choice_for(settings.compute.kernels)):
         _, filling = _taken_up(path, settings)
-        product = _product_of(filling)
-        for variable in product.variables:
-            variable.probe()
+        product = _probed(_product_of(filling))
         directory = work_directory(path)
         with files.writing(path), directory.claimed(f"preparing {path}"):
             earlier, filling_now = _taken_up(path, settings)
@@ -139,6 +139,9 @@ def prepare(namelist: schema.Namelist, overrides: Iterable[str] = ()) -> Path:
                 with stopper.listening(), _new_build(product) as build_id:
                     _fill(path, product, earlier, _Workers(filling, directory, stopper, build_id))
                 if isinstance(settings, TrainingSettings) and product.kind == "training":
+                    del product  # The readers of a large source hold gigabytes, which the calibration can use.
+                    gc.collect()
+                    memory.release()
                     store_calibration(settings, path)
     return path
 
@@ -177,6 +180,13 @@ def _product_of(settings: AnySettings) -> Product:
             "prepare needs a 'model' to make a training set or cache for, or 'climatology: daily' or 'monthly'."
         )
     return for_recipe(settings.prepare, settings.model)
+
+
+def _probed(product: Product) -> Product:
+    """Returns the product, once the last record of each variable has proved to be readable."""
+    for variable in product.variables:
+        variable.probe()
+    return product
 
 
 def _fill(path: Path, product: Product, earlier: Mapping[str, Any], workers: _Workers) -> None:

@@ -32,6 +32,12 @@ def empty(*shape: int, device: torch.device | None = None, dtype: torch.dtype = 
     return torch.from_numpy(view).view(dtype).view(shape)
 
 
+def release() -> None:
+    """Returns all unused buffers to the system."""
+    with _lock:
+        _free.clear()
+
+
 def _take(size: int) -> np.ndarray:
     """Returns a free block of exactly this size, or else drops the oldest surplus blocks and makes a new one."""
     with _lock:

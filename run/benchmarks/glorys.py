@@ -117,15 +117,14 @@ def _decode(kind: str, days: str) -> None:
     depth = training.load(f"train-paper-{kind}.yaml").model.depth
     levels = abs(np.subtract.outer(depth, glorys_files.DEPTH)).argmin(1)
     for path in sorted(Path("glorys").iterdir())[: int(days)]:
-        with xr.open_dataset(path, cache=False) as day:
-            day.zos.load()
+        with xr.open_dataset(path, cache=False, mask_and_scale=False) as day:
+            xr.decode_cf(day[["zos"]]).load()
             for name in ("thetao", "so", "uo", "vo"):
-                variable = day[name].variable
-                layers = levels // variable.encoding["chunksizes"][1]
+                layers = levels // day[name].encoding["chunksizes"][1]
                 for layer in np.unique(layers):
                     own = levels[layers == layer]
-                    step = np.gcd.reduce(np.diff(own)) if len(own) > 1 else 1
-                    variable[0, own[0] : own[-1] + 1 : step].load()
+                    span = day[[name]].isel(depth=slice(own[0], own[-1] + 1)).load()  # A stride would be far slower.
+                    xr.decode_cf(span if len(own) == span.sizes["depth"] else span.isel(depth=own - own[0])).load()
 
 
 class _Repeated(TrainingSet):
