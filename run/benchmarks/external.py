@@ -14,6 +14,7 @@ import esmdriver
 from benchmarks.common import Options, have, process, row, timed
 
 FIELDS, MEMBERS, STEPS = [f"s{k}" for k in range(16)], 4, 40
+ONNX_STEPS = 400
 
 
 def _start(folder: Path, rows: int) -> dict:
@@ -53,10 +54,12 @@ def _onnx(folder: Path, rows: int) -> None:
     card = {"onnx": "model.onnx", "about": "Random.", "grid": f"{180 / rows:g}deg", "step": "6h"}
     (folder / "card.yaml").write_text(yaml.safe_dump(card | {"fields": {name: {"units": "1"} for name in FIELDS}}))
     model = {"type": "exported", "card": folder / "card.yaml", "initial": {"path": folder / "start.nc"}}
-    parts = esmdriver.run(_start(folder, rows) | {"components": {"ocean": model}}).provenance["legs"][0]["seconds"]
+    # Long enough that the first steps, which share the cores with the making of the stores, do not count for much.
+    namelist = _start(folder, rows) | {"components": {"ocean": model}}
+    parts = esmdriver.run(namelist, [f"run.length={6 * ONNX_STEPS}h"]).provenance["legs"][0]["seconds"]
     with torch.no_grad():
         eager = timed(lambda: network(x)).seconds
-    row(f"exported, {rows} x {2 * rows}: a step", parts["model: ocean"] / STEPS, {"the bare torch module": eager})
+    row(f"exported, {rows} x {2 * rows}: a step", parts["model: ocean"] / ONNX_STEPS, {"the bare torch module": eager})
 
 
 def _ace(folder: Path, rows: int) -> None:
@@ -106,7 +109,7 @@ def _ace(folder: Path, rows: int) -> None:
 
 
 def models(options: Options) -> None:
-    """4 members for 40 steps of 16 fields, with monthly output"""
+    """4 members of 16 fields, with monthly output"""
     for rows in options.sizes([90], [24]):
         for peer, work in {"onnx": _onnx, "fme": _ace}.items():
             with tempfile.TemporaryDirectory() as scratch:
