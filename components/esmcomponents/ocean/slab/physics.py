@@ -3,6 +3,7 @@
 Every flux is added to exactly one reservoir, or moved between two, so the heat content changes by their sum.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -114,11 +115,13 @@ def advance(
     reference: Tensor,
     seconds: float,
     coupled: CoupledFlux | None = None,
+    transported: Sequence[Tensor] = (),
 ) -> Stepped:
     """Takes one explicit step of a day or less, from `temperature` `(member, layer, cell)` and the ice's `volume`.
 
     `correction` is the flux correction, and `reference` the temperatures that the deeper layers relax to.
     With `coupled`, one amount is added to every cell's flux, so that the sea takes just what that atmosphere gives.
+    `transported` is the heat that currents bring to each of the upper layers.
     The state is float64, because a deep layer's daily change is below the resolution of float32.
     """
     layers = temperature.float().unbind(1)
@@ -141,6 +144,8 @@ def advance(
     ]
     heating = [(1 - cover) * (into_water + correction) - basal - downward[0]]
     heating += [gained - lost + relaxed for gained, lost, relaxed in zip(downward, downward[1:], relaxation)]
+    for layer, gained in enumerate(transported):
+        heating[layer] = heating[layer] + gained
     warming = [flux * (seconds / (WATER * thickness)) for flux, thickness in zip(heating, THICKNESS)]
     temperature = temperature + torch.stack(warming, 1)
 
@@ -153,7 +158,7 @@ def advance(
         temperature=temperature,
         volume=volume,
         surface_flux=torch.lerp(into_water, into_ice, cover),
-        dynamics_flux=torch.lerp(correction, correction_under_ice, cover) + export + sum(relaxation),
+        dynamics_flux=torch.lerp(correction, correction_under_ice, cover) + export + sum([*relaxation, *transported]),
     )
 
 

@@ -33,14 +33,19 @@ class Weather:
     @staticmethod
     def evolve(state: Tensor, noise: Tensor, seconds: float) -> Tensor:
         """Returns the amplitudes so many seconds later, given standard normal noise."""
-        kept = math.exp(-seconds / MEMORY)
-        return kept * state + math.sqrt(1 - kept**2) * noise
+        return red_noise(state, noise, seconds / MEMORY)
 
     def disturb(self, state: Tensor, air: Tensor, wind: Tensor) -> tuple[Tensor, Tensor]:
         """Adds the weather to the air temperature and the wind speed. Their expected values stay the same."""
         warmth, gust = (state @ self._modes).unbind(1)
         wind_factor = torch.exp(self._wind_std * gust - self._wind_std**2 / 2)
         return air + self._air_std * warmth, wind * wind_factor
+
+
+def red_noise(state: Tensor, noise: Tensor, memories: float) -> Tensor:
+    """Returns a red noise of unit variance after so many times its memory, given standard normal noise."""
+    kept = math.exp(-memories)
+    return kept * state + math.sqrt(1 - kept**2) * noise
 
 
 def _plane_waves(grid: Grid) -> np.ndarray:
