@@ -14,12 +14,13 @@ import esmdriver
 NINO34 = {"lat": slice(-5, 5), "lon": slice(190, 240)}
 COLD_TONGUE = {"lat": slice(-5, 5), "lon": slice(160, 276)}
 EQUATOR = {"lat": slice(-2, 2), "lon": slice(140, 276)}
+EMBEDDED = {"path": "builtin:winds", "fallback": "climatology"}
 HISTORY = {"monthly": {"variables": ["sst", "ssh"], "every": "1mo", "grid": "2deg", "statistics": ["mean"]}}
 
 
-def simulated(ocean: dict, first: int, last: int, **sections: object) -> xr.Dataset:
+def simulated(ocean: dict, first: int, last: int, atmosphere: object = EMBEDDED, **sections: object) -> xr.Dataset:
     """Returns monthly SST and sea level from one year to another, with no synthetic weather."""
-    components = {"atmosphere": {"path": "builtin:winds", "fallback": "climatology"}, "ocean": ocean | {"weather": 0}}
+    components = {"atmosphere": atmosphere, "ocean": ocean | {"weather": 0}}
     with tempfile.TemporaryDirectory() as scratch:
         run = {"directory": f"{scratch}/run", "start": f"{first}-01-01", "stop": f"{last + 1}-01-01"}
         monthly = esmdriver.run({"run": run, "components": components, "history": HISTORY} | sections)["monthly"]

@@ -31,8 +31,8 @@ class Dynamic(Slab):
     """The slab with tropical waves, currents and upwelling, so that real winds give it El Nino. It needs no weights."""
 
     # run/calibrate_dynamic.py fits the mode's depth and the gains.
-    MODE = Mode(speed=2.3, depth=110, memory=1.5 * YEAR)
-    GAINS = Gains(thermocline=3, advection=0.7, upwelling=0.15)
+    MODE = Mode(speed=2.3, depth=85, memory=1.5 * YEAR)
+    GAINS = Gains(thermocline=4.5, advection=0.9, upwelling=0.5)
     INSTANTS = Slab.INSTANTS | set(FLOWING)
 
     def __init__(self, settings: Slab.Settings, setup: Setup) -> None:

@@ -20,6 +20,7 @@ SLIP = 1 / (
 )  # The friction between the surface layer and the water below, which keeps it finite at the equator.
 ENTRAINMENT = 0.75  # The share of the upwelling water that comes from below the mixed layer.
 MIXED_LAYER = THICKNESS[0]
+UPPER_OCEAN = 150.0  # Its depth, in m.
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Surface:
         identity = eye_array(edges[-1], format="csr")
         level, east, north, eastward_stress, northward_stress = (identity[a:b] for a, b in pairwise(edges))
 
-        # The waves' current is the mean over their depth. The surface layer slides over the water below.
-        share = (1 - MIXED_LAYER / mode.depth) / (DENSITY * MIXED_LAYER * (SLIP**2 + basins.coriolis**2))
+        # The waves' current is the mean over the upper ocean. The surface layer slides over the water below.
+        share = (1 - MIXED_LAYER / UPPER_OCEAN) / (DENSITY * MIXED_LAYER * (SLIP**2 + basins.coriolis**2))
         along = diags_array(share * SLIP)
         across = diags_array(share * basins.coriolis)
         self.level = level
