@@ -32,7 +32,7 @@ class Dynamic(Slab):
 
     # run/calibrate_dynamic.py fits the mode's depth and the gains.
     MODE = Mode(speed=2.3, depth=85, memory=1.5 * YEAR)
-    GAINS = Gains(thermocline=4.5, advection=0.9, upwelling=0.5)
+    GAINS = Gains(thermocline=4.32, advection=0.84, upwelling=0.79)
     INSTANTS = Slab.INSTANTS | set(FLOWING)
 
     def __init__(self, settings: Slab.Settings, setup: Setup) -> None:
