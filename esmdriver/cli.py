@@ -324,9 +324,12 @@ def report(
     subject: Annotated[
         Path, typer.Argument(metavar="RUN", help="Or other work, or a file from score, compare or sensitivity.")
     ],
+    truth: Annotated[
+        str | None, typer.Option(metavar="CSV", help="Observed indices, which are drawn over a run's plumes.")
+    ] = None,
 ) -> None:
     """Draws one self-contained HTML page of maps and series."""
-    print(f"Wrote {esmdriver.report(subject)}")
+    print(f"Wrote {esmdriver.report(subject, truth)}")
 
 
 @app.command()

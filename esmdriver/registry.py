@@ -150,7 +150,7 @@ def _builtin_folders() -> list[Path]:
 def builtin_files() -> dict[str, Path]:
     """Returns the data and weights that installed packages ship, by their names after `builtin:`."""
     paths = (path for folder in _builtin_folders() for path in folder.iterdir())
-    return {path.stem: path for path in paths if path.suffix in (".nc", ".safetensors")}
+    return {path.stem: path for path in paths if path.suffix in (".nc", ".csv", ".safetensors")}
 
 
 def locate(location: str) -> str:

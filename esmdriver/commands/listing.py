@@ -83,7 +83,7 @@ def _indices() -> Table:
 def _data() -> Table:
     rows = []
     for name, path in sorted(registry.builtin_files().items()):
-        describe = _describe_weights if path.suffix == ".safetensors" else _describe_data
+        describe = {".safetensors": _describe_weights, ".csv": _describe_table, ".nc": _describe_data}[path.suffix]
         rows.append([registry.BUILTIN + name, *describe(path)])
     return ["built-in data", "grid", "records", "what it is"], rows
 
@@ -95,6 +95,12 @@ def _describe_weights(path: Path) -> list[str]:
     _, card, _ = weights.read(str(path))
     recipe = card.get("model", {}).get("recipe", {})
     return [str(recipe.get("grid", "-")), "-", f"Weights for {card['type']}. {card['about']}"]
+
+
+def _describe_table(path: Path) -> list[str]:
+    """Returns the grid (none), the records and the description of a table, whose first line is a comment."""
+    comment, _, *rows = path.read_text().splitlines()
+    return ["-", f"{len(rows)} rows", comment.lstrip("# ")]
 
 
 def _describe_data(path: Path) -> list[str]:

@@ -9,15 +9,12 @@ from pydantic import Field
 from torch import Tensor
 
 from esmcomponents import geography
-from esmcomponents.atmosphere.climatology import Climatology
+from esmcomponents.normals import Normals
 from esmcomponents.ocean.slab import physics
 from esmcomponents.ocean.slab.weather import Weather
 from esmcomponents.seasons import Sun
 from esmdriver.clock import DAY, Duration
 from esmdriver.component import Export, Import, Setup, Spec, Tensors
-from esmdriver.coupler.reader import Reader
-from esmdriver.coupler.regridded_field import RegriddedField
-from esmdriver.fields import FIELDS
 from esmdriver.grids.shapes import Grid, named_grid
 from esmdriver.namelist.values import ComponentSettings, GridName, Span
 from esmdriver.step import Step
@@ -80,13 +77,7 @@ class Ebm:
         self._transmission = physics.transmission(grid.lat)
         self._weather = Weather(grid, settings.weather, setup.device)
 
-        reader = Reader(Climatology.Settings(type="climatology", path=["builtin:air", "builtin:slab-state"]), setup)
-        source_fields = {name: reader.source_field(FIELDS[name]) for name in NORMALS}
-        self._normals = {
-            name: RegriddedField(source_field, grid, sea, None, setup.start)
-            for name, source_field in source_fields.items()
-            if source_field
-        }
+        self._normals = Normals(NORMALS, grid, sea, setup)
 
         modes, degrees = _harmonics(grid)
         self._modes = torch.tensor(modes, device=setup.device)
@@ -96,7 +87,7 @@ class Ebm:
 
     def _normal(self, start: int, end: int, device: torch.device) -> dict[str, Tensor]:
         """The climatology over an interval, with its sunlight and the flux that its sea would take."""
-        normal = {name: regridded.read(start, end) for name, regridded in self._normals.items()}
+        normal = dict(self._normals.read(start, end))
         normal["sunlight"] = self._sun.daily_mean((start + end) // 2) * self._transmission
         air = physics.Air(normal["t2m"], normal["ws10"], normal["sunlight"])
         normal["flux"] = _flux_into_sea(normal["sst"], normal["sic"], air)

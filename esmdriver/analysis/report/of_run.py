@@ -1,6 +1,6 @@
 """The page of a run or a campaign."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ import yaml
 from esmdriver.analysis.report import charts
 from esmdriver.analysis.report.charts import Coordinate
 from esmdriver.analysis.report.maps import Panel, maps
+from esmdriver.analysis.report.observed import Observed
 from esmdriver.analysis.report.page import Page, Picture
 from esmdriver.analysis.report.scales import INK, Scale
 from esmdriver.analysis.stored import StoredStream, streams_with_records
@@ -24,14 +25,14 @@ MOST_LINES = 50  # Of single members, in a plume.
 _MEAN_YEAR = "the run's mean year"
 
 
-def page(results: Results) -> Page:
+def page(results: Results, observed: Mapping[tuple[str, str], Observed] = {}) -> Page:
     """Returns pictures of every variable and index of each stream, and the namelist."""
     namelist = results.namelist
     period = namelist["run"]
     sections = {}
     for name in results:
         streams = streams_with_records(results, name)
-        sections[f"Stream: {name}"] = list(_pictures(streams)) if streams else []
+        sections[f"Stream: {name}"] = list(_pictures(streams, observed)) if streams else []
 
     notes = [] if results.finished else ["This run has not finished. Only its complete records are drawn."]
     notes += [f"{component}: {words}" for component, words in results.provenance["about"].items()]
@@ -53,7 +54,7 @@ def page(results: Results) -> Page:
     )
 
 
-def _pictures(streams: Sequence[StoredStream]) -> Iterator[Picture]:
+def _pictures(streams: Sequence[StoredStream], observed: Mapping[tuple[str, str], Observed]) -> Iterator[Picture]:
     """Yields the maps of a campaign's last start, and the plumes of them all."""
     last = streams[-1]
     settings = last.settings
@@ -75,7 +76,9 @@ def _pictures(streams: Sequence[StoredStream]) -> Iterator[Picture]:
             wants_hovmoller = False
             yield _hovmoller(last, array, title)
     for name in settings["indices"]:
-        yield _layered_index(last, name) if last.depth(name) else _plumes(streams, name)
+        yield (
+            _layered_index(last, name) if last.depth(name) else _plumes(streams, name, observed.get((last.name, name)))
+        )
 
 
 def _last_record_in_words(stream: StoredStream) -> str:
@@ -182,8 +185,8 @@ def _layered_index(stream: StoredStream, name: str) -> Picture:
     return Picture.of(attrs["long_name"], _records_in_words(stream), figure)
 
 
-def _plumes(streams: Sequence[StoredStream], name: str) -> Picture:
-    """Returns the members of an index in every start, as values and as departures."""
+def _plumes(streams: Sequence[StoredStream], name: str, observed: Observed | None) -> Picture:
+    """Returns the members of an index in every start, as values and as departures. Observations lie over the values."""
     last = streams[-1]
     attrs = last.attributes(name)
     scale = Scale(attrs)
@@ -205,5 +208,11 @@ def _plumes(streams: Sequence[StoredStream], name: str) -> Picture:
             axes.set(ylabel=scale.label, title=heading)
     for axes in panels:
         charts.label_dates(axes.xaxis, last.run.calendar, np.r_[streams[0].bounds.mean(1), last.bounds.mean(1)])
+    caption = f"{_records_in_words(last)} Each thin line is a member."
+    if observed:
+        marker = "." if len(observed.times) < 100 else None
+        line = observed.times, scale.shown(observed.values)
+        panels[0].plot(*line, color="black", lw=1.2, marker=marker, ms=3, label="observed", zorder=4)
+        caption += f" Observed: {observed.note}."
     charts.legend(figure, panels)
-    return Picture.of(attrs["long_name"], f"{_records_in_words(last)} Each thin line is a member.", figure)
+    return Picture.of(attrs["long_name"], caption, figure)

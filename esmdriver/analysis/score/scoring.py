@@ -117,9 +117,7 @@ def score(
 
 def _truth_argument(truth: Any) -> dict[str, Any]:
     source = arguments.source(truth)
-    path = source.get("path", "") if isinstance(source, Mapping) else ""
-    first_path = path[0] if isinstance(path, list | tuple) and path else path
-    return {"table" if str(first_path).lower().endswith(table.SUFFIXES) else "truth": source}
+    return {"table" if table.is_table(source) else "truth": source}
 
 
 def _climatology_argument(climatology: Any) -> dict[str, Any]:

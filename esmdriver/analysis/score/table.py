@@ -3,14 +3,16 @@
 import glob
 import re
 import unicodedata
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pydantic import model_validator
 
+from esmdriver import registry
 from esmdriver.errors import InputError, one_line
-from esmdriver.namelist.values import LocalPath, Settings, Several
+from esmdriver.namelist.values import Location, Settings, Several
 
 SUFFIXES = (".csv", ".tsv")
 
@@ -40,9 +42,16 @@ class Column(Settings):
 class TableSettings(Settings):
     """CSV files as the truth of a score."""
 
-    path: Several[LocalPath]
+    path: Several[Location]
     variables: dict[str, Column] = {}
     missing: float | None = None  # A further value that marks missing data.
+
+
+def is_table(source: Any) -> bool:
+    """Returns whether a source, as a namelist gives it, names CSV files."""
+    path = source.get("path", "") if isinstance(source, Mapping) else ""
+    first_path = path[0] if isinstance(path, list | tuple) and path else path
+    return registry.locate(str(first_path)).lower().endswith(SUFFIXES)
 
 
 def plain(name: str) -> str:
@@ -56,8 +65,9 @@ class Table:
 
     def __init__(self, settings: TableSettings) -> None:
         self.origin = ", ".join(settings.path)
+        self.variables = settings.variables
         self._missing = settings.missing
-        paths = [path for pattern in settings.path for path in _matches(pattern)]
+        paths = [path for pattern in settings.path for path in _matches(registry.locate(pattern))]
         self._cells = pd.concat({path: _read(path) for path in paths})  # By file and row.
         self.columns = [str(name) for name in self._cells.columns]
 

@@ -31,18 +31,28 @@ def indices_in_table(settings: TableSettings, stream: IndexStream, names: list[s
             raise InputError(f"The stream '{stream.name}' has no index '{name}'. {suggest(name, stream.quantities)}")
     found = {}
     for name in names:
-        given = settings.variables.get(name, Column())
-        column = next((own for own in table.columns if plain(own) == plain(given.name or name)), None)
-        if column and not stream.depth(name):
-            found[name] = _source_field(table, column, given, stream, name)
-        elif given.name and not column:
-            raise InputError(f"{table.origin} has no column '{given.name}'. {suggest(given.name, table.columns)}")
+        if source_field := index_in_table(table, stream, name):
+            found[name] = source_field
     if not found:
-        raise InputError(
-            f"{table.origin} has no column for {' or '.join(names)}. Its columns are {', '.join(table.columns)}. "
-            f"Name one with --truth '{{path: ..., variables: {{{names[0]}: COLUMN}}}}'."
-        )
+        raise no_column(table, names)
     return found
+
+
+def index_in_table(table: Table, stream: IndexStream, name: str) -> SourceField | None:
+    """Returns the truth of an index, or None if the table has no column for it."""
+    given = table.variables.get(name, Column())
+    column = next((own for own in table.columns if plain(own) == plain(given.name or name)), None)
+    if given.name and not column:
+        raise InputError(f"{table.origin} has no column '{given.name}'. {suggest(given.name, table.columns)}")
+    return _source_field(table, column, given, stream, name) if column and not stream.depth(name) else None
+
+
+def no_column(table: Table, names: list[str]) -> InputError:
+    """Returns the error for a table that has none of some indices."""
+    return InputError(
+        f"{table.origin} has no column for {' or '.join(names)}. Its columns are {', '.join(table.columns)}. "
+        f"Name one with --truth '{{path: ..., variables: {{{names[0]}: COLUMN}}}}'."
+    )
 
 
 def _source_field(table: Table, column: str, given: Column, stream: IndexStream, name: str) -> SourceField:

@@ -26,7 +26,8 @@ class Learner(EmulatorLearner):
 
     @cached_property
     def _score(self) -> PatchEnergyScore:
-        return PatchEnergyScore(self.module.wet, self.module.grid.nside, self.module.recipe.alpha)
+        recipe = self.module.recipe
+        return PatchEnergyScore(self.module.wet, self.module.grid.nside, recipe.alpha, recipe.area_weight)
 
     def window(self, stage: Stage) -> int:
         """Returns the records in one sample: two to start from, and two for each call."""

@@ -18,7 +18,7 @@ class Recipe(EmulatorRecipe):
 
     TRAINING: ClassVar = {"balance_after": 10, "clip": 0.05, "stages": [{"average": False}, {"average": True}]}
     TRAINS_ON_EVERY_PHASE: ClassVar = True  # `prepare` keeps records as close together as the data allow.
-    FREE = ("members", "alpha")
+    FREE = ("members", "alpha", "area_weight")
 
     grid: GridName = Field("hpx64", description="the model's grid")
     fields: Names = Field(["sic", "sit", "ssh", "thetao", "so", "uo", "vo"], description="the state")
@@ -33,6 +33,9 @@ class Recipe(EmulatorRecipe):
     noise: int = Field(32, ge=0, le=4096, description="the length of the noise vector; 0 makes the model deterministic")
     members: int = Field(2, ge=1, le=64, description="of the almost-fair patch energy score")
     alpha: float = Field(0.95, ge=0, le=1, description="how fair that score is")
+    area_weight: float = Field(
+        0, ge=0, le=100, description="adds that score for means over large areas, so that their spread is learned too"
+    )
 
     @model_validator(mode="after")
     def _fit_levels_to_grid(self) -> Self:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from esmcomponents import geography
 from esmcomponents.ocean.dynamic.basins import GRID, tropics
-from esmcomponents.ocean.dynamic.normals import normal_flow
+from esmcomponents.ocean.dynamic.stress import normal_flow
 from esmcomponents.ocean.dynamic.surface import Gains, Surface
 from esmcomponents.ocean.dynamic.waves import Mode, Waves
 from esmcomponents.ocean.slab.physics import THICKNESS, WATER

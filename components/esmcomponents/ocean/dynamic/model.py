@@ -5,9 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from esmcomponents.normals import Normals
 from esmcomponents.ocean.dynamic import bursts
 from esmcomponents.ocean.dynamic.currents import Currents
-from esmcomponents.ocean.dynamic.normals import WINDS, Normals, stress_of
+from esmcomponents.ocean.dynamic.stress import WINDS, stress_of
 from esmcomponents.ocean.dynamic.surface import Gains
 from esmcomponents.ocean.dynamic.waves import Mode
 from esmcomponents.ocean.slab import physics
@@ -39,7 +40,8 @@ class Dynamic(Slab):
         super().__init__(settings, setup)
         slab = self.spec
         self._currents = Currents(slab.grid, slab.wet, self.MODE, self.GAINS, setup.device)
-        self._normals = Normals(slab.grid, slab.wet, setup)
+        self._normal_winds = Normals(WINDS, slab.grid, slab.wet, setup)
+        self._normal_sst = Normals(["sst"], slab.grid, slab.wet, setup)
         self._bursts = bursts.Bursts(self._currents.basins, settings.weather)
         tropics = self._currents.wet
         self.spec = replace(
@@ -66,8 +68,8 @@ class Dynamic(Slab):
 
     def _drivers(self, inputs: Tensors, step: Step, parts: list[Part]) -> Tensors:
         stress = torch.stack(torch.broadcast_tensors(*stress_of({name: inputs[name][:, 0] for name in WINDS})), 1)
-        normal = to_device(torch.stack(self._normals.stress(step.start, step.end), 1), step.device)
-        normal_sst = torch.stack([self._normals.sst(part.start) for part in parts], 1)
+        normal = to_device(torch.stack(stress_of(self._normal_winds.read(step.start, step.end)), 1), step.device)
+        normal_sst = torch.stack([self._normal_sst.read(part.start, part.start)["sst"] for part in parts], 1)
         return {
             **super()._drivers(inputs, step, parts),
             "stress": self._currents.onto_basins(stress - normal),

@@ -26,7 +26,8 @@ class Weather:
     def __init__(self, grid: Grid, amplitude: float, device: torch.device) -> None:
         at_equator, at_poles = AIR_SPREAD
         air_std = amplitude * (at_equator + (at_poles - at_equator) * grid.xyz[:, 2] ** 2)
-        self._modes = torch.tensor(_plane_waves(grid), dtype=torch.float32, device=device)
+        wavenumbers = 2 + 5 * (np.arange(WAVES) * 7 % WAVES) / WAVES
+        self._modes = torch.tensor(plane_waves(grid.xyz, wavenumbers), dtype=torch.float32, device=device)
         self._air_std = torch.tensor(air_std, dtype=torch.float32, device=device)
         self._wind_std = amplitude * WIND_SPREAD
 
@@ -48,13 +49,13 @@ def red_noise(state: Tensor, noise: Tensor, memories: float) -> Tensor:
     return kept * state + math.sqrt(1 - kept**2) * noise
 
 
-def _plane_waves(grid: Grid) -> np.ndarray:
-    """`(mode, cell)`, with unit variance in every cell. The waves' directions lie on a Fibonacci spiral."""
-    k = np.arange(WAVES)
-    height = (k + 0.5) / WAVES
+def plane_waves(points: np.ndarray, wavenumbers: np.ndarray) -> np.ndarray:
+    """Returns `(mode, point)`, with unit variance at every point. The waves' directions lie on a Fibonacci spiral."""
+    count = len(wavenumbers)
+    k = np.arange(count)
+    height = (k + 0.5) / count
     angle = k * math.pi * (3 - math.sqrt(5))
     radius = np.sqrt(1 - height**2)
     directions = np.stack([radius * np.cos(angle), radius * np.sin(angle), height], 1)
-    wavenumbers = 2 + 5 * (k * 7 % WAVES) / WAVES
-    phase = np.einsum("wd,cd->wc", wavenumbers[:, None] * directions, grid.xyz)
-    return np.concatenate([np.cos(phase), np.sin(phase)]) / math.sqrt(WAVES)
+    phase = np.einsum("wd,cd->wc", wavenumbers[:, None] * directions, points)
+    return np.concatenate([np.cos(phase), np.sin(phase)]) / math.sqrt(count)
