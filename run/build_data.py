@@ -10,6 +10,7 @@ Then run calibrate_slab.py, whose tables depend on these.
 import sys
 import tempfile
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,7 @@ def merge(grid: Grid, observed: np.ndarray, cover: np.ndarray, other: np.ndarray
     return trust * smooth + (1 - trust) * other
 
 
-def write(name: str, grid: LatLon, variables: dict, months: range | None, **attrs: str) -> None:
+def write(name: str, grid: LatLon, variables: dict, months: range | None, depth: Sequence[float] = (), **attrs: str) -> None:
     """`variables` maps each name to its leading axes, values, quantum and attributes."""
     coords = {key: (array.dims, array.values, array.attrs) for key, array in space_arrays(grid).items()}
     dataset = xr.Dataset(coords=coords, attrs={**attrs, "Conventions": "CF-1.11"})
@@ -84,10 +85,8 @@ def write(name: str, grid: LatLon, variables: dict, months: range | None, **attr
         packing = {"dtype": "int16", "scale_factor": quantum, "add_offset": offset, "_FillValue": -32768}
         chunks = (*(min(12, size) for size in dataset[key].shape[:-2]), *grid.shape)
         encoding[key] = packing | {"zlib": True, "complevel": 9, "shuffle": True, "chunksizes": chunks}
-    if "depth" in dataset.dims:
-        from esmcomponents.ocean.slab.physics import DEPTH
-
-        dataset.coords["depth"] = "depth", list(DEPTH[-dataset.sizes["depth"] :]), {"units": "m", "positive": "down"}
+    if len(depth):
+        dataset.coords["depth"] = "depth", list(depth), {"units": "m", "positive": "down"}
     dataset.to_netcdf(DATA / f"{name}.nc", encoding=encoding)
 
 

@@ -14,7 +14,7 @@ import xarray as xr
 from enso import EQUATOR, anomalies, nino34, observed, simulated
 
 TEST = slice("1993", "2006")
-REGION = {"lat": [-20, 30], "lon": [150, 275], "taper": 5}
+REGION = {"lat": [-20, 30], "lon": [150, 275]}
 GUSTINESS = 4.5  # In m s-1: what monthly mean vectors lack of the trade winds' mean speed.
 WIND_INDEX = {"lat": slice(-5, 5), "lon": slice(160, 220)}
 

@@ -120,9 +120,17 @@ def _mix(csr: _CSRArrays, x: np.ndarray, out: np.ndarray, first: int, last: int)
                     rest = load_masked(x, source + whole, channels - whole)
                     store_masked(out, target + whole, weight * rest, channels - whole)
                 continue
-            for c in range(0, channels, LANES):
+            for c in range(0, channels, 2 * LANES):  # Two vectors share each look at the matrix.
+                left = channels - c
                 total = splat(0)
-                for entry in range(begin, end):
-                    cell = batch * cells + columns[entry]
-                    total = fma(weights[entry], load_masked(x, cell * channels + c, channels - c), total)
-                store_up_to(out, target + c, total, channels - c)
+                second = splat(0)
+                for entry in range(np.uint64(begin), np.uint64(end)):
+                    source = (batch * cells + columns[entry]) * channels + c
+                    if left > LANES:
+                        total = fma(weights[entry], load(x, source), total)
+                        second = fma(weights[entry], load_masked(x, source + LANES, left - LANES), second)
+                    else:
+                        total = fma(weights[entry], load_masked(x, source, left), total)
+                store_up_to(out, target + c, total, left)
+                if left > LANES:
+                    store_up_to(out, target + c + LANES, second, left - LANES)

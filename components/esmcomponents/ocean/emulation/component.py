@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 import torch
 from pydantic import Field, WrapValidator, model_validator
 
+from esmcomponents.atmosphere.climatology import Climatology
 from esmcomponents.ocean.emulation.channels import Channels, Variable
 from esmcomponents.ocean.emulation.half_precision import try_float16
 from esmcomponents.ocean.emulation.random_weights import random_emulator
@@ -28,6 +29,7 @@ from esmkernels.precision import torch_precision
 
 RANDOM = "random"
 RANDOM_ABOUT = "RANDOM, UNTRAINED WEIGHTS: this run is for timing only, and its output means nothing."
+NORMAL_CURRENTS = Climatology.Settings(type="climatology", path=["builtin:currents"])
 GPU_CELLS = 2**16  # A fixed micro-batch of this many cells keeps a GPU busy. A larger one only wastes slots.
 CPU_CELLS = 2**14  # The same for one core.
 
@@ -199,7 +201,7 @@ class EmulatedOcean:
 
         sources = settings.initial or []
         if not sources and settings.weights.startswith(BUILTIN):
-            sources = [SPUN_UP]
+            sources = [SPUN_UP, NORMAL_CURRENTS] if "ssh" in emulator.recipe.fields else [SPUN_UP]
         initial = []
         if sources or not untrained:
             for field in emulator.fields:
