@@ -1,6 +1,6 @@
 """Rebuilds builtin:currents, the dynamic ocean's own mean year, from which its emulators start.
 
-    python run/build_currents.py
+python run/build_currents.py
 """
 
 import tempfile

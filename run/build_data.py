@@ -63,7 +63,9 @@ def merge(grid: Grid, observed: np.ndarray, cover: np.ndarray, other: np.ndarray
     return trust * smooth + (1 - trust) * other
 
 
-def write(name: str, grid: LatLon, variables: dict, months: range | None, depth: Sequence[float] = (), **attrs: str) -> None:
+def write(
+    name: str, grid: LatLon, variables: dict, months: range | None, depth: Sequence[float] = (), **attrs: str
+) -> None:
     """`variables` maps each name to its leading axes, values, quantum and attributes."""
     coords = {key: (array.dims, array.values, array.attrs) for key, array in space_arrays(grid).items()}
     dataset = xr.Dataset(coords=coords, attrs={**attrs, "Conventions": "CF-1.11"})

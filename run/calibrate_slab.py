@@ -104,14 +104,26 @@ def main() -> None:
         "reference": (("depth",), everywhere(reference), 0.01, {"units": "K"}),
     }
     write(
-        "slab-correction", OCEAN, tables, None, physics.DEPTH[1:], source="Fitted to OISST; the reference is from the World Ocean Atlas."
+        "slab-correction",
+        OCEAN,
+        tables,
+        None,
+        physics.DEPTH[1:],
+        source="Fitted to OISST; the reference is from the World Ocean Atlas.",
     )
     spun_up = {
         "thetao": (("time", "depth"), state[:, :4], 0.005, {}),
         "sit": (("time",), state[:, 4], 0.002, {}),
         "sic": (("time",), state[:, 5], 0.002, {}),
     }
-    write("slab-state", OCEAN, spun_up, YEAR, physics.DEPTH, source="Model output, not observations: the slab's own mean year.")
+    write(
+        "slab-state",
+        OCEAN,
+        spun_up,
+        YEAR,
+        physics.DEPTH,
+        source="Model output, not observations: the slab's own mean year.",
+    )
 
 
 if __name__ == "__main__":

@@ -71,7 +71,9 @@ def burst(emulator: Ocean, teacher: Ocean) -> None:
         responses.append((twin - control).values)
     ours, theirs = responses
     error = np.sqrt(((ours - theirs) ** 2).sum() / (theirs**2).sum())
-    print(f"burst: mean {ours.mean():.3f} K against {theirs.mean():.3f}, peak {ours.max():.3f} against {theirs.max():.3f}")
+    print(
+        f"burst: mean {ours.mean():.3f} K against {theirs.mean():.3f}, peak {ours.max():.3f} against {theirs.max():.3f}"
+    )
     print(f"RMS error of its course: {error:.0%}")
 
 
@@ -83,7 +85,9 @@ def hindcasts(emulator: Ocean, teacher: Ocean) -> None:
     stream = states | {"variables": ["sst", "ssh", "sic"]}
     starts = np.datetime64("1989-01-21") + 56 * np.arange(24)
     runs = [started.run(str(start), str(start), "96d", 10, stream).directory for start in starts]
-    scores = esmdriver.score(runs, truth, climatology=(1982, 1988), measures=["crps", "spread_skill"]).isel(lead=[1, 3, 11])
+    scores = esmdriver.score(runs, truth, climatology=(1982, 1988), measures=["crps", "spread_skill"]).isel(
+        lead=[1, 3, 11]
+    )
     shown = scores[["crps", "spread_skill"]].sel(forecast=["model", "damped_persistence"]).reset_coords(drop=True)
     print(shown.squeeze(drop=True).to_dataframe().unstack("forecast").to_string(float_format="{:.3g}".format))
 
@@ -94,7 +98,9 @@ def century(emulator: Ocean, teacher: Ocean) -> None:
     out = emulator.run("century", "1983-01-01", "100y", 1, stream, atmosphere=WINDS | {"cycle": [1983, 1992]})["out"]
     for name in stream["indices"]:
         early, late = out[name][10:30], out[name][80:]
-        print(f"{name}: years 11-30 {early.mean():.6g} (std {early.std():.2g}), 81-100 {late.mean():.6g} ({late.std():.2g})")
+        print(
+            f"{name}: years 11-30 {early.mean():.6g} (std {early.std():.2g}), 81-100 {late.mean():.6g} ({late.std():.2g})"
+        )
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import pytest
 
 import esmdriver
 from esmdriver.analysis.report import maps
+from esmdriver.analysis.report.observed import observed_indices
 from esmdriver.grids.shapes import named_grid
 from helpers import case, cli, stream
 
@@ -87,3 +88,21 @@ def test_each_pixel_shows_its_own_cell_and_coast(where, name):
     assert abs(grid.lat[cells] - canvas.lat)[inside].max() < 1.7
     assert ((land_fraction(grid).numpy()[cells] > 0.5) == canvas.land)[inside].mean() > 0.9
     assert np.concatenate(canvas.lines).size > 1000
+
+
+def test_observed_indices_are_drawn_over_the_plumes():
+    history = {"indices": {"indices": ["nino34", "ice_extent_north", "global_sst"], "every": "1mo"}}
+    run = esmdriver.run(slab("run", "4mo", start="1990-01-01", history=history))
+    rows = ["1989;12;26,0;13", "1990;1;26,5;14", "1990;2;;15", "1990;3;27,5;16", "1990;5;28,0;13"]
+    Path("seen.csv").write_text("\n".join(["year;month;Niño 3.4;ice_extent_north", *rows]))
+    observed = observed_indices(run, "seen.csv")
+    assert set(observed) == {("indices", "nino34"), ("indices", "ice_extent_north")}
+    np.testing.assert_allclose(observed["indices", "nino34"].values, [299.65, np.nan, 300.65])
+    np.testing.assert_allclose(observed["indices", "ice_extent_north"].values, [14e12, 15e12, 16e12])
+    assert esmdriver.report("run", truth="builtin:nino34").read_text().count("Observed: in builtin:nino34") == 1
+
+    Path("early.csv").write_text("year,month,nino34\n1980,1,26\n1980,2,27\n")
+    Path("other.csv").write_text("year,month,pdo\n1990,1,1\n")
+    for truth, words in {"early.csv": "within the dates", "other.csv": "no column for", "a.nc": "a CSV file"}.items():
+        with pytest.raises(esmdriver.InputError, match=words):
+            esmdriver.report("run", truth=truth)

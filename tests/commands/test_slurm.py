@@ -90,6 +90,7 @@ def output(directory="run"):
     return "".join(path.read_text() for path in sorted(Path(directory).glob("slurm-*.out")))
 
 
+@pytest.mark.slow
 def test_job_after_job_on_two_tasks(slurm, monkeypatch):
     """Each job has a minute, of which the margin leaves 40 s and the wall time less."""
     directory = "it's a $(touch x) %j run"
@@ -137,6 +138,7 @@ def test_edits_are_kept_and_a_job_without_progress_is_the_last(slurm):
     assert "saved no new restart" in output() and not Path("run/slurm-2.out").exists()
 
 
+@pytest.mark.slow
 def test_a_campaign_on_workers_in_slurm_jobs(slurm):
     pytest.importorskip("dask_jobqueue")
     jobs = {"cores": 1, "memory": "2GB", "walltime": "00:05:00", "job_directives_skip": ["--mem"], "interface": "lo"}

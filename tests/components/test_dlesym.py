@@ -75,6 +75,19 @@ def test_the_loss_follows_its_formula():
     assert torch.autograd.grad(PatchEnergyScore(wet, 4, 0.95)(same, truth), same)[0].isfinite().all()
 
 
+def test_the_score_of_areas_sees_noise_that_is_too_uniform():
+    """Both ensembles have the truth's spread in each cell and patch, but one varies together over the whole globe."""
+    random = torch.Generator().manual_seed(0)
+    wet = torch.ones(1, 768, dtype=torch.bool)
+    truth, *right = torch.randn(3, 400, 1, 12, generator=random).repeat_interleave(64, -1)
+    uniform = torch.randn(2, 400, 1, 1, generator=random).expand(-1, -1, -1, 768)
+    patches, areas = (PatchEnergyScore(wet, 8, 1, weight) for weight in (0, 1))
+    gains = [float(score(uniform, truth) - score(torch.stack(right), truth)) for score in (patches, areas)]
+    # The CRPS of a unit normal forecast of one with a twelfth of that variance, less that of the right forecast.
+    expected = np.sqrt(2 / np.pi * 13 / 12) - (1 + np.sqrt(1 / 12)) / np.sqrt(np.pi)
+    assert abs(gains[0]) < 0.1 and gains[1] - gains[0] * 2 == pytest.approx(expected, abs=0.05)
+
+
 def test_land_is_filled_along_circles_of_latitude():
     grid = named_grid("hpx4")
     wet = (grid.lat > -60) & (abs(grid.lon - 180) < 120)
@@ -216,6 +229,7 @@ def test_random_weights_are_marked_everywhere():
     assert out.sst_std.max() > 0
 
 
+@pytest.mark.slow
 def test_the_demo_emulator_answers_warming_as_the_slab_does():
     def mean(ocean, add):
         history = {"out": {"indices": ["global_sst"], "every": "1y"}}

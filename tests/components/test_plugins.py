@@ -20,6 +20,8 @@ from helpers import case, cli, dataset, days
 from manual.test_docs import blocks
 
 BUILT_IN = {
+    "dynamic": {"grid": "hpx4"},
+    "synthetic": {"grid": "hpx4"},
     "slab": {"grid": "hpx4"},
     "ebm": {"grid": "10deg"},
     "dlesym": {"weights": "builtin:dlesym-demo"},
@@ -31,6 +33,7 @@ BUILT_IN = {
 }
 
 
+@pytest.mark.slow
 def test_the_guides_package_builds_installs_and_runs():
     (module, check), (project,), (namelist,) = (blocks("docs/plugins.md", kind) for kind in ("python", "toml", "yaml"))
     Path("package").mkdir()

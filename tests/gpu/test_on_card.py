@@ -24,6 +24,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 
 OCEANS = {
     "slab": {"type": "slab", "grid": "hpx8", "step": "4d"},
+    "dynamic": {"type": "dynamic", "grid": "hpx8", "step": "4d"},
     **{kind: {"type": kind, "weights": f"builtin:{kind}-demo"} for kind in ("dlesym", "oceanflow", "phyoceancast")},
 }
 HISTORY = {
@@ -63,7 +64,7 @@ def test_the_demo():
 @pytest.mark.parametrize("kind", OCEANS)
 def test_each_ocean_agrees_with_the_cpu_and_is_exact_across_a_restart(kind):
     whole = run("whole", OCEANS[kind])
-    assert precision_of(whole) == ("float32" if kind == "slab" else "float16")
+    assert precision_of(whole) == ("float32" if kind in ("slab", "dynamic") else "float16")
     assert whole.provenance["reference_kernels"] == []
     require_near(whole, run("cpu", OCEANS[kind], device="cpu"), 0.02)
     run("legs", OCEANS[kind], length="5d")
@@ -82,7 +83,9 @@ def test_edits_of_the_state_and_sensitivities_agree_with_the_cpu(kind):
             simulation.advance("8d")
             simulation.set("sst", simulation.get("sst") + 0.1)
             simulation.advance()
-        derivatives[device] = xr.load_dataset(esmdriver.sensitivity(namelist, "nino34")).fillna(0)
+        derivatives[device] = xr.load_dataset(esmdriver.sensitivity(namelist, "nino34"))[["t2m", "initial_sst"]].fillna(
+            0
+        )
     require_near(esmdriver.open_run("set-cuda"), esmdriver.open_run("set-cpu"), 0.02)
     for name in ("t2m", "initial_sst"):
         expected = derivatives["cpu"][name]

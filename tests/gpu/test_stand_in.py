@@ -62,12 +62,16 @@ def test_it_finds_planted_faults():
         assert words in found[name], name
 
 
+LAT_LON = "oceanflow or phyoceancast"
+
+
 @pytest.mark.parametrize(
     ("files", "selection", "seen"),
     [
         pytest.param(["gpu/test_on_card"], "headline", "capture", marks=pytest.mark.slow),
         (["gpu/test_on_card"], "two_processes or demo", "nccl"),
-        (["gpu/test_on_card"], "not (headline or two_processes or demo)", "replay"),
+        (["gpu/test_on_card"], f"not (headline or two_processes or demo or {LAT_LON})", "replay"),
+        pytest.param(["gpu/test_on_card"], LAT_LON, "replay", marks=pytest.mark.slow),
         pytest.param(
             ["components/test_exported", "components/test_ace"],
             "torch_modules_own or couples_both_ways or an_ocean_agrees or stochastic",
@@ -75,7 +79,7 @@ def test_it_finds_planted_faults():
             marks=pytest.mark.slow,
         ),
     ],
-    ids=["headline", "commands", "components", "models from elsewhere"],
+    ids=["headline", "commands", "components", "lat-lon emulators", "models from elsewhere"],
 )
 def test_the_gpu_path(files, selection, seen):
     card, paths = stand_in(cards=2), [ROOT / f"tests/{name}.py" for name in files]
@@ -105,6 +109,7 @@ def test_shipped_weights_in_the_real_kernels(kind, kernels):
     assert {"_multiply", "_norm", "_philox", *kernels} <= set(card.events("kernel"))
 
 
+@pytest.mark.slow
 def test_a_broken_kernel_gives_way_in_every_process_and_for_good():
     broken = stand_in("broken", cards=2, broken="conv:wrong:1")
     said = cli("run", small_case("legs", processes=2), "--set", "run.length=8d", env=broken.environment).stderr
@@ -168,6 +173,7 @@ for number, namelist in enumerate(json.loads(sys.argv[1])):
 """
 
 
+@pytest.mark.slow
 def test_the_host_never_drains_the_cards_queue_in_a_step():
     anomaly = {"warmth": {"field": "sst", "anomaly": "climatology"}}
     history = HISTORY | {"box": {"variables": ["warmth"], "every": "8d", "region": "nino34"}}

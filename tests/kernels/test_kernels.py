@@ -382,8 +382,12 @@ def test_a_gpu_draws_numpys_noise(triton_device, monkeypatch):
     [
         (90, 227, ["--precision", "float16", "--precision", "tf32"], 14),
         (90, 227, ["--precision", "bfloat16", "--backward"], 15),
-        (89, 99, ["--precision", "float16", "--precision", "tf32", "--layers-only"], 2),
-        (80, 163, ["--precision", "float16", "--precision", "tf32", "--layers-only"], 2),
+        pytest.param(
+            89, 99, ["--precision", "float16", "--precision", "tf32", "--layers-only"], 2, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            80, 163, ["--precision", "float16", "--precision", "tf32", "--layers-only"], 2, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_kernels_compile_for_each_kind_of_card(capability, kilobytes, options, kernels):
@@ -402,6 +406,7 @@ def test_kernels_compile_for_each_kind_of_card(capability, kilobytes, options, k
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="it names x86 features")
+@pytest.mark.slow
 def test_cpu_kernels_on_avx2():
     flags = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+avx"}
     tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "numba"]

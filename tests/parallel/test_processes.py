@@ -37,6 +37,7 @@ def gone(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
 def test_fifty_members_killed_on_two_continued_on_three_and_extended_on_one():
     history = {
         "monthly": stream("sst", "sic", "ws10", every="1mo", statistics=["mean", "std", "q10"]),
@@ -93,6 +94,7 @@ def test_a_signal_to_one_worker(number, code):
     assert_same("whole", "run")
 
 
+@pytest.mark.slow
 def test_torchrun_which_sigusr1_kills():
     esmdriver.run(bucket(directory="whole"), [CPU])
     launch = [

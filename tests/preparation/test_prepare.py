@@ -155,6 +155,7 @@ def test_dlesym_trains_on_every_phase_that_the_data_allow():
         np.testing.assert_allclose(stds[0][name], stds[1][name], rtol=0.15)
 
 
+@pytest.mark.slow
 def test_a_killed_build_on_two_workers_goes_on():
     namelist = training_namelist()
     esmdriver.prepare(namelist | HERE, ["prepare.output=whole.zarr"])

@@ -130,6 +130,7 @@ def red_noise(count, memory, shape):
         ({"type": "oceanflow"} | TOYS["oceanflow"], [{"part": "reference"}]),
     ],
 )
+@pytest.mark.slow
 def test_monthly_fields_with_their_own_masks_and_no_forcing(model, stages):
     """The data are a seasonal cycle and red noise, so the best forecast and its error are known."""
     months = pd.date_range("1961-01-01", periods=480, freq="MS")
@@ -281,6 +282,7 @@ def test_the_components_keep_the_drivers_promises(kind):
 
 
 @pytest.mark.parametrize("kind", ["oceanflow", pytest.param("phyoceancast", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_demo_swaps_for_the_slab_and_answers_warming_as_it_does(kind):
     def mean(ocean, add):
         history, edits = {"out": {"indices": ["global_sst"], "every": "1y"}}, [{"fields": "t2m", "add": add}]
