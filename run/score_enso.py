@@ -98,9 +98,8 @@ def century(emulator: Ocean, teacher: Ocean) -> None:
     out = emulator.run("century", "1983-01-01", "100y", 1, stream, atmosphere=WINDS | {"cycle": [1983, 1992]})["out"]
     for name in stream["indices"]:
         early, late = out[name][10:30], out[name][80:]
-        print(
-            f"{name}: years 11-30 {early.mean():.6g} (std {early.std():.2g}), 81-100 {late.mean():.6g} ({late.std():.2g})"
-        )
+        told = [f"{years.mean():.6g} +- {years.std():.2g}" for years in (early, late)]
+        print(f"{name}: {told[0]} in the years 11-30, and {told[1]} in 81-100")
 
 
 if __name__ == "__main__":

@@ -88,7 +88,10 @@ def notes(scores: xr.Dataset) -> list[str]:
     if "overall_rmse" in scores:
         found.append(f"For '{OVERALL}', each field's errors are divided by the truth's typical anomaly, and averaged.")
     if "versus" in scores.dims:
-        found.append(f"A difference is from {models_in(scores)[0]}. With 8 or more starts, its 95% interval follows.")
+        first = models_in(scores)[0]
+        found.append(
+            f"A difference is the row's score minus {first}'s. With 8 or more starts, its 95% interval follows."
+        )
     return found
 
 

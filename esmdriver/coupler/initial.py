@@ -96,8 +96,10 @@ class InitialState:
         for reader in preferred(self.readers, field):
             if found := reader.source_field(field, self._edits):
                 return found
-        cause = "none of the sources under 'initial' has it" if self.readers else "it has no key 'initial'"
-        raise InputError(f"components.{self._model} needs {need.name} to start from, and {cause}.")
+        cause = "it has no key 'initial'. (A change of its 'type' by --set or 'extends' drops its other keys.)"
+        if self.readers:
+            cause = "none of the sources under 'initial' has it."
+        raise InputError(f"components.{self._model} needs {need.name} to start from, and {cause}")
 
     def _up_to_last_sample(self, need: Import, series: Series) -> Import:
         """Ends the times of a rate at the middle of the sample that ends at the start, since the next one comes after.

@@ -202,7 +202,8 @@ def _fill(path: Path, product: Product, earlier: Mapping[str, Any], workers: _Wo
         if earlier["esmdriver_inputs"] != fingerprints.summary(inputs):
             _require_unchanged(path, done, workers, only_added=are_only_added_to(path, product, inputs))
 
-    log.info("Preparing a %s in %s: %d of %d tasks are left.", product.kind, path, len(left), len(tasks))
+    kind = "training set" if product.kind == "training" else product.kind
+    log.info("Preparing a %s in %s: %d of %d tasks are left.", kind, path, len(left), len(tasks))
     end = product.calendar.text(product.end)
     complete_until = earlier["complete_until"] if earlier and not damaged else NOTHING_COMPLETE
     earlier_end = earlier.get("esmdriver_end") or earlier.get("complete_until")

@@ -84,7 +84,7 @@ def for_recipe(prepare: PrepareSettings, model: Any) -> Product:
             variables.append(variable_from(regridded, source_field.depth, bounds, is_mean=is_mean))
 
     paths = [reader.settings.resolved().get("path", ["?"])[0] for reader in readers]
-    origins = dict.fromkeys(path.rpartition("/")[2] for path in paths)
+    origins = dict.fromkeys("/".join(path.split("/")[-2 if "*" in path else -1 :]) for path in paths)
     return Product(
         kind="training" if prepare.states else "cache",
         comment=f"Prepared from {', '.join(origins)}.",

@@ -79,8 +79,8 @@ class TrainingSet:
         for archive, store in zip(self.archives, stores):
             if not len(store.ends):
                 raise InputError(
-                    f"The variables of {archive.origin} have no frame in common. If its forcing was prepared for the "
-                    "middle of each frame, give 'model.forcing_time: middle'."
+                    f"The forcing in {archive.origin} is not at the times that this model needs. If it was prepared "
+                    "for the middle of each frame, as for oceanflow, give 'model.forcing_time: middle'."
                 )
             for name, variable in store.variables.items():
                 if variable.stored != first[name].stored or variable.records.calendar != self.calendar:

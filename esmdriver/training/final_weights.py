@@ -53,10 +53,10 @@ def save_weights(
 def _default_about(kind: str, train: TrainSettings, comments: dict[str, str], start: weights.Weights | None) -> str:
     """A description made from what each store says of itself, in its `comments`."""
     first, last = train.years.train
-    about = f"A {kind} emulator trained on {', '.join(comments)}, {first} to {last}."
+    about = f"The emulator {kind}, trained on {', '.join(comments)}, {first} to {last}."
     distinct_comments = dict.fromkeys(comments.values())
     if origin := " ".join(distinct_comments).strip():
-        about += f" The data are from: {origin}"
+        about += f" The data say: {origin}"
     if start:
         about += f" It was fine-tuned from: {start.about}"
     return about

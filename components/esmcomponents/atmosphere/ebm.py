@@ -47,6 +47,7 @@ class Ebm:
         step: Span = Field(Duration(seconds=DAY), description="a longer one is taken in parts of a day or less")
         weather: float = Field(1, ge=0, le=5, description="the amplitude of the synthetic weather")
         forcing: float = Field(0, ge=-20, le=20, description="uniform heating in W m-2; 3.7 is that of doubled CO2")
+        tuning: float = Field(0, ge=-20, le=20, description="more such heating, which keeps an ocean from drifting")
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         grid = named_grid(settings.grid)
@@ -72,7 +73,7 @@ class Ebm:
             about=ABOUT,
             member_bytes=150 * grid.cells,
         )
-        self._forcing = settings.forcing
+        self._forcing = settings.forcing + settings.tuning
         self._sun = Sun(grid, setup.calendar)
         self._transmission = physics.transmission(grid.lat)
         self._weather = Weather(grid, settings.weather, setup.device)
