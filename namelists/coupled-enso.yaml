@@ -1,0 +1,8 @@
+# The example `coupled` with the dynamic ocean. The direction of the wind comes from the climatology, so it never
+# responds to the sea.
+extends: coupled.yaml
+run: {directory: runs/coupled-enso}
+components:
+  atmosphere: {tuning: 1.0}
+  winds: {type: climatology, fields: [u10, v10]}
+  ocean: {type: dynamic, step: 4d, weather: 0}
