@@ -6,5 +6,5 @@ prepare:
   start: 1994-01-01
   stop: 2019-01-01
   forcing: {path: ufs/mom6.zarr, fallback: {path: ufs/fv3.zarr, mask: {land: land}}}
-  fields: [sst, sic]
+  fields: [sst, ssh, sic]
   grid: hpx64  # The model's.

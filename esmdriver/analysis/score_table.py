@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from esmdriver.analysis.score.measures import BASELINES
-from esmdriver.analysis.tables import Table, number
+from esmdriver.analysis.tables import Table, digits_to_tell_apart, number
 from esmdriver.rundir.joining import AXES, each_point
 
 MOST_LEADS = 7
@@ -135,12 +135,13 @@ def _difference(scores: xr.Dataset, name: str, forecast: str) -> str:
     if forecast == first or forecast in BASELINES:
         return ""
     pair = scores.sel(forecast=forecast, versus=first)
-    words = number(pair[f"{name}_difference"], "+")
+    difference = pair[f"{name}_difference"]
     interval = pair.get(f"{name}_difference_interval")
     if interval is None or interval.isnull().any():
-        return words
-    low, high = (number(bound, "+", 2) for bound in interval.values)
-    return f"{words} ({low} to {high})"
+        return number(difference, "+")
+    digits = digits_to_tell_apart(*interval.values)
+    middle, low, high = (number(value, "+", digits) for value in (difference, *interval.values))
+    return f"{middle} ({low} to {high})"
 
 
 def _some_leads(scores: xr.Dataset, most: int) -> list[int]:

@@ -35,7 +35,7 @@ def of_comparison(tree: xr.DataTree) -> Table:
 
 def _statistics(mean: xr.DataArray) -> list[str]:
     statistics = dict(zip(mean.statistic.values, mean.values))
-    digits = _digits_to_tell_apart(statistics["low"], statistics["high"])
+    digits = digits_to_tell_apart(statistics["low"], statistics["high"])
     interval = f"{statistics['low']:+.{digits}g} to {statistics['high']:+.{digits}g}"
     return [
         f"{statistics['first']:.6g}",
@@ -101,7 +101,7 @@ def number(value: float | xr.DataArray, sign: str = "", digits: int = 3) -> str:
     return "-" if np.isnan(value) else f"{float(value):{sign}.{digits}g}"
 
 
-def _digits_to_tell_apart(low: float, high: float) -> int:
+def digits_to_tell_apart(low: float, high: float) -> int:
     """Returns how many digits show the width of an interval: three, or up to seven for a narrow one."""
     if not high > low:
         return 3

@@ -193,6 +193,36 @@ def test_the_nino_index_of_a_uniform_sea_has_the_crps_of_its_cells():
     np.testing.assert_allclose(scores.nino34_crps, scores.crps, atol=2e-4)
 
 
+def test_the_nino_index_is_of_the_top_level_where_there_is_no_sst():
+    def layered(data):
+        levels = xr.concat(
+            [data.sst, *[280 + 0 * data.sst] * 2], xr.DataArray([5.0, 50, 500], dims="depth", name="depth")
+        )
+        levels.depth.attrs = {"units": "m", "positive": "down"}
+        return data.assign(
+            thetao=levels.transpose(..., "depth", *SPACE).assign_attrs(units="K"),
+            sic=(0 * data.sst).drop_attrs(deep=False).assign_attrs(units="1"),
+        )
+
+    hindcasts(*map(layered, januaries(length=5)))
+    of_sst, of_top = (score("run", "truth.nc", variables=[name]).nino34_rmse for name in ("sst", "thetao"))
+    assert of_sst.notnull().all()
+    np.testing.assert_allclose(of_top, of_sst, atol=1e-4)
+    with pytest.raises(InputError, match="nino34 needs sst, or thetao"):
+        score("run", "truth.nc", variables=["sic"], measures=["nino34"])
+
+
+def test_days_around_29_february_meet_their_own_dates_in_other_years():
+    times = days(4 * 365, "2001-01-01")
+    dataset(times, LAT, LON, sst=280.0 + times.day).to_netcdf("truth.nc")
+    ocean = {"type": "echo", "grid": "10deg", "imports": "sst"}
+    truth = {"path": "truth.nc", "stamp": "start"}
+    for year, years, bias in ((2004, (2001, 2003), [0, 0, -1, 0]), (2003, (2004, 2004), [0, 0, 0, 0])):
+        esmdriver.run(case(ocean, truth, str(year), "4d", start=f"{year}-02-27", history={"out": stream("sst")}))
+        scores = score(str(year), truth, climatology=years)
+        np.testing.assert_allclose(scores.bias.sel(field="sst", forecast="climatology"), bias, atol=1e-3)
+
+
 def test_ties_are_split():
     """Where there is no ice in the truth or in any member, every rank is as likely as any other."""
     truth = dataset(days(5, "2011-01-01"), LAT, LON, sic=[0] * 5)

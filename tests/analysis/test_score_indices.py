@@ -121,10 +121,10 @@ def test_anomalies_and_absolute_values_are_never_confused(home):
         score(home / "run", "enso.csv")
 
 
-def read(text, **settings):
-    Path("series.csv").write_bytes(text.encode())
+def read(text, column="x", encoding="utf-8", **settings):
+    Path("series.csv").write_bytes(text.encode(encoding))
     table = Table(TableSettings.model_construct(path=["series.csv"], **settings))
-    return {f"{date:%Y-%m-%d}": value for date, value in table.numbers("x").items()}, table.is_monthly
+    return {f"{date:%Y-%m-%d}": value for date, value in table.numbers(column).items()}, table.is_monthly
 
 
 @pytest.mark.parametrize(
@@ -141,6 +141,19 @@ def read(text, **settings):
 )
 def test_tables_as_people_save_them(text):
     assert read(text) == ({"1982-01-01": 26.5, "1982-03-01": -0.25}, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("months", [2, 72])
+def test_tables_in_the_encodings_of_spreadsheets(encoding, months):
+    rows = "".join(f"{date:%Y-%m}\t{value}\r\n" for date, value in zip(MONTHS[:months], NINO))
+    values, _ = read("date\tNiño 3.4 (°C)\r\n" + rows, "Niño 3.4 (°C)", encoding)
+    assert list(values.values()) == list(NINO[:months])
+
+
+def test_a_repeated_heading_belongs_to_the_one_before_it():
+    text = "YR,MON,NINO3,ANOM,NINO3.4,ANOM\n1982,1,25.9,0.2,26.7,0.1\n1982,2,26.3,0.0,26.6,-0.2\n"
+    assert read(text, "NINO3.4 ANOM")[0] == {"1982-01-01": 0.1, "1982-02-01": -0.2}
 
 
 def test_days_and_dates_with_slashes():
@@ -174,7 +187,12 @@ def test_an_unknown_marker_of_missing_data_must_be_named():
     text = "date,x\n" + "".join(f"{date:%Y-%m},{value}\n" for date, value in zip(MONTHS, [-88.8, *NINO[1:]]))
     with pytest.raises(InputError, match=r"'-88.8' .* far from all the others"):
         read(text)
-    assert len(read(text, missing=-88.8)[0]) == 71
+    assert len(read(text, missing="-88.80")[0]) == 71
+    assert len(read(text.replace("-88.8", "n.d."), missing="n.d.")[0]) == 71
+    for code in (0, -1):
+        often = np.where(MONTHS.month < 4, code, NINO)
+        with pytest.raises(InputError, match="far from all the others"):
+            read("date,x\n" + "".join(f"{date:%Y-%m},{value}\n" for date, value in zip(MONTHS, often)))
     pressures, _ = read("date,x\n1982-01,990\n1982-02,999\n1982-03,1010\n1982-04,-999\n")
     assert list(pressures.values()) == [990, 999, 1010]
 

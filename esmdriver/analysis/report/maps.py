@@ -18,7 +18,7 @@ from esmdriver.analysis.report.scales import Scale
 from esmdriver.grids.shapes import Axis, Grid, Healpix, LatLon
 
 LAND = (205, 200, 188, 255)
-NO_DATA = (236, 236, 234, 255)
+NO_DATA = (165, 170, 176, 255)  # Darker than the middle or the pale end of any scale.
 STIPPLE = (90, 90, 90, 255)
 COAST = "#3d3a33"
 

@@ -29,12 +29,12 @@ _ACROSS_FIELDS = {
     "nino34_correlation": "Niño 3.4 correlation",
     "geostrophy_error": "currents against the slope: error",
 }
+_LIKENESS = {"pearson": "correlation of the fields", "ssim": "structural similarity"}
 _DIAGNOSTICS = {
-    "ssim": "structural similarity",
     "tendency_error": "tendency error",
     "variability_error": "variability error",
 }
-_CAN_BE_NEGATIVE = ("acc", "correlation", "nino34_correlation", "bias", "ssim")
+_CAN_BE_NEGATIVE = ("acc", "correlation", "nino34_correlation", "bias", "pearson", "ssim")
 
 
 def page(scores: xr.Dataset) -> Page:
@@ -113,7 +113,10 @@ def _of_field(scores: xr.Dataset, models: Sequence[Model]) -> Iterator[Picture |
     yield from score_series.plumes(models)
     yield score_series.by_start(models, leads, in_units)
     yield _reliability(models, leads)
-    yield _by_lead(scores, models, {"bias": f"bias{in_units}"} | _DIAGNOSTICS, "Bias and structure")
+    yield _by_lead(
+        scores, models, {"bias": f"bias{in_units}", "mae": f"MAE{in_units}"} | _LIKENESS, "Bias and likeness"
+    )
+    yield _by_lead(scores, models, _DIAGNOSTICS, "Physical diagnostics")
     yield _spectra([model.where(lead=leads[-1]) for model in models[:MOST_PANELS]])
 
 
@@ -127,8 +130,7 @@ def _by_lead(scores: xr.Dataset, models: Sequence[Model], titles: Mapping[str, s
         for model in models:
             _draw_line(axes, model.scores, name, model.style)
             if name == "rmse" and model.has("member_rmse"):
-                label = "single members" if model is models[-1] else None
-                _draw_line(axes, model.scores, "member_rmse", model.style | {"lw": 0.7, "label": label})
+                _draw_line(axes, model.scores, "member_rmse", model.style | {"lw": 0.7, "label": None})
         for forecast, (colour, style) in _LINES.items():
             if "forecast" in scores[name].dims and forecast in scores.forecast.values:
                 line = {"color": colour, "ls": style, "label": forecast.replace("_", " "), "zorder": 2}
@@ -138,10 +140,12 @@ def _by_lead(scores: xr.Dataset, models: Sequence[Model], titles: Mapping[str, s
             axes.axhline(1, color="black", lw=0.8)
             axes.set_ylim(0, np.clip(axes.get_ylim()[1], 1.05, LARGEST_RATIO))
     charts.legend(figure, panels)
-    caption = ""
+    sentences = []
+    if "rmse" in measures and any(model.has("member_rmse") for model in models):
+        sentences.append("A thin line is the RMSE of single members.")
     if any(f"{name}_interval" in scores for name in measures):
-        caption = "Shading is the 95% interval from a bootstrap over blocks of starts."
-    return Picture.of(title, caption, figure)
+        sentences.append("Shading is the 95% interval from a bootstrap over blocks of starts.")
+    return Picture.of(title, " ".join(sentences), figure)
 
 
 def _draw_line(axes: Axes, scores: xr.Dataset, name: str, style: dict) -> None:
@@ -189,6 +193,8 @@ def _reliability(models: Sequence[Model], leads: Sequence[int]) -> Picture | Non
     if len(models) > 1:
         charts.legend(figure, panels)
     caption = "A reliable ensemble has flat ranks, and coverage near the diagonal. A U shape means too little spread."
+    if len(ranked) == 1 < len(models):
+        caption += f" Only {ranked[0].name} has members to rank."
     return Picture.of("Rank histograms and coverage", caption, figure)
 
 
@@ -225,6 +231,7 @@ def _spectra(models: Sequence[Model]) -> Picture | None:
             axis.set_minor_formatter(NullFormatter())
         axes.set(xlabel="zonal wavenumber", title=model.name)
         axes.sharey(panels[0])
+    panels[0].set_ylabel("power")
     charts.legend(figure, panels)
     return Picture.of("Spectra", f"The power of the anomalies at {models[0].days}.", figure)
 

@@ -37,7 +37,8 @@ class Model:
     @property
     def days(self) -> str:
         """Its only lead, in words."""
-        return f"{float(self.scores.lead_days):.4g} days"
+        days = float(self.scores.lead_days)
+        return "1 day" if days == 1 else f"{days:.4g} days"
 
     def scale(self, kind: Any = "value") -> Scale:
         """Returns how its only field is shown."""

@@ -181,10 +181,14 @@ class Baselines:
         t0, t1 = window
         year = calendar.month(sum(window) // 2) // 12
         is_of_months = t0 < t1 and all(time == calendar.month_start(calendar.month(time)) for time in window)
+        last_second = max(t0, t1 - 1)  # So that 28 February has the same date, whichever day follows it.
         found = {}
         for shift in range(self.years[0] - year, self.years[1] - year + 1):
-            end = calendar.add(t1, YEAR, shift)
-            begin = calendar.add(t0, YEAR, shift) if is_of_months else end - (t1 - t0)
+            if is_of_months:
+                begin, end = (calendar.add(time, YEAR, shift) for time in window)
+            else:
+                offset = calendar.add(last_second, YEAR, shift) - last_second
+                begin, end = t0 + offset, t1 + offset
             if self._years_begin <= begin and end <= self._years_end:
                 found[shift] = (begin, end)
         return found

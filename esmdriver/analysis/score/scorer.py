@@ -35,6 +35,8 @@ from esmdriver.sources import regions
 from esmkernels.threads import parallel
 
 GEOSTROPHIC_FIELDS = ("ssh", "uo", "vo")
+TEMPERATURES = ("sst", "thetao")  # Nino 3.4 is of the first of these that is scored, at its top level.
+DEEPEST_SURFACE = 10  # Metres. A top level below this is no SST.
 
 Terms = dict[str, np.ndarray]  # Along the axes in `AXES`, of which a single record's lack the lead.
 Forecasts = dict[str, list[Ensemble]]  # Each model's forecast of each variable, at one record.
@@ -67,6 +69,7 @@ class Scorer:
         self._fields = {name: [k for k, (own, _) in enumerate(self.labels) if own == name] for name in self.truths}
         self.mapped_fields = self._fields_to_map()
         self._cells = stream.grid.cells
+        self._sst_field = self._find_sst()
 
     def open_start(self, directories: Sequence[str]) -> Start:
         """Returns the start that some models' runs share."""
@@ -163,7 +166,8 @@ class Scorer:
         found: dict[int, Scored] = {}
 
         def work(level: int) -> None:
-            if reference and (scored := score_level(models, reference, level, self._scope, name == "sst")):
+            is_sst = self._fields[name][level] == self._sst_field
+            if reference and (scored := score_level(models, reference, level, self._scope, is_sst)):
                 found[level] = scored
 
         parallel(work, len(self._fields[name]))
@@ -188,6 +192,20 @@ class Scorer:
             depths = np.nan_to_num([self.labels[field][1] for field in fields])
             chosen |= {fields[abs(depths - depth).argmin()] for depth in self.request.map_depths or [0]}
         return sorted(chosen)
+
+    def _find_sst(self) -> int | None:
+        """Returns the field from which Nino 3.4 is taken, if there is one."""
+        for name in TEMPERATURES:
+            for field in self._fields.get(name, [])[:1]:
+                _, depth = self.labels[field]
+                if math.isnan(depth) or depth <= DEEPEST_SURFACE:
+                    return field
+        if "nino34" in (self.request.measures or ()):
+            raise InputError(
+                f"The measure nino34 needs sst, or thetao within {DEEPEST_SURFACE} m of the surface, in both the "
+                "stream and the truth."
+            )
+        return None
 
     def _region_weights(self, streams: Sequence[StoredStream]) -> Tensor:
         stream = streams[0]

@@ -1,9 +1,12 @@
 """Reads observed series from CSV files: their dates, and their columns as numbers."""
 
 import glob
+import io
+import json
 import re
 import unicodedata
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +27,9 @@ _DATE_FORMATS = ("ISO8601", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%b-%Y", "%d 
 _MISSING = r"|na|n/a|#n/a|nan|null|-+|\*+"
 _NINES = r"-9\.990*|-99(\.0*)?|[-+]?99\.9+0*|[-+]?9{3,}(\.9*0*)?"  # Missing too, unless other values lie around them.
 _OUTLIER = 10  # Times the range of the middle 80% of a column. A value this far from the median marks missing data.
+_GAP = 1.5  # Times the range of all other values. So does one that lies this far beyond them, however often it comes.
+_FEWEST_VALUES = 12  # That show a column's range.
+_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(128, 256)}  # For the bytes of Excel's CSV, which are not UTF-8.
 
 
 class Column(Settings):
@@ -44,7 +50,7 @@ class TableSettings(Settings):
 
     path: Several[Location]
     variables: dict[str, Column] = {}
-    missing: float | None = None  # A further value that marks missing data.
+    missing: str | None = None  # A further number or text that marks missing data.
 
 
 def is_table(source: Any) -> bool:
@@ -82,19 +88,17 @@ class Table:
     def numbers(self, column: str) -> pd.Series:
         """Returns a column's values by their dates, without those that are missing."""
         texts = self._cells[column].fillna("").loc[self.dates.index]
-        texts = texts.str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-")
+        texts = texts[texts != self._missing].str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-")
         texts = texts[~texts.str.fullmatch(_MISSING, case=False)]
         values = pd.to_numeric(texts, errors="coerce").astype(float)
         self._refuse_first(column, ~np.isfinite(values), "is not a number. Correct it, or leave the cell empty")
-        values = values[values != self._missing]
+        values = values[values != pd.to_numeric(self._missing, errors="coerce")]
         others = values[~texts.loc[values.index].str.fullmatch(_NINES)]
         values = values[values.between(others.min(), others.max())]
         if values.empty:
             raise InputError(f"{self.origin} has no value in the column '{column}'.")
-        low, median, high = (values.quantile(share, "nearest") for share in (0.1, 0.5, 0.9))
-        is_outlier = (abs(values - median) > _OUTLIER * (high - low)) & (high > low)
         cure = "If it marks missing data, give --truth '{path: ..., missing: VALUE}'"
-        self._refuse_first(column, is_outlier, f"is far from all the others. {cure}")
+        self._refuse_first(column, _is_outlier(values), f"is far from all the others. {cure}")
         return values.set_axis(self.dates.loc[values.index])
 
     def _refuse_first(self, column: str, is_wrong: pd.Series, problem: str) -> None:
@@ -148,6 +152,17 @@ class Table:
         return whole[0].dt.tz_localize(None)
 
 
+def _is_outlier(values: pd.Series) -> pd.Series:
+    """Returns which values are so far from the rest that they must be a code for missing data."""
+    low, median, high = (values.quantile(share, "nearest") for share in (0.1, 0.5, 0.9))
+    found = (abs(values - median) > _OUTLIER * (high - low)) & (high > low)
+    for extreme in (values.min(), values.max()):
+        others = values[values != extreme]
+        if others.nunique() >= _FEWEST_VALUES and abs(others - extreme).min() > _GAP * np.ptp(others):
+            found |= values == extreme
+    return found
+
+
 def _are_months(dates: pd.Series) -> bool:
     steps = np.diff(np.unique(12 * dates.dt.year + dates.dt.month))
     return len(steps) == dates.nunique() - 1 and 1 in steps
@@ -163,12 +178,14 @@ def _matches(pattern: str) -> list[str]:
 def _read(path: str) -> pd.DataFrame:
     """Returns a file's cells as text. Its headings are the first line that has a column of years or dates."""
     try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
+        content = Path(path).read_bytes()
+        text = content.decode(json.detect_encoding(content), "surrogateescape").translate(_AS_LATIN_1)
+        with io.StringIO(text, newline=None) as file:
             headings = next((found for found in enumerate(file) if _separator(found[1])), None)
             if headings is None:
                 raise InputError(
                     f"{path} has no line of headings with a column 'date' or 'year'. "
-                    "It must be UTF-8 text, with commas, semicolons or tabs between the columns."
+                    "It must be text, with commas, semicolons or tabs between the columns."
                 )
             file.seek(0)
             number, line = headings
@@ -177,7 +194,10 @@ def _read(path: str) -> pd.DataFrame:
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {one_line(error, 200)}") from None
     rows = rows.apply(lambda column: column.str.strip())
-    cells = rows[1:].set_axis(rows.iloc[0], axis=1).reset_index(drop=True).drop(columns="", errors="ignore")
+    names = rows.iloc[0]
+    is_repeated = names.duplicated(keep=False) & names.ne("")
+    names = names.mask(is_repeated, names.shift(fill_value="") + " " + names)  # NOAA has ANOM after each index.
+    cells = rows[1:].set_axis(names, axis=1).reset_index(drop=True).drop(columns="", errors="ignore")
     if cells.columns.has_duplicates:
         raise InputError(f"{path} has several columns called '{cells.columns[cells.columns.duplicated()][0]}'.")
     return cells[cells.ne("").any(axis=1) & ~cells.iloc[:, 0].str.startswith("#")]
