@@ -56,6 +56,7 @@ nav:
       - scores.md
       - keeping.md
       - slab.md
+      - dynamic.md
       - dlesym.md
       - oceanflow.md
       - phyoceancast.md

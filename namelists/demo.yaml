@@ -1,12 +1,13 @@
-# 50 members of a small neural emulator of the slab ocean, under three years of real winds.
+# 50 members of a small neural emulator under real winds, from the La Nina of 1988-89 to the El Nino of 1991-92.
 run:
   directory: runs/demo
-  start: 1989-07-01
-  stop: 1992-07-01
+  start: 1988-01-01
+  stop: 1992-03-01
   description: >-
     Only the winds vary between years: they are the US Navy's monthly analyses, and the air temperature is a
-    climatology. There are no ocean dynamics, so there is no real El Nino here. The ensemble's spread comes from the
-    slab model's synthetic weather, which the emulator has learned to imitate.
+    climatology. Their trade winds are too strong until mid-1991, which makes the Pacific too cold. The emulator's teacher
+    was fitted to years that include these, so agreement with observations is no test. The ensemble's spread imitates the
+    teacher's synthetic weather.
 ensemble: {members: 50, seed: 0}
 components:
   atmosphere:
@@ -15,13 +16,16 @@ components:
     fallback: climatology  # For t2m.
   ocean:
     type: dlesym
-    weights: builtin:dlesym-demo  # It emulates the slab model, and was not trained on observations.
+    weights: builtin:dlesym-enso  # It emulates the dynamic ocean, and was not trained on observations.
+diagnostics:
+  sst_anomaly: {field: sst, anomaly: &normal {type: climatology, path: builtin:slab-state}, long_name: SST anomaly}
+  nino34_anomaly: {field: sst, anomaly: *normal, region: nino34, long_name: Nino 3.4 anomaly}
 history:
-  monthly:
-    variables: [sst, sic]
-    every: 1mo
-    statistics: [mean, std, q10, q90]
   indices:
     every: 1mo
-    indices: [global_sst, nino34, ice_extent_north, ice_extent_south]
+    indices: [nino34_anomaly, nino34, global_sst, ice_extent_north, ice_extent_south]
+  monthly:
+    variables: [sst_anomaly, sst, ssh, sic]
+    every: 1mo
+    statistics: [mean, std, q10, q90]
 restart: {every: 1y, keep: 2}

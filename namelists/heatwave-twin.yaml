@@ -1,4 +1,4 @@
-# The tutorial's counterfactual: the same year, with the trade winds back to normal from March.
+# The counterfactual of `heatwave`: the same year, with the trade winds back to normal from March.
 extends: heatwave.yaml
 run:
   directory: runs/heatwave-twin

@@ -1,4 +1,4 @@
-# The tutorial: a warm spell in the central Pacific, on embedded data. heatwave-twin.yaml asks what the winds did.
+# A warm spell of the slab in the central Pacific, on embedded data. heatwave-twin.yaml asks what the winds did.
 run:
   directory: runs/heatwave
   start: 1982-10-01

@@ -35,7 +35,7 @@ class Ocean:
             "run": {"directory": str(self.folder / name), "start": start, "length": length},
             "ensemble": {"members": members},
             "components": {"atmosphere": sections.pop("atmosphere", WINDS), "ocean": self.settings},
-            "diagnostics": DIAGNOSTICS,
+            "diagnostics": DIAGNOSTICS if "indices" in stream else {},
             "history": {"out": stream},
             "restart": {"every": "100y"},
         }
@@ -106,7 +106,7 @@ if __name__ == "__main__":
     location, directory, *names = sys.argv[1:]
     _, card, checksum = weights.read(location)
     grid = card["model"]["recipe"]["grid"]
-    initial = {"type": "climatology", "path": ["builtin:slab-state", "builtin:currents"]}
+    initial = [NORMAL, NORMAL | {"path": "builtin:currents"}]
     emulator = Ocean({"type": card["type"], "weights": location, "initial": initial}, Path(directory, checksum[-8:]))
     teacher = Ocean({"type": "dynamic", "grid": grid}, Path(directory, grid))
     for check in (follows, burst, hindcasts, century):

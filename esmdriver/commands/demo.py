@@ -6,6 +6,7 @@ from pathlib import Path
 
 from esmdriver.commands.init import example_path
 from esmdriver.commands.run import run
+from esmdriver.errors import InputError
 from esmdriver.rundir.ownership import require_ours
 
 
@@ -17,4 +18,7 @@ def run_demo(directory: Path, overrides: Iterable[str]) -> Path:
 
     from esmdriver.analysis.report.reporting import report  # The run need not wait for matplotlib.
 
-    return report(results.directory)
+    try:
+        return report(results.directory, truth="builtin:nino34")
+    except InputError:  # With `--set`, the run may have other dates or indices than the observed table.
+        return report(results.directory)

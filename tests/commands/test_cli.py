@@ -68,13 +68,13 @@ def test_the_demo_from_a_wheel_outside_the_checkout():
     cli("demo", "my <demo>: 1", "--set", "run.length=3mo", env=site)
     page = Path("my <demo>: 1/report.html").read_text()
     assert (
-        page.count('src="data:image/png') == 6
-        and not re.search(r'(src|href)="(?!data:)', page)
+        page.count('src="data:image/png') == 10
+        and not re.search(r'(src|href)="(?!data:|#)', page)
         and "<demo>" not in page
     )
     assert all(
         words in page
-        for words in ("emulates the slab", "Only the winds vary", "no ocean dynamics", "synthetic weather")
+        for words in ("emulates the dynamic", "Only the winds vary", "is no test", "synthetic weather", "Observed: ")
     )
     indices = xr.open_zarr("my <demo>: 1/history/indices.zarr")
     assert indices.global_sst.shape == (3, 50) and 290 < indices.global_sst.mean() < 293

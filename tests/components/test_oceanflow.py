@@ -9,7 +9,7 @@ from esmcomponents.ocean.oceanflow.emulator import Emulator
 from esmcomponents.ocean.oceanflow.loss import crps, relative_error
 from esmcomponents.ocean.oceanflow.model import OceanFlow, ShardedMembers
 from esmcomponents.ocean.oceanflow.operator import COUPLING, Block
-from esmcomponents.ocean.oceanflow.patterns import Perlin, smoothing
+from esmcomponents.ocean.oceanflow.patterns import Perlin, ValueNoise, smoothing
 from esmcomponents.ocean.oceanflow.recipe import Recipe
 from esmcomponents.ocean.oceanflow.transport import Transport
 from esmdriver import InputError
@@ -48,6 +48,14 @@ def test_a_block_follows_the_papers_equations():
     torch.testing.assert_close(block(h, context), expected, rtol=0, atol=1e-4)
 
 
+def test_value_noise_has_the_same_variance_everywhere_and_spreads_the_global_mean():
+    noise = ValueNoise(named_grid("5deg"), 4)
+    loadings = noise(torch.eye(noise.size)[..., None], torch.ones(1, 36, 72, 1))[..., 0]  # Of each normal value.
+    np.testing.assert_allclose(loadings.square().sum(0), 1, rtol=1e-5)
+    assert (loadings * loadings.roll(1, 2)).sum(0).min() > 0.85  # The correlation of neighbours.
+    assert 0.1 < loadings.mean((1, 2)).norm() < 0.25
+
+
 def test_perlin_noise_is_smooth_centred_and_normalised():
     grid, torch_generator = named_grid("2deg"), torch.Generator().manual_seed(0)
     perlin, sea = Perlin(grid, 3), torch.ones(1, 90, 180, 2)
@@ -82,7 +90,7 @@ def ensemble():
             season,
             before,
             after,
-            torch.randn(5, emulator.perlin.size, 7),
+            torch.randn(5, emulator.noise.size, 7),
         )
 
 

@@ -52,7 +52,7 @@ def require_near(result, expected, share):
 
 
 def test_the_demo():
-    short = "--set", "run.stop=1989-08-01"
+    short = "--set", "run.stop=1988-02-01"
     said = cli("demo", "card", *short).stderr
     assert "50 members" in said and "on cuda" in said and "in float16" in said and "failed" not in said
     assert Path("card/report.html").stat().st_size > 50_000

@@ -65,15 +65,17 @@ def commands(page):
 
 def test_the_tutorial(capsys):
     text, printed = (ROOT / "docs/tutorial.md").read_text(), "".join(commands("docs/tutorial.md"))
-    assert Path("heatwave-twin.yaml").read_text().endswith(blocks("docs/tutorial.md", "yaml")[0])
-    assert "restart of 1983-01-01" in Path("runs/heatwave-twin/run.log").read_text()
+    assert Path("westerlies-twin.yaml").read_text().endswith(blocks("docs/tutorial.md", "yaml")[0])
+    assert "restart of 1991-09-01" in Path("runs/westerlies-twin/run.log").read_text()
     told, found = (
-        re.search(r"warmth.*? \+(0\.\d+)", words, re.DOTALL)[1]
-        for words in (text.partition("April to June")[2], printed.partition("gain from pairing")[2])
+        float(re.search(r"nino34_anomaly.*? \+(0\.\d+)", words, re.DOTALL)[1])
+        for words in (text.partition("it finds")[2], printed.partition("gain from pairing")[2])
     )
-    assert float(found) == pytest.approx(float(told), abs=0.01)
-    exec(blocks("docs/tutorial.md", "python")[0], {})
-    assert float(capsys.readouterr().out) == pytest.approx(1, abs=0.2) and Path("runs/heatwave/export/box.nc").exists()
+    assert found == pytest.approx(told, abs=0.01)
+    (code,) = blocks("docs/tutorial.md", "python")
+    exec(code, {})
+    from_derivatives = capsys.readouterr().out
+    assert f"# {from_derivatives}" in code and float(from_derivatives) == pytest.approx(found, rel=0.1)
 
 
 def test_the_how_to_pages():

@@ -36,6 +36,8 @@ def report(subject: str | os.PathLike[str], truth: Any = None) -> Path:
         InputError: If the subject is none of these, or a file that is not an earlier report is in the way.
     """
     path = Path(subject)
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
     observed = observed_indices(_run_or_campaign(path), truth) if truth else {}
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         if path.is_file():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from esmcomponents.ocean.emulation.channels import Variable
 from esmcomponents.ocean.emulation.latlon import LatLonChannels, join_channels
 from esmcomponents.ocean.oceanflow.operator import Operator
-from esmcomponents.ocean.oceanflow.patterns import Perlin, grid_sum, smoothing
+from esmcomponents.ocean.oceanflow.patterns import Perlin, ValueNoise, grid_sum, smoothing
 from esmcomponents.ocean.oceanflow.recipe import Recipe
 from esmdriver.component import Tensors
 from esmkernels.axial import Axial
@@ -83,7 +83,7 @@ class Emulator(LatLonChannels):
         )
         self.blend = nn.Parameter(torch.zeros(()))  # How far residuals are rescaled to the anchor's spread, as a logit.
 
-        self.perlin = Perlin(self.grid, recipe.lattice)
+        self.noise = (Perlin if recipe.noise == "perlin" else ValueNoise)(self.grid, recipe.lattice)
         self._smoothing = smoothing(self.grid)
 
     @property
@@ -105,11 +105,11 @@ class Emulator(LatLonChannels):
         return self._smoothing.apply_channels_last(x.flatten(1, 2)).view(x.shape)
 
     def pattern(self, normal: Tensor) -> Tensor:
-        """Turns standard normal values into Perlin noise with an RMS of one over the sea."""
-        return self.perlin(normal, self.sea)
+        """Turns standard normal values into smooth noise with an RMS of one over the sea."""
+        return self.noise(normal, self.sea)
 
     def perturbed(self, state: Tensor, normal: Tensor, season: Tensors) -> Tensor:
-        """Adds Perlin noise to a state (equation 42). Near a bound both signs are cut alike, so that the mean stays."""
+        """Adds smooth noise to a state (equation 42). Near a bound both signs are cut alike, so that the mean stays."""
         room = torch.minimum(state - season["start_low"], season["start_high"] - state).clamp(min=0)
         perturbation = self.pattern(normal) * (self.amplitude * self.residual_unit(season))
         return state + perturbation.clamp(-room, room)

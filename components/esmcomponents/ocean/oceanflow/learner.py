@@ -93,10 +93,10 @@ class Learner(EmulatorLearner):
 
     def _flow_loss(self, batch: Batch, stage: Stage, noise: Noise) -> dict[str, Tensor]:
         recipe = self.module.recipe
-        perlin_shape = (self.module.perlin.size, self.module.channels)
+        noise_shape = (self.module.noise.size, self.module.channels)
         normal = {
-            "perturbation": noise("perturbation", stage.calls, recipe.references, *perlin_shape),
-            "residual": noise("residual", stage.calls, recipe.members, *perlin_shape),
+            "perturbation": noise("perturbation", stage.calls, recipe.references, *noise_shape),
+            "residual": noise("residual", stage.calls, recipe.members, *noise_shape),
             "pattern": noise("pattern", stage.calls, recipe.members, 1, 1, 1),
             "time": noise("time", stage.calls),
         }

@@ -117,7 +117,7 @@ class OceanFlow(EmulatedOcean):
                 name: members.reduce(x.expand(len(after), *x.shape[1:]), "mean")[0] for name, x in inputs.items()
             }
             transport = Transport(emulator, members, season, emulator.external_inputs(mean_forcing, season))
-            reported = transport(before, after, self._perlin_noise("residual", step))
+            reported = transport(before, after, self._normal_values("residual", step))
         frames = step.map(lambda batch: emulator.denormalise(batch[NORMALISED], season), {NORMALISED: reported})
         return state, frames
 
@@ -152,12 +152,12 @@ class OceanFlow(EmulatedOcean):
         prepared = emulator.prepare_reference(emulator.external_inputs(forcing, season))
         return emulator.advance(state, season, prepared)
 
-    def _perlin_noise(self, label: str, step: Step) -> Tensor:
+    def _normal_values(self, label: str, step: Step) -> Tensor:
         """The standard normal values that make one pattern for each member and channel."""
-        return step.noise(label, self.emulator.perlin.size, self.emulator.channels)
+        return step.noise(label, self.emulator.noise.size, self.emulator.channels)
 
     def _perturbed(self, state: Tensor, season: Tensors, step: Step) -> Tensor:
         if self._variant == "deterministic":
             return state
-        normal = self._perlin_noise("perturbation", step)
+        normal = self._normal_values("perturbation", step)
         return ShardedMembers(step, self.graphs).map(self.emulator.perturbed, [state, normal], season)

@@ -38,7 +38,7 @@ class Recipe(EmulatorRecipe):
 
     TRAINING: ClassVar = {"stages": [{"rate": 1e-3}]}
     INHERITED: ClassVar = ("seasons",)  # Left out, these are as in a training that is continued or fine-tuned.
-    FREE = ("members", "references", "loss", "renew", "anchored", "learned_flow")
+    FREE = ("members", "references", "loss", "renew", "noise", "lattice", "anchored", "learned_flow")
 
     type: str = "oceanflow"
     forcing_time: Literal["mean", "middle"] = Field(
@@ -55,7 +55,8 @@ class Recipe(EmulatorRecipe):
     expansion: int = Field(4, ge=1, le=16, description="of the channel update")
     context: Width = Field(128, description="the width of the context vector")
     response: Width = Field(128, description="the width of the state response and of the anchor's network")
-    lattice: int = Field(6, ge=1, le=1024, description="the rows of the coarsest Perlin lattice")
+    noise: Literal["perlin", "value"] = Field("perlin", description="`value` noise also spreads means over large areas")
+    lattice: int = Field(6, ge=1, le=1024, description="the rows of the noise's coarsest lattice")
     renew: bool = Field(False, description="perturb at every step, and not only at the start")
     members: int = Field(10, ge=2, le=64, description="residual particles in training")
     references: int = Field(20, ge=2, le=64, description="reference members in training")
