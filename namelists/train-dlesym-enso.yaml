@@ -11,7 +11,7 @@ model:
   seasons: 12
   local: true
   embedding: 10
-  area_weight: 1
+  area_weight: 3
   at_least: {sst: 271.35}  # The freezing point.
 train:
   directory: runs/train-dlesym-enso
@@ -22,11 +22,14 @@ train:
     winds, and saw no observation. It is good for demonstrations and tests, not for science. Its El Nino is a response to
     the winds that it is given, and no forecast.
   batch: 4
+  micro_batch: 4
   samples: 1000
   validation_samples: 32
   balance_after: 2
   ema: 0.99
   stages:
-    - {epochs: 20, calls: 1, rate: 4e-3, recompute: false}
-    - {epochs: 6, samples: 500, calls: 4, rate: 1.5e-3, recompute: false, score: all}
-    - {epochs: 2, samples: 300, calls: 12, rate: 4e-4, recompute: false, score: all}
+    - {part: mean, epochs: 20, samples: 2000, calls: 1, rate: 4e-3, recompute: false}
+    - {part: mean, epochs: 6, calls: 4, rate: 2e-3, recompute: false, score: all}
+    - {epochs: 6, calls: 1, rate: 2e-3, recompute: false}
+    - {epochs: 4, samples: 500, calls: 4, rate: 1e-3, recompute: false, score: all}
+    - {epochs: 2, samples: 300, calls: 12, rate: 3e-4, recompute: false, score: all}

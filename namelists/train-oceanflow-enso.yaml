@@ -18,7 +18,8 @@ model:
   expansion: 2
   context: 16
   response: 48
-  lattice: 3
+  noise: value
+  lattice: 6
   renew: true
   members: 6
   references: 6
@@ -37,7 +38,7 @@ train:
   balance_after: 2
   ema: 0.99
   stages:
-    - {part: reference, epochs: 16, rate: 5e-3, recompute: false}
+    - {part: reference, epochs: 20, rate: 5e-3, recompute: false}
     - {part: reference, epochs: 5, samples: 1000, calls: 6, score: all, rate: 2e-3, average: true, recompute: false}
     - {part: reference, epochs: 3, samples: 300, calls: 20, score: all, rate: 5e-4, average: true, recompute: false}
-    - {part: flow, epochs: 1, samples: 240, calls: 4, score: all, rate: 6e-3, recompute: false}
+    - {part: flow, epochs: 1, samples: 400, rate: 6e-3, recompute: false}

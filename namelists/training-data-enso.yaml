@@ -6,7 +6,7 @@ run:
   stop: 2019-01-01
 ensemble: {members: 10, seed: 1}
 components:
-  atmosphere: {type: synthetic, grid: hpx16}
+  atmosphere: {type: synthetic, grid: hpx16, step: 8d}  # Constant within a frame, so that its mean says all.
   ocean: {type: dynamic, grid: hpx16}
 history:
   training:

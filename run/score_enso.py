@@ -97,7 +97,7 @@ def century(emulator: Ocean, teacher: Ocean) -> None:
     stream = {"indices": ["global_sst", "warmth", "ice_extent_north", "ice_extent_south"], "every": "1y"}
     out = emulator.run("century", "1983-01-01", "100y", 1, stream, atmosphere=WINDS | {"cycle": [1983, 1992]})["out"]
     for name in stream["indices"]:
-        early, late = out[name][10:30], out[name][80:]
+        early, late = out[name].values[10:30], out[name].values[80:]
         told = [f"{years.mean():.6g} +- {years.std():.2g}" for years in (early, late)]
         print(f"{name}: {told[0]} in the years 11-30, and {told[1]} in 81-100")
 

@@ -208,11 +208,15 @@ def test_stages_that_cannot_work_are_refused(data, kind, stages, changes, messag
 
 
 @pytest.mark.parametrize("kind", ["dlesym", "oceanflow", "phyoceancast"])
-def test_the_recipes_are_valid_and_the_demo_weights_are_their_examples(kind):
+def test_the_recipes_are_valid_and_the_shipped_weights_are_their_examples(kind):
     assert schema.load(catalogue.example_path(f"train-paper-{kind}")).prepare
-    example = schema.load(catalogue.example_path("train" if kind == "dlesym" else f"train-{kind}"))
-    stored = weights.load(f"builtin:{kind}-demo", kind)
-    assert type(example.model)(**stored.model["recipe"]) == example.model and stored.about == example.train.about
+    examples = {"demo": "train" if kind == "dlesym" else f"train-{kind}"}
+    if kind != "phyoceancast":
+        examples["enso"] = f"train-{kind}-enso"
+    for name, example_name in examples.items():
+        example = schema.load(catalogue.example_path(example_name))
+        stored = weights.load(f"builtin:{kind}-{name}", kind)
+        assert type(example.model)(**stored.model["recipe"]) == example.model and stored.about == example.train.about
 
 
 @pytest.mark.parametrize(
