@@ -3,6 +3,5 @@
 extends: coupled.yaml
 run: {directory: runs/coupled-enso}
 components:
-  atmosphere: {tuning: 1.0}
   winds: {type: climatology, fields: [u10, v10]}
   ocean: {type: dynamic, step: 4d, weather: 0}

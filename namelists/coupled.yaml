@@ -6,7 +6,7 @@ run:
   length: 2y
 ensemble: {members: 8, seed: 0}
 components:
-  atmosphere: {type: ebm, grid: 3deg, step: 1d, tuning: 1.0}  # 'forcing: 3.7' doubles its CO2.
+  atmosphere: {type: ebm, grid: 3deg, step: 1d, tuning: 0.8}  # 'forcing: 3.7' doubles its CO2.
   ocean: {type: slab, grid: hpx16, step: 4d, weather: 0}  # The weather is the atmosphere's.
 history:
   monthly: {variables: [sst, sic], every: 1mo}
