@@ -17,8 +17,13 @@ class Epoch:
     stage_number: int  # From 1.
     number: int  # Within its stage, from 0.
     first_step: int  # Counted over the whole training.
+    first_call: int  # The calls of the model in the rollouts of all earlier epochs.
     steps: int
     averaging: bool  # Its steps enter the moving average of the weights.
+
+    def calls_before(self, step: int) -> int:
+        """Returns the calls in all rollouts before a step of this epoch, which is counted over the whole training."""
+        return self.first_call + self.stage.calls * (step - self.first_step)
 
     def rate(self, step: int) -> float:
         """Returns the learning rate at a step of this epoch, which is counted over the whole training."""
@@ -32,7 +37,7 @@ class Epoch:
 def plan_epochs(settings: TrainSettings, available: Sequence[int]) -> list[Epoch]:
     """Returns the epochs of all stages, given how many samples the data hold for each stage."""
     epochs = []
-    first_step = 0
+    first_step = first_call = 0
     averaging = False
     for k, stage in enumerate(settings.stages):
         samples = stage.samples or settings.samples or available[k]
@@ -41,7 +46,16 @@ def plan_epochs(settings: TrainSettings, available: Sequence[int]) -> list[Epoch
             # Averaging begins after one epoch of warming up, and goes on through later stages.
             averaging = stage.average and (number > 0 or averaging)
             epochs.append(
-                Epoch(stage, stage_number=k + 1, number=number, first_step=first_step, steps=steps, averaging=averaging)
+                Epoch(
+                    stage,
+                    stage_number=k + 1,
+                    number=number,
+                    first_step=first_step,
+                    first_call=first_call,
+                    steps=steps,
+                    averaging=averaging,
+                )
             )
             first_step += steps
+            first_call += steps * stage.calls
     return epochs

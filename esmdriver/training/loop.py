@@ -252,14 +252,18 @@ def _run_epochs(trainer: Trainer, directory: Path, stopper: Stopper, communicato
     """Takes the remaining steps. It saves after each epoch, now and then within one, and before it stops."""
     checkpointer = _Checkpointer(trainer, directory, writes=communicator.is_root)
 
-    def describe(step: float, rate: float) -> str:
-        return f"step {step} of {trainer.total}, {rate:.2g} a second"
+    def describe(calls: float, rate: float) -> str:
+        return f"step {trainer.done} of {trainer.total}, {rate:.3g} calls a second"
 
+    # Progress is counted in calls, because a step takes longer in a stage with a longer rollout.
+    remaining = trainer.epochs[len(trainer.curve) :]
+    last = trainer.epochs[-1].calls_before(trainer.total)
+    first = remaining[0].calls_before(trainer.done) if remaining else last
     stopper.start()
-    with progress(trainer.done, trainer.total, describe, communicator.is_root) as show_progress:
-        for epoch in trainer.epochs[len(trainer.curve) :]:
+    with progress(first, last, describe, communicator.is_root) as show_progress:
+        for epoch in remaining:
             for _ in trainer.steps(epoch):
-                show_progress(trainer.done)
+                show_progress(epoch.calls_before(trainer.done))
                 log_failures(current_choice())
                 seconds_to_stop = 2 * checkpointer.seconds + 1
                 reason = communicator.first_not_none(stopper.reason(seconds_to_stop))

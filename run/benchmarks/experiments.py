@@ -21,6 +21,7 @@ SENSITIVITY_CASES = {
     "slab, hpx16": ({"type": "slab", "grid": "hpx16"}, 50),
     "slab, 1 degree": ({"type": "slab", "grid": "1deg"}, 4),
     "slab, half a degree": ({"type": "slab", "grid": "0.5deg"}, 1),
+    "dynamic, hpx16": ({"type": "dynamic", "grid": "hpx16"}, 10),
     "dlesym, demo": ({"type": "dlesym", "weights": "builtin:dlesym-demo"}, 50),
     "oceanflow, demo": ({"type": "oceanflow", "weights": "builtin:oceanflow-demo"}, 10),
     "phyoceancast, demo": ({"type": "phyoceancast", "weights": "builtin:phyoceancast-demo"}, 4),
