@@ -123,7 +123,7 @@ def training(tmp_path_factory):
         "depth": [25, 75],
         "forcing": ["ws10", "t2m"],
     }
-    stages = [{"epochs": 3, "rate": 0.003, "part": "mean"}, {"epochs": 2, "calls": 2, "rate": 0.002}]
+    stages = [{"epochs": 3, "rate": 0.003}, {"epochs": 2, "calls": 2, "rate": 0.002}]
     train = {
         "directory": "train",
         "data": store,

@@ -16,13 +16,9 @@ from esmdriver.training.learner import Noise
 
 
 class Learner(EmulatorLearner):
-    """Trains DLESyM-Ocean as the paper does: by the patch energy score of a small ensemble, along a rollout.
-
-    A stage with the part `mean` has one member. It costs less, and learns no spread.
-    """
+    """Trains DLESyM-Ocean as the paper does: by the patch energy score of a small ensemble, along a rollout."""
 
     Emulator = Emulator
-    parts = (None, "mean")
 
     def __init__(self, recipe: Recipe, data: TrainingSet) -> None:
         super().__init__(recipe, data)
@@ -43,11 +39,10 @@ class Learner(EmulatorLearner):
         recipe = emulator.recipe
         rows = filled_rows(emulator, batch.values, self.data.calendar, min(batch.times))
         truth, forcing = rows.tensor_split([emulator.channels], 2)
-        count = 1 if stage.part == "mean" else recipe.members
-        z = noise("z", stage.calls, count, recipe.noise)
+        z = noise("z", stage.calls, recipe.members, recipe.noise)
 
         def for_each_member(x: Tensor) -> Tensor:
-            return x.repeat_interleave(count, 0)
+            return x.repeat_interleave(recipe.members, 0)
 
         state = for_each_member(truth[:, :2])
         scores = []
@@ -58,6 +53,6 @@ class Learner(EmulatorLearner):
                 emulator, state, for_each_member(forcing[:, predicted]), season, z[:, call].flatten(0, 1)
             )
             if stage.scores(call):
-                members = state.unflatten(0, (-1, count)).transpose(0, 1)
+                members = state.unflatten(0, (-1, recipe.members)).transpose(0, 1)
                 scores.append(self._score(members, truth[:, predicted]) / emulator.tendency_std[:, 0])
         return dict(zip(self.terms, torch.stack(scores).mean(0)))

@@ -51,8 +51,8 @@ class EmulatorLearner:
         """Notes which parts will have been trained, and refuses stages or starting weights that do not fit."""
         for k, stage in enumerate(stages):
             if stage.part not in self.parts:
-                cures = [f"give {part}" if part else "leave 'part' out" for part in self.parts]
-                cure = " or ".join(cures).capitalize() + "."
+                choices = " or ".join(part for part in self.parts if part)
+                cure = f"Give {choices}." if choices else "Leave 'part' out."
                 raise InputError(f"train.stages.{k}.part: {self.module.recipe.type} cannot train that. {cure}")
         earlier = start.model.get("trained", []) if start else []
         self.trained = [*earlier, *(stage.part or "all" for stage in stages)]
