@@ -1,5 +1,6 @@
 # The example `coupled` with the dynamic ocean. The direction of the wind comes from the climatology, so it never
 # responds to the sea.
+# For an emulator in its place: --set 'components.ocean={type: dlesym, weights: builtin:dlesym-enso}'
 extends: coupled.yaml
 run: {directory: runs/coupled-enso}
 components:

@@ -1,5 +1,4 @@
 # Two-way coupling: each member of the slab ocean has an energy-balance atmosphere of its own, on another grid.
-# For an emulator in its place: --set 'components.ocean={type: dlesym, weights: builtin:dlesym-demo}'
 run:
   directory: runs/coupled
   start: 2001-01-01

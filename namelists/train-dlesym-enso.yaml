@@ -3,15 +3,16 @@ model:
   type: dlesym
   grid: hpx16
   frame: 8d
-  widths: [32, 32, 24]
-  dilations: [1, 1, 1]
+  widths: [32]
   blocks: 1
+  noise: 0  # The paper's one vector moves the whole ocean together, at this small size.
+  noise_maps: [2, 2, 2, 4, 4, 4]
   fields: [sst, sic, sit, ssh, uo, vo]
   forcing: [u10, v10, ws10, t2m]
   seasons: 12
   local: true
   embedding: 10
-  area_weight: 3
+  area_weight: 1
   at_least: {sst: 271.35}  # The freezing point.
 train:
   directory: runs/train-dlesym-enso
@@ -28,8 +29,6 @@ train:
   balance_after: 2
   ema: 0.99
   stages:
-    - {part: mean, epochs: 20, samples: 2000, calls: 1, rate: 4e-3, recompute: false}
-    - {part: mean, epochs: 6, calls: 4, rate: 2e-3, recompute: false, score: all}
-    - {epochs: 6, calls: 1, rate: 2e-3, recompute: false}
-    - {epochs: 4, samples: 500, calls: 4, rate: 1e-3, recompute: false, score: all}
+    - {epochs: 18, samples: 2000, calls: 1, rate: 4e-3, recompute: false}
+    - {epochs: 4, calls: 4, rate: 1.5e-3, recompute: false, score: all}
     - {epochs: 2, samples: 300, calls: 12, rate: 3e-4, recompute: false, score: all}

@@ -39,6 +39,6 @@ train:
   ema: 0.99
   stages:
     - {part: reference, epochs: 20, rate: 5e-3, recompute: false}
-    - {part: reference, epochs: 10, samples: 1000, calls: 6, score: all, rate: 3e-3, average: true, recompute: false}
-    - {part: reference, epochs: 4, samples: 400, calls: 20, score: all, rate: 1e-3, average: true, recompute: false}
+    - {part: reference, epochs: 5, samples: 1000, calls: 6, score: all, rate: 2e-3, average: true, recompute: false}
+    - {part: reference, epochs: 3, samples: 300, calls: 20, score: all, rate: 5e-4, average: true, recompute: false}
     - {part: flow, epochs: 1, samples: 400, rate: 6e-3, recompute: false}

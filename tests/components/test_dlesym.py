@@ -13,6 +13,7 @@ import torch
 import esmdriver
 from esmcomponents.ocean.dlesym.loss import PatchEnergyScore
 from esmcomponents.ocean.dlesym.network import UNet
+from esmcomponents.ocean.dlesym.noise_maps import noise_maps, values_needed
 from esmcomponents.ocean.landfill import zonal_fill
 from esmdriver import InputError, Stopped, registry, weights
 from esmdriver.grids.shapes import named_grid
@@ -165,6 +166,28 @@ def test_training_learns_continues_exactly_and_gives_usable_weights(training):
         )
     )["out"]
     assert 265 < out.sst.min() < out.sst.max() < 310 and 0 <= out.sic.min() < out.sic.max() <= 1
+
+
+def test_noise_maps_are_smooth_and_vary_on_the_scale_of_their_grid():
+    nsides = [4, 1]
+    normal = torch.randn(400, values_needed(nsides), generator=torch.Generator().manual_seed(0))
+    maps = noise_maps(normal, nsides, 16, "isolatitude")
+    assert maps.shape == (400, 2, 3072)
+    # A mean over N independent cells has a variance of 1 / N, and interpolation keeps the mean.
+    assert maps.mean(-1).var(0).tolist() == pytest.approx([1 / 12, 1 / 192], rel=0.2)
+    between_neighbours = maps[..., 0::4] - maps[..., 1::4]
+    assert between_neighbours.std() < 0.6 * maps.std()
+
+
+def test_noise_maps_alone_give_a_spread_and_must_fit_the_grid(training):
+    model = ["model.noise=0", "train.samples=8", "train.stages=[{epochs: 1, rate: 0.01}]"]
+    with pytest.raises(InputError, match=r"noise_maps.*\[4, 2, 1\]"):
+        esmdriver.train(training, [*model, "model.noise_maps=[8]"])
+    path = esmdriver.train(training, [*model, "model.noise_maps=[4, 1]"])
+    ocean = {"type": "dlesym", "weights": str(path), "initial": {"path": training["train"]["data"], "member": 0}}
+    history = {"out": stream("sst", every="8d")}
+    out = esmdriver.run(case(ocean, "climatology", start="2003-01-03", length="8d", members=2, history=history))["out"]
+    assert out.sst.std("member").mean() > 0
 
 
 def test_recomputing_does_not_change_the_gradients(training):

@@ -7,18 +7,21 @@ from torch import Tensor
 
 from esmcomponents import geography
 from esmcomponents.ocean.dlesym.network import UNet
+from esmcomponents.ocean.dlesym.noise_maps import noise_maps, values_needed
 from esmcomponents.ocean.dlesym.recipe import Recipe
 from esmcomponents.ocean.emulation.channels import Channels, Variable
 from esmcomponents.seasons import SOLAR_CONSTANT, Sun
 from esmdriver.clock import Calendar
 from esmdriver.component import Tensors
+from esmdriver.grids.shapes import Healpix
 from esmkernels.transfer import to_device
 
 
 class Emulator(Channels):
     """The whole DLESyM-Ocean model: the U-Net, with the paper's inputs and its residual outputs.
 
-    States are two frames, as `(batch, 2, channel, cell)`. The recipe's `seasons`, `local` and `embedding` are ours.
+    States are two frames, as `(batch, 2, channel, cell)`. The recipe's `seasons`, `local`, `embedding` and
+    `noise_maps` are ours.
     """
 
     LAG = 2
@@ -33,6 +36,10 @@ class Emulator(Channels):
             inputs += self.rows + self.channels
         if recipe.local:
             inputs += 2 * self.channels
+        inputs += len(recipe.noise_maps)
+        self.noise_size = recipe.noise + values_needed(recipe.noise_maps)  # The random values in one call.
+        assert isinstance(self.grid, Healpix)
+        self._nside = self.grid.nside
         self.network = UNet(
             inputs,
             outputs=2 * self.channels,
@@ -80,7 +87,7 @@ class Emulator(Channels):
         return to_device(light * (4 / SOLAR_CONSTANT) - 1, self.wet.device)
 
     def forward(self, state: Tensor, forcing: Tensor, season: Tensors, z: Tensor) -> Tensor:
-        """Returns the next two frames, for the noise vector `z`.
+        """Returns the next two frames, for `noise_size` standard normal values `z`.
 
         Each is a residual on the matching frame of `state` or, with `local`, on the damped latest frame.
         """
@@ -96,6 +103,10 @@ class Emulator(Channels):
         ]
         if self.recipe.seasons:  # Anomalies hide how near the water is to freezing, or the ice to vanishing.
             inputs.append(2 * torch.exp((self.floor - state[:, 1]).clamp(max=0) / self.state_std))
+        if self.recipe.noise_maps:
+            z, for_maps = z.tensor_split([self.recipe.noise], 1)
+            inputs.append(noise_maps(for_maps, self.recipe.noise_maps, self._nside, self.recipe.halo))
+            z = z.contiguous()
 
         change = self.network(torch.cat(inputs, 1).mT.contiguous(), z)  # It has the channels last.
         change = change.mT.contiguous().view(state.shape)

@@ -39,7 +39,7 @@ class Learner(EmulatorLearner):
         recipe = emulator.recipe
         rows = filled_rows(emulator, batch.values, self.data.calendar, min(batch.times))
         truth, forcing = rows.tensor_split([emulator.channels], 2)
-        z = noise("z", stage.calls, recipe.members, recipe.noise)
+        z = noise("z", stage.calls, recipe.members, emulator.noise_size)
 
         def for_each_member(x: Tensor) -> Tensor:
             return x.repeat_interleave(recipe.members, 0)

@@ -104,7 +104,7 @@ class Dlesym(EmulatedOcean):
     def advance(self, state: Tensors, inputs: Tensors, step: Step) -> tuple[Tensors, Tensors]:
         """Returns the next two frames, which are both the new state and the output."""
         season = self.emulator.season(step.calendar, step.start)
-        noise = noise_for_draws(step, self.emulator.inflation, "z", self.emulator.recipe.noise)
+        noise = noise_for_draws(step, self.emulator.inflation, "z", self.emulator.noise_size)
 
         def in_graph(*batch: Tensors) -> Tensors:
             return self.graphs.call("step", self._advance_batch, *batch, season)

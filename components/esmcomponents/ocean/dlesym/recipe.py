@@ -30,7 +30,10 @@ class Recipe(EmulatorRecipe):
     dilations: Dilations | None = Field(None, description="for each level; by default 1, 2, 4 and so on")
     blocks: Blocks = Field(2, description="in each level")
     halo: Literal["isolatitude", "karlbauer"] = Field("isolatitude", description="how faces meet")
-    noise: int = Field(32, ge=0, le=4096, description="the length of the noise vector; 0 makes the model deterministic")
+    noise: int = Field(32, ge=0, le=4096, description="the length of the paper's noise vector, which may be 0")
+    noise_maps: list[int] = Field(
+        [], max_length=64, description="adds smooth random maps to the inputs; give the nside at which each is drawn"
+    )
     members: int = Field(2, ge=1, le=64, description="of the almost-fair patch energy score")
     alpha: float = Field(0.95, ge=0, le=1, description="how fair that score is")
     area_weight: float = Field(
@@ -49,4 +52,13 @@ class Recipe(EmulatorRecipe):
         if len(dilations) != len(sides) or any(dilation > side for dilation, side in zip(dilations, sides)):
             raise ValueError(f"give one dilation for each width, each at most its level's nside: {sides}")
         self.__dict__["dilations"] = dilations  # Settings are frozen.
+        return self
+
+    @model_validator(mode="after")
+    def _fit_noise_to_grid(self) -> Self:
+        grid = named_grid(self.grid)
+        assert isinstance(grid, Healpix)
+        possible = [grid.nside >> level for level in range(grid.nside.bit_length())]
+        if not set(self.noise_maps) <= set(possible):
+            raise ValueError(f"each of 'noise_maps' must be one of {possible}")
         return self
