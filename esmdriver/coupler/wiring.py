@@ -167,10 +167,15 @@ class Wiring:
         for name, reader in self._sources.items():
             if found := reader.source_field(field, self._edits):
                 offers[name] = found
+        if not self._sources:
+            raise InputError(
+                f"{model} imports {need.name}, and no component provides it. Add a source to 'components', such as "
+                f"your files, or 'more: {{type: climatology, fields: [{need.name}]}}'."
+            )
         if not offers:
             raise InputError(
                 f"{model} imports {need.name}, and no component provides it (looked in: "
-                f"{', '.join(self._sources) or 'none'}). If a file holds it under another name, give the source "
+                f"{', '.join(self._sources)}). If a file holds it under another name, give the source "
                 f"'variables: {{{need.name}: NAME}}'; to take it from elsewhere, give the source a 'fallback'."
                 + _describe_ingredients(field)
             )

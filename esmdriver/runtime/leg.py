@@ -106,6 +106,7 @@ class Leg:
         with self._stepping():
             if departure is None and self.case.control:
                 departure = self._leave_control()
+                self._first = self.reached  # What a branch takes from its control does not count in its speed.
             with loop.timers("setting up"):
                 for model, index in loop.steps_done.items():
                     loop.coupler.prefetch(model, index)

@@ -12,6 +12,7 @@ import pytest
 import esmdriver
 from esmdriver.analysis.report import maps
 from esmdriver.analysis.report.observed import observed_indices
+from esmdriver.analysis.report.of_run import mean_year
 from esmdriver.grids.shapes import named_grid
 from helpers import case, cli, stream
 
@@ -106,3 +107,9 @@ def test_observed_indices_are_drawn_over_the_plumes():
     for truth, words in {"early.csv": "within the dates", "other.csv": "no column for", "a.nc": "a CSV file"}.items():
         with pytest.raises(esmdriver.InputError, match=words):
             esmdriver.report("run", truth=truth)
+
+
+def test_a_warm_part_of_a_year_makes_no_jump_in_the_mean_year():
+    months = np.arange(26) % 12
+    values = months + np.r_[np.zeros(24), 3, 3]
+    np.testing.assert_allclose(mean_year(values, months), months)

@@ -68,7 +68,7 @@ def test_the_demo_from_a_wheel_outside_the_checkout():
     cli("demo", "my <demo>: 1", "--set", "run.length=3mo", env=site)
     page = Path("my <demo>: 1/report.html").read_text()
     assert (
-        page.count('src="data:image/png') == 10
+        page.count('src="data:image/png') == 9
         and not re.search(r'(src|href)="(?!data:|#)', page)
         and "<demo>" not in page
     )

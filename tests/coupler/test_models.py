@@ -108,3 +108,11 @@ def test_two_sources_of_one_field_are_refused_until_told_apart():
         esmdriver.check(namelist)
     wiring = esmdriver.check(namelist, ["components.atmosphere={type: climatology, fields: t2m}"]).wiring
     assert [provider.split(":")[0] for _, provider, _ in wiring[:2]] == ["winds", "atmosphere"]
+
+
+def test_a_field_that_a_model_atmosphere_lacks_comes_from_the_source_that_the_error_names():
+    namelist = case({"type": "dynamic", "grid": "hpx4"}, {"type": "ebm", "grid": "15deg"})
+    with pytest.raises(InputError, match=r"Add a source to 'components'.*type: climatology, fields: .u10."):
+        esmdriver.check(namelist)
+    namelist["components"]["more"] = {"type": "climatology", "fields": ["u10", "v10"]}
+    esmdriver.check(namelist)

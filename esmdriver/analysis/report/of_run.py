@@ -102,17 +102,25 @@ def _last_maps(stream: StoredStream, variable: str, array: str, title: str, when
     return Picture.of(title, caption, maps(stream.grid, panels))
 
 
-def _departure(stream: StoredStream, values: np.ndarray) -> tuple[np.ndarray, str]:
-    """Returns the departure of a stream's last records from their mean, and what that mean is in words.
+def _departure(stream: StoredStream, name: str, values: np.ndarray) -> tuple[np.ndarray, str]:
+    """Returns the departure of an array's last records from their mean, and what that mean is in words.
 
-    Where there are two years of months or seasons, it is the mean of the same month.
+    Where there are two years of months or seasons, it is the mean of the same month. An anomaly stays as it is.
     """
+    if Scale(stream.attributes(name)).is_anomaly:
+        return values, "its climatology"
     every = Duration.parse(stream.settings["every"])
     if not 0 < every.months < 12 or stream.end - stream.bounds[0, 0] < Duration(23).nominal:
         return values - values.mean(0), "the run's mean"
     middles = stream.bounds[-len(values) :].sum(1) // 2
     months = np.array([stream.run.calendar.month(time) % 12 for time in middles.tolist()])
-    return values - np.stack([values[months == month].mean(0) for month in months]), _MEAN_YEAR
+    return values - mean_year(values, months), _MEAN_YEAR
+
+
+def mean_year(values: np.ndarray, months: np.ndarray) -> np.ndarray:
+    """Returns the mean of each record's month. All months have the same years, since an odd one would make a jump."""
+    _, counts = np.unique(months, return_counts=True)
+    return np.stack([values[months == month][: counts.min()].mean(0) for month in months])
 
 
 def _hovmoller(stream: StoredStream, array: str, title: str) -> Picture:
@@ -126,7 +134,7 @@ def _hovmoller(stream: StoredStream, array: str, title: str) -> Picture:
 
     def departure_on(target: LatLon) -> tuple[np.ndarray, str]:
         regridder = Regridder(stream.grid, means[0].isfinite().numpy(), target)
-        return _departure(stream, np.where(regridder.wet_area > 0, regridder(means).numpy(), np.nan))
+        return _departure(stream, array, np.where(regridder.wet_area > 0, regridder(means).numpy(), np.nan))
 
     zonal, origin = departure_on(LatLon(base.rows, LatLon.box(-90, 90, 0, 360).columns))
     equatorial, _ = departure_on(LatLon(LatLon.box(-5, 5, 0, 360).rows, base.columns))
@@ -177,7 +185,7 @@ def _layered_index(stream: StoredStream, name: str) -> Picture:
     time = Coordinate("time", stream.bounds.mean(1))
     levels = Coordinate("depth", np.array(stream.depth(name)))
     mean = stream.index(name).mean(1)
-    departure, origin = _departure(stream, mean)
+    departure, origin = _departure(stream, name, mean)
     figure, (left, right) = charts.row(2)
     charts.section(left, time, levels, mean.T, Scale(attrs), title="ensemble mean", calendar=calendar)
     change = Scale(attrs, "change")
@@ -195,7 +203,7 @@ def _plumes(streams: Sequence[StoredStream], name: str, observed: Observed | Non
         values = stream.index(name).astype(float)
         times = stream.bounds.mean(1)
         departures = values - values.mean(1, keepdims=True)
-        of_mean, origin = _departure(stream, values.mean(1))
+        of_mean, origin = _departure(stream, name, values.mean(1))
         if origin == _MEAN_YEAR:
             departures += of_mean[:, None]
         else:

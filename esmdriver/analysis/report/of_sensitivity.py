@@ -33,7 +33,7 @@ def page(path: Path) -> Page:
         value = f"{attrs['index_value']:.6g} {attrs['index_units']}"
         return Page(
             name=f"Sensitivity of {attrs['index']} in {attrs['title']}",
-            subtitle=f"The mean of {attrs['members']} members from {attrs['period']} is {value}",
+            subtitle=f"The ensemble mean from {attrs['period']} is {value}",
             notes=[f"{model.component}: {model.comment}" for model in models],
             sections={heading: pictures for heading, pictures in sections.items() if pictures},
             appendix={"Namelist": attrs["namelist"]},

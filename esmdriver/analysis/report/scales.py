@@ -56,7 +56,7 @@ class Scale:
     def shown(self, values: np.ndarray) -> np.ndarray:
         """Returns stored values in the units that people read."""
         units = self.attrs["units"]
-        if units == "K" and self.kind == "value" and not self._is_anomaly:
+        if units == "K" and self.kind == "value" and not self.is_anomaly:
             return values - 273.15
         return values / _DIVISORS.get(units, 1)
 
@@ -73,13 +73,14 @@ class Scale:
         if self.kind == "spread":
             return cmocean.cm.amp, 0, high or 1
         has_both_signs = low < 0 < high and units not in ("K", "J m-2")
-        if self.kind in ("change", "response") or self._is_anomaly or has_both_signs:
+        if self.kind in ("change", "response") or self.is_anomaly or has_both_signs:
             reach = max(-low, high) or 1
             return cmocean.cm.balance_r if self.is_ice else cmocean.cm.balance, -reach, reach
         name = "ice" if self.is_ice else _COLOUR_MAPS.get(units, "deep")
         return cmocean.cm.cmap_d[name], low, high if high > low else low + 1
 
     @property
-    def _is_anomaly(self) -> bool:
+    def is_anomaly(self) -> bool:
+        """Whether the values are departures from a climatology already."""
         last_word = self.attrs.get("long_name", "").split()[-1:]
         return "difference" in self.attrs.get("units_metadata", "") or last_word == ["anomaly"]
