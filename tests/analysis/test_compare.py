@@ -174,4 +174,4 @@ def test_a_field_that_is_zero_in_every_member_does_not_make_them_copies():
 
 @pytest.mark.parametrize(("low", "high", "digits"), [(-1, 2, 3), (1.4601, 1.4622, 4), (1, 1 + 1e-9, 7), (1, 1, 3)])
 def test_a_narrow_interval_is_printed_with_more_digits(low, high, digits):
-    assert tables._digits_to_tell_apart(low, high) == digits
+    assert tables.digits_to_tell_apart(low, high) == digits

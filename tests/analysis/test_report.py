@@ -42,7 +42,7 @@ def titles(path):
     page = Path(path).read_text()
     for data in re.findall('base64,([^"]*)', page):
         assert matplotlib.image.imread(io.BytesIO(base64.b64decode(data)))[..., :3].std() > 0.05
-    assert not re.search(r'(src|href)="(?!data:)', page) and "<script" not in page
+    assert not re.search(r'(src|href)="(?!data:|#)', page) and "<script" not in page
     return " | ".join(re.findall("<h3>(.*)</h3>", page))
 
 

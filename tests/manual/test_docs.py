@@ -63,6 +63,7 @@ def commands(page):
         yield cli(*shlex.split(line)[1:]).stdout
 
 
+@pytest.mark.slow
 def test_the_tutorial(capsys):
     text, printed = (ROOT / "docs/tutorial.md").read_text(), "".join(commands("docs/tutorial.md"))
     assert Path("westerlies-twin.yaml").read_text().endswith(blocks("docs/tutorial.md", "yaml")[0])

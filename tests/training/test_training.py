@@ -73,8 +73,8 @@ def test_oceanflow_learns_in_two_stages_and_the_second_leaves_the_reference(data
     esmdriver.check(
         started("oceanflow", data, weights="flow/weights.safetensors") | {"history": {}}, ["run.directory=b"]
     )
-    with pytest.raises(InputError, match=r"model\.lattice: 2, and this training has 3"):
-        esmdriver.train(namelist, ["train.directory=other", "model.lattice=3"])
+    with pytest.raises(InputError, match=r"model\.context: 4, and this training has 8"):
+        esmdriver.train(namelist, ["train.directory=other", "model.context=8"])
 
 
 @pytest.mark.parametrize("guess", [False, True])
