@@ -1,7 +1,7 @@
 # The example `coupled` with the dynamic ocean. The direction of the wind comes from the climatology, so it never
 # responds to the sea.
 # For an emulator in its place: --set 'components.ocean={type: dlesym, weights: builtin:dlesym-enso}'
-# An emulator drifts least with: --set components.atmosphere.tuning=0
+# An emulator needs no tuning: --set components.atmosphere.tuning=0
 extends: coupled.yaml
 run: {directory: runs/coupled-enso}
 components:

@@ -41,7 +41,7 @@ class Recipe(EmulatorRecipe):
     )
 
     @model_validator(mode="after")
-    def _fit_levels_to_grid(self) -> Self:
+    def _fit_to_grid(self) -> Self:
         grid = named_grid(self.grid)
         if not isinstance(grid, Healpix):
             raise ValueError("dlesym needs a HEALPix grid, such as hpx64")
@@ -51,14 +51,8 @@ class Recipe(EmulatorRecipe):
         dilations = self.dilations or [min(1 << level, side) for level, side in enumerate(sides)]
         if len(dilations) != len(sides) or any(dilation > side for dilation, side in zip(dilations, sides)):
             raise ValueError(f"give one dilation for each width, each at most its level's nside: {sides}")
-        self.__dict__["dilations"] = dilations  # Settings are frozen.
-        return self
-
-    @model_validator(mode="after")
-    def _fit_noise_to_grid(self) -> Self:
-        grid = named_grid(self.grid)
-        assert isinstance(grid, Healpix)
         possible = [grid.nside >> level for level in range(grid.nside.bit_length())]
         if not set(self.noise_maps) <= set(possible):
             raise ValueError(f"each of 'noise_maps' must be one of {possible}")
+        self.__dict__["dilations"] = dilations  # Settings are frozen.
         return self
